@@ -1,0 +1,14 @@
+//! Runs programs on the processor. Internal to vkinfer: nothing here is a stable API.
+
+mod attention;
+mod columns;
+pub mod conformance;
+mod memory;
+mod product;
+mod reference;
+mod simd;
+mod stage;
+
+pub use reference::Reference;
+pub use simd::Isa;
+pub use stage::CpuStage;

@@ -1,0 +1,49 @@
+//! The SIMD backend against the scalar reference, with every instruction set that this processor has.
+
+use std::sync::Arc;
+
+use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, INT8_TOLERANCE, PASSES};
+use vkinfer_cpu::{CpuStage, Isa};
+use vkinfer_gguf::Format;
+use vkinfer_model::program::{Blueprint, Target};
+use vkinfer_model::synthetic::Shape;
+use vkinfer_model::{Heads, Stage};
+
+fn check(shape: &Shape, tolerance: f64) {
+    let (file, model) = shape.build(7).unwrap();
+    let file = Arc::new(file);
+    let blueprint = Blueprint { model: &model, capacity: CAPACITY, target: Target::Host };
+    let program = blueprint.program(&conformance::ranges(&model)).unwrap();
+    for (isa, threads) in Isa::available().into_iter().zip([3, 1, 2]) {
+        let mut stage = CpuStage::new(file.clone(), program.clone(), threads, isa).unwrap();
+        let worst = conformance::worst_error(&mut stage, &file, &model, &PASSES).unwrap();
+        assert!(worst.error < tolerance, "{} on {shape:?}: {worst:?}", isa.name());
+        assert_eq!(stage.allocated_bytes(), program.bytes());
+    }
+}
+
+#[test]
+fn every_format() {
+    for format in Format::ALL {
+        check(&Shape::awkward(format), if format.is_float() { EXACT_TOLERANCE } else { INT8_TOLERANCE });
+    }
+}
+
+#[test]
+fn biases_head_norms_and_partial_rotation() {
+    let shape = Shape { architecture: "qwen3", biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F32) };
+    check(&shape, EXACT_TOLERANCE);
+}
+
+#[test]
+fn a_float_matrix_beside_quantised_ones() {
+    check(&Shape { second_format: Format::F16, ..Shape::awkward(Format::Q5_1) }, INT8_TOLERANCE);
+}
+
+#[test]
+fn head_sizes_and_groups() {
+    for (query, kv, size) in [(2, 2, 8), (7, 1, 80), (4, 2, 128), (2, 1, 512)] {
+        let shape = Shape { heads: Heads { query, kv, size }, rope_dimensions: size, ..Shape::awkward(Format::F16) };
+        check(&shape, EXACT_TOLERANCE);
+    }
+}

@@ -1,0 +1,91 @@
+//! Quantised blocks. Every format unpacks to one shape, `value = scale * quant + offset`, from which the scalar
+//! decoder, the CPU kernels and the device layout are all derived.
+#![allow(non_camel_case_types)]
+
+mod k_quants;
+mod simple;
+
+use std::ops::Range;
+
+pub use k_quants::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
+pub use simple::{Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+
+/// The most values in a block of any format.
+pub const MAX_LEN: usize = 256;
+
+pub trait Block {
+    /// Values in a block.
+    const LEN: usize;
+    const BYTES: usize;
+    /// Bits in a quant.
+    const BITS: usize;
+    /// Consecutive values that share a scale and an offset: 16 or 32.
+    const GROUP: usize;
+    /// With an offset, quants lie in `0..2^BITS`. Without, they are signed and centred on zero.
+    const HAS_OFFSET: bool;
+    /// The bytes that are not quants, in the order in which the format's shader include expects them.
+    const SCALE_FIELDS: &'static [Range<usize>];
+    /// Where the `f16` factors of the whole block lie.
+    const FACTORS: &'static [usize];
+
+    /// Writes the block's `LEN` quants.
+    fn quants(block: &[u8], quants: &mut [i8]);
+
+    /// The scale and the offset of one group.
+    fn scale(block: &[u8], group: usize) -> (f32, f32);
+}
+
+/// Branch-free, so that it inlines into SIMD loops, which `half`'s run-time dispatch does not.
+#[inline(always)]
+pub fn f16_to_f32(bits: u16) -> f32 {
+    let bits = u32::from(bits);
+    let magnitude = bits & 0x7fff;
+    let widened = if magnitude < 0x0400 {
+        (magnitude as f32 / 16_777_216.0).to_bits()
+    } else {
+        (magnitude << 13) + if magnitude >= 0x7c00 { 224 << 23 } else { 112 << 23 }
+    };
+    f32::from_bits(widened | (bits & 0x8000) << 16)
+}
+
+#[inline(always)]
+pub(crate) fn f16_at(bytes: &[u8], at: usize) -> f32 {
+    f16_to_f32(u16::from_le_bytes([bytes[at], bytes[at + 1]]))
+}
+
+pub(crate) fn decode<B: Block>(bytes: &[u8], values: &mut [f32]) {
+    let mut quants = [0; MAX_LEN];
+    for (block, values) in bytes.chunks_exact(B::BYTES).zip(values.chunks_exact_mut(B::LEN)) {
+        B::quants(block, &mut quants[..B::LEN]);
+        for (group, (values, quants)) in values.chunks_mut(B::GROUP).zip(quants.chunks(B::GROUP)).enumerate() {
+            let (scale, offset) = B::scale(block, group);
+            for (value, &quant) in values.iter_mut().zip(quants) {
+                *value = scale * f32::from(quant) + offset;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Format, with_block};
+
+    #[test]
+    fn every_f16_widens_as_the_half_crate_does() {
+        for bits in 0..=u16::MAX {
+            let (ours, theirs) = (f16_to_f32(bits), half::f16::from_bits(bits).to_f32());
+            assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(), "{bits:#x}");
+        }
+    }
+
+    #[test]
+    fn quants_and_scale_fields_fill_each_block() {
+        fn unexplained<B: Block>() -> usize {
+            B::BYTES - B::LEN * B::BITS / 8 - B::SCALE_FIELDS.iter().map(|field| field.len()).sum::<usize>()
+        }
+        for format in Format::ALL {
+            assert_eq!(with_block!(format, B => unexplained::<B>(), float => 0), 0, "{format}");
+        }
+    }
+}

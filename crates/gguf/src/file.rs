@@ -1,0 +1,136 @@
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use crate::cursor::Cursor;
+use crate::error::{Error, Result};
+use crate::header::{Header, Key};
+use crate::{Array, Tensor, Value};
+
+enum Storage {
+    Mapped(Mmap),
+    Owned(Vec<u8>),
+}
+
+impl Storage {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Storage::Mapped(map) => map,
+            Storage::Owned(bytes) => bytes,
+        }
+    }
+}
+
+/// A validated GGUF file. Metadata and tensors are read in place.
+pub struct Gguf {
+    storage: Storage,
+    header: Header,
+}
+
+impl Gguf {
+    pub fn open(path: &Path) -> Result<Gguf> {
+        // Checked before opening, which would block on a named pipe.
+        if !std::fs::metadata(path)?.is_file() {
+            return Err(Error::NotGguf("it is not a regular file"));
+        }
+        // SAFETY: the mapping is read-only. As with any mapped file, another process must not truncate or rewrite
+        // it while it is open; vkinfer itself only ever replaces model files by renaming.
+        let map = unsafe { Mmap::map(&File::open(path)?)? };
+        Ok(Gguf { header: Header::parse(&map, map.len() as u64)?, storage: Storage::Mapped(map) })
+    }
+
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Gguf> {
+        Ok(Gguf { header: Header::parse(&bytes, bytes.len() as u64)?, storage: Storage::Owned(bytes) })
+    }
+
+    pub fn version(&self) -> u32 {
+        self.header.version
+    }
+
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.header.tensors
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.header.tensor_index.get(name).map(|&index| &self.header.tensors[index])
+    }
+
+    /// The stored bytes of some rows of one of this file's tensors.
+    pub fn rows(&self, tensor: &Tensor, rows: Range<usize>) -> &[u8] {
+        let data = &self.storage.bytes()[tensor.offset as usize..][..tensor.bytes as usize];
+        &data[rows.start * tensor.row_bytes()..rows.end * tensor.row_bytes()]
+    }
+
+    /// Widens a whole tensor, so it suits only small ones.
+    pub fn decode(&self, tensor: &Tensor) -> Vec<f32> {
+        let mut values = vec![0.0; tensor.values()];
+        tensor.format.decode(self.rows(tensor, 0..tensor.rows()), &mut values);
+        values
+    }
+
+    /// Drops rows from this process's resident memory, so that uploading a model does not grow it.
+    pub fn release(&self, tensor: &Tensor, rows: Range<usize>) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map) = &self.storage {
+            let start = tensor.offset as usize + rows.start * tensor.row_bytes();
+            let len = self.rows(tensor, rows).len();
+            // SAFETY: the mapping is of a file and is never written, so dropped pages read back the same.
+            // A failure only means that the pages stay.
+            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
+        }
+        #[cfg(not(unix))]
+        let _ = (tensor, rows);
+    }
+
+    /// Every key and value, in file order.
+    pub fn metadata(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
+        self.header.keys.iter().filter_map(|key| Some((key.name.as_str(), self.value(key)?)))
+    }
+
+    pub fn get(&self, key: &str) -> Option<Value<'_>> {
+        self.value(&self.header.keys[*self.header.key_index.get(key)?])
+    }
+
+    fn value(&self, key: &Key) -> Option<Value<'_>> {
+        Value::peek(&mut Cursor::new(self.storage.bytes(), key.at), key.kind).ok()
+    }
+
+    /// An absent key is `None`; one of another type is an error, never a silent default.
+    fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &'static str,
+        cast: fn(&Value<'a>) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.get(key)
+            .map(|value| cast(&value).ok_or_else(|| Error::WrongType { key: key.into(), expected }))
+            .transpose()
+    }
+
+    pub fn integer(&self, key: &str) -> Result<Option<usize>> {
+        self.typed(key, "a whole number that is not negative", Value::as_usize)
+    }
+
+    pub fn float(&self, key: &str) -> Result<Option<f32>> {
+        self.typed(key, "a finite number", |value| value.as_f32().filter(|number| number.is_finite()))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub fn string(&self, key: &str) -> Result<Option<&str>> {
+        self.typed(key, "UTF-8 text", Value::as_str)
+    }
+
+    pub fn array(&self, key: &str) -> Result<Option<Array<'_>>> {
+        self.typed(key, "an array", Value::as_array)
+    }
+
+    /// Reads a key that must be present, with one of the accessors above.
+    pub fn require<'a, T>(&'a self, key: &str, read: fn(&'a Gguf, &str) -> Result<Option<T>>) -> Result<T> {
+        read(self, key)?.ok_or_else(|| Error::MissingKey(key.into()))
+    }
+}

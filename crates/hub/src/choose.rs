@@ -1,0 +1,61 @@
+//! Picks the files to use from a repository.
+
+use crate::client::RemoteFile;
+use crate::convert::{SIDE_FILES, is_weights};
+use crate::error::{Error, Result};
+
+/// With no quantisation named, the first of these that the repository has.
+const PREFERRED: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
+
+pub(crate) enum Choice<'a> {
+    Gguf(&'a RemoteFile),
+    Safetensors(Vec<&'a RemoteFile>),
+}
+
+/// Whether a file is named for this quantisation: `Q4_K` is not in `m-Q4_K_M.gguf`, nor `F16` in `m-BF16.gguf`.
+fn is_named(path: &str, quant: &str) -> bool {
+    let (path, quant) = (path.to_uppercase(), quant.to_uppercase());
+    path.match_indices(&quant).any(|(start, _)| {
+        let (before, after) = (&path[..start], &path[start + quant.len()..]);
+        (before.is_empty() || before.ends_with(['-', '.', '_', '/']))
+            && (after.is_empty() || after.starts_with(['-', '.', '/']))
+    })
+}
+
+fn is_shard(path: &str) -> bool {
+    path.contains("-of-0")
+}
+
+pub(crate) fn choose<'a>(repo: &str, files: &'a [RemoteFile], quant: Option<&str>) -> Result<Choice<'a>> {
+    let is_model = |file: &&RemoteFile| {
+        let path = file.path.to_lowercase();
+        path.ends_with(".gguf") && !path.contains("mmproj") && !path.contains("imatrix.gguf")
+    };
+    let mut models: Vec<_> = files.iter().filter(is_model).collect();
+    models.sort_by_key(|file| (is_shard(&file.path), file.path.len(), &file.path));
+    let named = |quant: &str| models.iter().find(|file| is_named(&file.path, quant));
+    let found = match quant {
+        Some(quant) => named(quant),
+        None => PREFERRED.into_iter().find_map(named).or(models.first()),
+    };
+    if let Some(file) = found {
+        if is_shard(&file.path) {
+            let path = &file.path;
+            return Err(Error::Refused(format!(
+                "{path} is split into shards, which are not supported; name a smaller quantisation"
+            )));
+        }
+        return Ok(Choice::Gguf(file));
+    }
+    if files.iter().any(|file| is_weights(&file.path)) {
+        let needed = |file: &&RemoteFile| is_weights(&file.path) || SIDE_FILES.contains(&file.path.as_str());
+        return Ok(Choice::Safetensors(files.iter().filter(needed).collect()));
+    }
+    Err(Error::NotFound(match quant.filter(|_| !models.is_empty()) {
+        Some(quant) => {
+            let names: Vec<_> = models.iter().map(|file| file.path.as_str()).collect();
+            format!("{repo} has no {quant} file; it has {}", names.join(", "))
+        }
+        None => format!("{repo} has neither a GGUF file nor safetensors weights"),
+    }))
+}

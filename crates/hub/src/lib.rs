@@ -1,0 +1,28 @@
+//! Model references, downloads and conversion. Internal to vkinfer: nothing here is a stable API.
+
+mod atomic;
+mod cache;
+mod choose;
+mod client;
+mod convert;
+mod download;
+mod error;
+mod reference;
+mod resolve;
+mod settings;
+
+pub use atomic::write_atomically;
+pub use convert::{convert, parse_format};
+pub use error::Error;
+pub use resolve::{Source, locate, resolve};
+pub use settings::{Settings, cache_folder};
+
+/// What slow work reports as it goes.
+#[derive(Clone, Copy, Debug)]
+pub enum Progress<'a> {
+    Download { file: &'a str, done: u64, total: u64 },
+    Convert { done: u64, total: u64 },
+    Note(&'a str),
+}
+
+pub type Report<'a> = &'a dyn Fn(Progress);

@@ -1,0 +1,66 @@
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result};
+
+const HUB_PREFIXES: [&str; 6] =
+    ["hf://", "hf:", "hf.co/", "huggingface.co/", "https://hf.co/", "https://huggingface.co/"];
+
+/// What a user's MODEL argument names.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Reference {
+    Path(PathBuf),
+    Hub { repo: String, quant: Option<String> },
+}
+
+/// Safe as part of a URL and of a file name.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+        && name.len() <= 200
+        && !name.contains("..")
+        && name.chars().all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
+}
+
+fn hub(text: &str) -> Option<Reference> {
+    let (repo, quant) = text.split_once(':').map_or((text, None), |(repo, quant)| (repo, Some(quant)));
+    let (owner, name) = repo.trim_end_matches('/').split_once('/')?;
+    let quant = quant.filter(|quant| *quant != "latest");
+    let valid = is_plain_name(owner) && is_plain_name(name) && quant.is_none_or(is_plain_name);
+    valid.then(|| Reference::Hub { repo: format!("{owner}/{name}"), quant: quant.map(Into::into) })
+}
+
+impl Reference {
+    pub fn parse(model: &Path) -> Result<Reference> {
+        let Some(text) = model.to_str().filter(|_| !model.exists()) else { return Ok(Reference::Path(model.into())) };
+        if let Some(rest) = HUB_PREFIXES.iter().find_map(|prefix| text.strip_prefix(prefix)) {
+            return hub(rest)
+                .ok_or_else(|| Error::BadReference(format!("{text:?} should look like hf:owner/repo[:QUANT]")));
+        }
+        if text.starts_with("ollama:") {
+            let remedy = "give the path that `ollama show --modelfile` prints after FROM";
+            return Err(Error::BadReference(format!("ollama: references are not supported; {remedy}")));
+        }
+        let starts_with_folder = text.split('/').next().is_some_and(|first| Path::new(first).is_dir());
+        let may_be_repo = !text.to_lowercase().ends_with(".gguf") && !starts_with_folder;
+        Ok(hub(text).filter(|_| may_be_repo).unwrap_or_else(|| Reference::Path(model.into())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repositories_and_paths_are_told_apart() {
+        let parse = |text: &str| Reference::parse(Path::new(text));
+        for text in ["hf:a/b", "hf.co/a/b", "https://huggingface.co/a/b/", "a/b", "hf.co/a/b:latest"] {
+            assert_eq!(parse(text).unwrap(), Reference::Hub { repo: "a/b".into(), quant: None }, "{text}");
+        }
+        assert_eq!(parse("a/b:q4_0").unwrap(), Reference::Hub { repo: "a/b".into(), quant: Some("q4_0".into()) });
+        for text in ["a/b.gguf", "src/missing", "./a", "/a/b", "a/b/c", "model", "../b"] {
+            assert_eq!(parse(text).unwrap(), Reference::Path(text.into()), "{text}");
+        }
+        for text in ["hf:a", "hf:a/../b", "hf:a/b?x=1", "hf:a/b:", "hf:/b"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

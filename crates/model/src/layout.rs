@@ -1,0 +1,55 @@
+//! How matrices and activations lie in device memory. The shaders' `lib/weights.glsl` and `lib/prepared.glsl`
+//! are the other half of this contract, and docs/kernels.md has the reasons.
+
+use vkinfer_gguf::blocks::Block;
+use vkinfer_gguf::{Format, with_block};
+
+/// Rows that are interleaved, so that adjacent lanes, one row each, read adjacent bytes.
+pub const TILE_ROWS: usize = 64;
+/// Weights of one row that a kernel takes at a time.
+pub const STEP_LEN: usize = 64;
+/// The most tokens that a kernel handles together. Buffers of prepared activations are padded to it.
+pub const TOKEN_TILE: usize = 32;
+/// Activations that share a scale.
+pub const BLOCK_LEN: usize = 32;
+
+/// The shortest run of a row that has both whole blocks and whole steps.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub len: usize,
+    /// For one row: the same as in the file.
+    pub bytes: usize,
+    /// How many of those bytes are scales.
+    pub scale_bytes: usize,
+}
+
+impl Span {
+    pub fn of(format: Format) -> Span {
+        let len = format.block_len().max(STEP_LEN);
+        let bytes = format.bytes(len);
+        Span { len, bytes, scale_bytes: with_block!(format, B => bytes - len * B::BITS / 8, float => 0) }
+    }
+
+    /// One span of all the rows of a tile: the unit of repacking.
+    pub fn piece_bytes(self) -> usize {
+        self.bytes * TILE_ROWS
+    }
+}
+
+pub fn tile_bytes(format: Format, columns: usize) -> u64 {
+    let span = Span::of(format);
+    (columns.div_ceil(span.len) * span.piece_bytes()) as u64
+}
+
+/// Room for prepared activations in their wider form: per block, 32 floats and four of scale and sums.
+pub fn prepared_bytes(rows: usize, width: usize) -> u64 {
+    (rows.next_multiple_of(TOKEN_TILE) * width.next_multiple_of(STEP_LEN) / BLOCK_LEN * (BLOCK_LEN + 4) * 4) as u64
+}
+
+/// The most rows times parts that attention produces when it splits the context of a small batch among workgroups.
+pub const ATTENTION_PARTS: usize = 64;
+
+/// Room for attention's parts: each has its sums, then four floats that hold its maximum and its total weight.
+pub fn parts_bytes(rows: usize, heads: crate::Heads) -> u64 {
+    (rows.max(ATTENTION_PARTS) * heads.query * (heads.size + 4) * 4) as u64
+}

@@ -1,0 +1,15 @@
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Gguf(#[from] vkinfer_gguf::Error),
+    #[error("{what} {found:?} is not supported; supported: {supported}")]
+    Unsupported { what: &'static str, found: String, supported: String },
+    #[error("the vocabulary is damaged: {0}")]
+    Vocabulary(String),
+    #[error("the model has no chat template, so it can only continue plain text")]
+    NoTemplate,
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;

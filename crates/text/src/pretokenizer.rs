@@ -1,0 +1,158 @@
+//! Cuts text into words, in linear time: the patterns run on automata, never by backtracking.
+
+use regex_automata::meta::Regex;
+use regex_automata::{Anchored, Input};
+
+use crate::error::{Error, Result};
+
+/// One pass over the pieces so far. Both matches and the text between them become pieces.
+#[derive(Clone, Copy)]
+enum Pass {
+    Plain(&'static str),
+    /// The pattern, or else `\s+(?!\S)|\s+`: white space that leaves its last character to the following word.
+    Words(&'static str),
+}
+
+use Pass::{Plain, Words};
+
+const GPT2: Pass = Words(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+");
+const IDEOGRAPHS: Pass = Plain(r"[[\u{800}-\u{9FA5}\u{AC00}-\u{D7FF}]--\s]+");
+
+/// Shorthands in the patterns. As in llama.cpp, only ASCII letters count as being of one case alone.
+const SHORTHANDS: [(&str, &str); 5] = [
+    ("<suffix>", r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"),
+    ("<lead>", r"[^\r\n\p{L}\p{N}]?"),
+    ("<upper>", r"[\p{L}\p{M}--a-z]"),
+    ("<lower>", r"[\p{L}\p{M}--A-Z]"),
+    ("<lines>", r"\s*[\r\n]+"),
+];
+
+/// The cased letters that DeepSeek's first tokenizer lists.
+const CASED_WORDS: Pass = Plain(concat!(
+    r"\s?[[\p{Lu}\p{Ll}\p{Lt}]&&\p{age=15.1}&&[A-Za-z\u{B5}-\u{52F}\u{531}-\u{556}\u{10A0}-\u{10C5}\u{13A0}-\u{13FD}",
+    r"\u{1C90}-\u{2CF3}\u{A640}-\u{A78E}\u{AB70}-\u{FF5A}\u{10400}-\u{104FB}\u{10C80}-\u{118DF}\u{1E900}-\u{1E943}]]+",
+));
+
+/// The names that files use, whether a word that is a token skips merging, and the passes.
+const RECIPES: [(&[&str], bool, &[Pass]); 11] = [
+    (&["default"], false, &[Plain(r"[\p{P}$+<=>^~|]+"), GPT2, Plain(r"\p{N}+"), Plain("[0-9]{3}")]),
+    (&["gpt-2", "phi-2", "olmo", "mpt"], false, &[GPT2]),
+    (&["smollm", "starcoder", "refact", "command-r"], false, &[Plain(r"\p{N}"), GPT2]),
+    (
+        &["llama-bpe", "llama3", "llama-v3", "falcon3"],
+        true,
+        &[Words(r"<suffix>|<lead>\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>")],
+    ),
+    (&["qwen2", "deepseek-r1-qwen"], false, &[Words(r"<suffix>|<lead>\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>")]),
+    (&["qwen35"], false, &[Words(r"<suffix>|<lead>[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|<lines>")]),
+    (
+        &["tekken"],
+        true,
+        &[Words(r"<lead><upper>*<lower>+|<lead><upper>+<lower>*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|<lines>")],
+    ),
+    (
+        &["gpt-4o", "llama4"],
+        false,
+        &[Words(concat!(
+            r"<lead><upper>*<lower>+<suffix>?|<lead><upper>+<lower>*<suffix>?",
+            r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|<lines>",
+        ))],
+    ),
+    (
+        &["deepseek-llm"],
+        false,
+        &[
+            Plain(r"[\r\n]"),
+            CASED_WORDS,
+            Plain(r"\s?[!-/:-~\u{FF01}-\u{FF0F}\u{FF1A}-\u{FF5E}\u{2018}-\u{201F}\u{3001}\u{3002}]+"),
+            Plain(r"\s+$"),
+            IDEOGRAPHS,
+            Plain(r"\p{N}+"),
+        ],
+    ),
+    (
+        &["deepseek-coder"],
+        false,
+        &[Plain(r"[\r\n]"), Plain(r"\s?\p{L}+"), Plain(r"\s?\p{P}+"), IDEOGRAPHS, Plain(r"\p{N}")],
+    ),
+    (
+        &["deepseek-v3"],
+        false,
+        &[
+            Plain(r"\p{N}{1,3}"),
+            Plain(r"[\u{4E00}-\u{9FA5}\u{3040}-\u{30FF}]+"),
+            Words(r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|<lines>"),
+        ],
+    ),
+];
+
+pub(crate) struct Pretokenizer {
+    /// In a pass of [`Words`], pattern 1 is the white space.
+    passes: Vec<Regex>,
+    /// The same models also start with a BOS token unless their file says otherwise.
+    pub whole_words_first: bool,
+}
+
+fn compile(pass: Pass) -> Regex {
+    let (Plain(pattern) | Words(pattern)) = pass;
+    let mut pattern =
+        SHORTHANDS.iter().fold(pattern.to_owned(), |pattern, (name, meaning)| pattern.replace(name, meaning));
+    for class in ["L", "M", "N", "P", "S"].map(|name| format!(r"\p{{{name}}}")) {
+        // Pinned to llama.cpp's Unicode version, so that updating a dependency cannot change tokens.
+        pattern = pattern.replace(&class, &format!(r"[{class}&&\p{{age=15.1}}]"));
+    }
+    let patterns = [pattern.as_str(), r"\s+"];
+    Regex::new_many(&patterns[..if matches!(pass, Words(_)) { 2 } else { 1 }]).expect("a test compiles every recipe")
+}
+
+impl Pretokenizer {
+    pub fn named(name: &str) -> Result<Pretokenizer> {
+        let Some(&(_, whole_words_first, passes)) = RECIPES.iter().find(|(names, ..)| names.contains(&name)) else {
+            let supported = RECIPES.map(|(names, ..)| names.join(", ")).join(", ");
+            return Err(Error::Unsupported { what: "pre-tokenizer", found: name.into(), supported });
+        };
+        Ok(Pretokenizer { passes: passes.iter().copied().map(compile).collect(), whole_words_first })
+    }
+
+    pub fn split(&self, text: &str, emit: &mut dyn FnMut(&str)) {
+        split(&self.passes, text, emit);
+    }
+}
+
+fn split(passes: &[Regex], text: &str, emit: &mut dyn FnMut(&str)) {
+    if text.is_empty() {
+        return;
+    }
+    let Some((pass, later)) = passes.split_first() else { return emit(text) };
+    let mut at = 0;
+    while at < text.len() {
+        let rest = Input::new(text).range(at..);
+        // Most words start where the last ended, and finding those needs no second scan for their start.
+        let Some(found) = pass.search(&rest.clone().anchored(Anchored::Yes)).or_else(|| pass.search(&rest)) else {
+            break;
+        };
+        let mut end = found.end();
+        if found.pattern().as_usize() == 1 && end < text.len() {
+            end = text[found.range()].char_indices().skip(1).last().map_or(end, |(last, _)| found.start() + last);
+        }
+        split(later, &text[at..found.start()], emit);
+        split(later, &text[found.start()..end], emit);
+        at = end;
+    }
+    split(later, &text[at..], emit);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_recipe_compiles_and_loses_nothing() {
+        let text = "It's  12345 Ünïcode\u{3000}中文!!\r\n\n  x \t";
+        for name in RECIPES.iter().flat_map(|(names, ..)| names.first()) {
+            let mut words = Vec::new();
+            Pretokenizer::named(name).unwrap().split(text, &mut |word| words.push(word.to_owned()));
+            assert!(words.len() > 5 && words.concat() == text, "{name}: {words:?}");
+        }
+    }
+}

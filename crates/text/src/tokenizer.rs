@@ -1,0 +1,120 @@
+use vkinfer_gguf::Gguf;
+
+use crate::byte_level::{ByteLevel, unspell};
+use crate::error::{Error, Result};
+use crate::sentencepiece::{SPACE, SentencePiece};
+use crate::special::{Fragment, Matcher};
+use crate::vocabulary::{Kind, Vocabulary};
+
+enum Scheme {
+    SentencePiece(SentencePiece),
+    ByteLevel(Box<ByteLevel>),
+}
+
+pub struct Tokenizer {
+    pub(crate) vocabulary: Vocabulary,
+    scheme: Scheme,
+    user_defined: Matcher,
+    /// Both control and user-defined tokens.
+    pub(crate) special: Matcher,
+    pub(crate) bos: Option<u32>,
+    pub(crate) eos: Option<u32>,
+    add_bos: bool,
+    pub(crate) template: Option<String>,
+}
+
+impl Tokenizer {
+    pub fn read(file: &Gguf) -> Result<Tokenizer> {
+        let name = file.require("tokenizer.ggml.model", Gguf::string)?;
+        if !["llama", "gpt2"].contains(&name) {
+            let supported = "llama (SentencePiece), gpt2 (byte-level BPE)".into();
+            return Err(Error::Unsupported { what: "tokenizer", found: name.into(), supported });
+        }
+        let mut vocabulary = Vocabulary::read(file)?;
+        let (scheme, add_bos, default_bos, default_eos) = if name == "llama" {
+            (Scheme::SentencePiece(SentencePiece::read(file, &vocabulary)?), true, Some(1), Some(2))
+        } else {
+            let scheme = ByteLevel::read(file, &vocabulary)?;
+            let add_bos = scheme.pretokenizer.whole_words_first;
+            (Scheme::ByteLevel(Box::new(scheme)), add_bos, None, None)
+        };
+        let eos = vocabulary.role(file, "eos", default_eos);
+        let ends = [eos, vocabulary.role(file, "eot", None), vocabulary.role(file, "eom", None)];
+        vocabulary.ends.extend(ends.into_iter().flatten());
+        Ok(Tokenizer {
+            user_defined: Matcher::new(&vocabulary, &[Kind::UserDefined])?,
+            special: Matcher::new(&vocabulary, &[Kind::UserDefined, Kind::Control])?,
+            bos: vocabulary.role(file, "bos", default_bos),
+            eos,
+            add_bos: file.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos),
+            template: file.string("tokenizer.chat_template")?.map(Into::into),
+            vocabulary,
+            scheme,
+        })
+    }
+
+    pub fn token_count(&self) -> usize {
+        self.vocabulary.spellings.len()
+    }
+
+    /// No BOS is added, and the names of control tokens stay text.
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        self.encode_fragments(self.user_defined.split(text), |text, tokens| self.encode_plain(text, tokens))
+    }
+
+    /// For text that is already in the model's own format: the names of control tokens become those tokens.
+    pub fn encode_raw(&self, text: &str) -> Vec<u32> {
+        self.encode_fragments(self.special.split(text), |text, tokens| self.encode_plain(text, tokens))
+    }
+
+    pub(crate) fn encode_fragments(&self, fragments: Vec<Fragment>, plain: impl Fn(&str, &mut Vec<u32>)) -> Vec<u32> {
+        let mut tokens = Vec::new();
+        for fragment in fragments {
+            match fragment {
+                Fragment::Token(token) => tokens.push(token),
+                Fragment::Text(text) => plain(text, &mut tokens),
+            }
+        }
+        tokens
+    }
+
+    pub(crate) fn encode_plain(&self, text: &str, tokens: &mut Vec<u32>) {
+        match &self.scheme {
+            Scheme::SentencePiece(scheme) => scheme.encode(&self.vocabulary, text, tokens),
+            Scheme::ByteLevel(scheme) => scheme.encode(&self.vocabulary, text, tokens),
+        }
+    }
+
+    /// Makes tokens the start of a sequence: they get a BOS if the model wants one and they lack it.
+    pub fn begin(&self, mut tokens: Vec<u32>) -> Vec<u32> {
+        if let Some(bos) = self.bos.filter(|bos| self.add_bos && tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        tokens
+    }
+
+    pub fn ends_turn(&self, token: u32) -> bool {
+        self.vocabulary.ends.contains(&token)
+    }
+
+    /// Whether encoding puts a space before the text, so that an answer starts with one that nobody wrote.
+    pub fn prefixes_space(&self) -> bool {
+        matches!(&self.scheme, Scheme::SentencePiece(scheme) if scheme.space_prefix)
+    }
+
+    /// Appends a token's text, which may be part of a character. Control tokens and unknown ids have none.
+    pub fn decode(&self, token: u32, bytes: &mut Vec<u8>) {
+        let Some(spelling) = self.vocabulary.spellings.get(token as usize) else { return };
+        match (self.vocabulary.kinds[token as usize], std::str::from_utf8(spelling), &self.scheme) {
+            (Kind::Control | Kind::Unused, ..) => {}
+            (Kind::UserDefined, ..) | (_, Err(_), _) => bytes.extend(spelling),
+            (Kind::Byte, Ok(text), _) => bytes.extend(text.get(3..5).and_then(|hex| u8::from_str_radix(hex, 16).ok())),
+            (Kind::Normal, Ok(text), Scheme::SentencePiece(_)) => bytes.extend(text.replace(SPACE, " ").bytes()),
+            (Kind::Normal, Ok(text), Scheme::ByteLevel(_)) => unspell(text, bytes),
+        }
+    }
+
+    pub(crate) fn spelling(&self, token: u32) -> std::borrow::Cow<'_, str> {
+        String::from_utf8_lossy(&self.vocabulary.spellings[token as usize])
+    }
+}

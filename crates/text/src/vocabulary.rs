@@ -1,0 +1,84 @@
+use rustc_hash::FxHashMap;
+use vkinfer_gguf::Gguf;
+
+use crate::error::{Error, Result};
+
+const MAX_TOKENS: usize = 1 << 20;
+
+/// Names that end a turn even in files that declare only an end-of-text token.
+const TURN_ENDS: [&str; 10] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Normal,
+    /// Has a meaning for the model and no text for the reader. Plain text never produces one.
+    Control,
+    /// Added to the vocabulary whole, and matched before any other rule.
+    UserDefined,
+    Unused,
+    /// Spelled `<0x41>`.
+    Byte,
+}
+
+pub(crate) struct Vocabulary {
+    /// As the file spells them, which is not always UTF-8.
+    pub spellings: Vec<Box<[u8]>>,
+    pub kinds: Vec<Kind>,
+    ids: FxHashMap<Box<[u8]>, u32>,
+    pub ends: Vec<u32>,
+}
+
+impl Vocabulary {
+    pub fn read(file: &Gguf) -> Result<Vocabulary> {
+        let tokens = file.require("tokenizer.ggml.tokens", Gguf::array)?;
+        if !(1..=MAX_TOKENS).contains(&tokens.len()) {
+            return Err(Error::Vocabulary(format!("it has {} tokens, and must have 1 to {MAX_TOKENS}", tokens.len())));
+        }
+        let spellings: Option<Vec<Box<[u8]>>> = tokens.map(|token| token.as_bytes().map(Into::into)).collect();
+        let spellings = spellings.ok_or_else(|| Error::Vocabulary("its tokens are not strings".into()))?;
+        let ids = spellings.iter().cloned().zip(0..).collect();
+        let mut vocabulary = Vocabulary { spellings, kinds: Vec::new(), ids, ends: Vec::new() };
+        vocabulary.kinds = vocabulary.per_token(file, "tokenizer.ggml.token_type", |kind| match kind as i32 {
+            2 | 3 => Kind::Control,
+            4 => Kind::UserDefined,
+            5 => Kind::Unused,
+            6 => Kind::Byte,
+            _ => Kind::Normal,
+        })?;
+        for id in TURN_ENDS.map(|name| vocabulary.id(name.as_bytes())).into_iter().flatten() {
+            vocabulary.kinds[id as usize] = Kind::Control;
+            vocabulary.ends.push(id);
+        }
+        Ok(vocabulary)
+    }
+
+    /// Reads an array with a number for each token. Where the file has none, the numbers are zero.
+    pub fn per_token<T>(&self, file: &Gguf, key: &str, convert: impl Fn(f32) -> T) -> Result<Vec<T>> {
+        let Some(mut values) = file.array(key)? else {
+            return Ok(self.spellings.iter().map(|_| convert(0.0)).collect());
+        };
+        let converted: Option<_> = self.spellings.iter().map(|_| values.next()?.as_f32().map(&convert)).collect();
+        converted.ok_or_else(|| Error::Vocabulary(format!("{key} does not have a number for each token")))
+    }
+
+    pub fn id(&self, spelling: &[u8]) -> Option<u32> {
+        self.ids.get(spelling).copied()
+    }
+
+    /// The token that the file names for a role such as `bos`. Files write -1 or a huge id to mean none.
+    pub fn role(&self, file: &Gguf, role: &str, default: Option<usize>) -> Option<u32> {
+        let id = file.get(&format!("tokenizer.ggml.{role}_token_id")).map_or(default, |id| id.as_usize());
+        id.filter(|&id| id < self.spellings.len()).map(|id| id as u32)
+    }
+}

@@ -1,0 +1,244 @@
+//! Command buffers, and the queue that runs them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stages};
+use vkinfer_model::Fault;
+
+use crate::card::BINDINGS;
+use crate::device::{Device, fault};
+use crate::kernels::Dispatch;
+use crate::memory::Region;
+use crate::pipelines::Pipelines;
+use crate::{CardKind, Counters};
+
+/// A submit holds at most about a second of work, so one that takes this long never will finish.
+const HANG_AFTER: Duration = Duration::from_secs(60);
+const SOFTWARE_HANG_AFTER: Duration = Duration::from_secs(3600);
+/// Waking from a sleep takes tens of microseconds, so the wait polls for this long around the expected end.
+const POLL_WINDOW: Duration = Duration::from_micros(600);
+const SETS_PER_POOL: u32 = 256;
+
+/// One command buffer, recorded once, with the descriptors that it binds.
+///
+/// Every command waits for all that came before it on the queue. Nearly every operation reads what the last one
+/// wrote, so finer barriers would remove almost none.
+pub(crate) struct Commands {
+    device: Arc<Device>,
+    pool: vk::CommandPool,
+    buffer: vk::CommandBuffer,
+    descriptor_pools: Vec<vk::DescriptorPool>,
+    sets: u32,
+}
+
+/// A [`Commands`] that is still being recorded. The regions and pipelines given to it must outlive its submits.
+pub(crate) struct Recorder(Commands);
+
+impl Recorder {
+    pub fn new(device: &Arc<Device>) -> Result<Recorder, Fault> {
+        let (raw, failed) = (&device.raw, fault("recording"));
+        let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.card.queue_family);
+        // SAFETY: the device was opened with this queue family.
+        let pool = unsafe { raw.create_command_pool(&info, None) }.map_err(&failed)?;
+        let mut commands = Commands {
+            device: device.clone(),
+            pool,
+            buffer: Default::default(),
+            descriptor_pools: Vec::new(),
+            sets: 0,
+        };
+        let info = vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(1);
+        // SAFETY: the pool is new, and only this value reaches it.
+        unsafe {
+            commands.buffer = raw.allocate_command_buffers(&info).map_err(&failed)?[0];
+            raw.begin_command_buffer(commands.buffer, &Default::default()).map_err(&failed)?;
+        }
+        Ok(Recorder(commands))
+    }
+
+    fn barrier(&mut self, stage: Stages, access: Access) {
+        let barrier = vk::MemoryBarrier::default().src_access_mask(Access::SHADER_WRITE | Access::TRANSFER_WRITE);
+        let (before, barriers) = (Stages::COMPUTE_SHADER | Stages::TRANSFER, [barrier.dst_access_mask(access)]);
+        // SAFETY: the buffer is recording.
+        unsafe {
+            self.0.device.raw.cmd_pipeline_barrier(
+                self.0.buffer,
+                before,
+                stage,
+                Default::default(),
+                &barriers,
+                &[],
+                &[],
+            )
+        }
+    }
+
+    /// Copies `(from, to, bytes)` for each entry, all at once: they must not depend on each other.
+    pub fn copy(&mut self, copies: &[(Region, Region, u64)]) {
+        self.barrier(Stages::TRANSFER, Access::TRANSFER_READ | Access::TRANSFER_WRITE);
+        for &(from, to, size) in copies {
+            assert!(0 < size && size <= from.range.min(to.range));
+            let copy = vk::BufferCopy { src_offset: from.offset, dst_offset: to.offset, size };
+            // SAFETY: the buffer is recording, and the copy is inside both regions.
+            unsafe { self.0.device.raw.cmd_copy_buffer(self.0.buffer, from.buffer, to.buffer, &[copy]) }
+        }
+    }
+
+    pub fn fill(&mut self, region: Region, word: u32) {
+        self.barrier(Stages::TRANSFER, Access::TRANSFER_WRITE);
+        // SAFETY: the buffer is recording, and regions are whole words.
+        unsafe { self.0.device.raw.cmd_fill_buffer(self.0.buffer, region.buffer, region.offset, region.range, word) }
+    }
+
+    pub fn dispatch(
+        &mut self,
+        pipelines: &mut Pipelines,
+        dispatch: &Dispatch,
+        regions: &[Region],
+    ) -> Result<(), Fault> {
+        let pipeline = pipelines.get(&dispatch.kernel)?;
+        let set = self.descriptor_set(pipelines.set_layout, regions)?;
+        self.barrier(Stages::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE);
+        let (raw, buffer, [x, y, z]) = (&self.0.device.raw, self.0.buffer, dispatch.groups);
+        let push = bytemuck::cast_slice(&dispatch.push);
+        // SAFETY: the buffer is recording, and the set and the constants fit the layout that every pipeline has.
+        // `kernels` derives each dispatch from the sizes of the buffers that it binds.
+        unsafe {
+            raw.cmd_bind_pipeline(buffer, vk::PipelineBindPoint::COMPUTE, pipeline);
+            raw.cmd_bind_descriptor_sets(buffer, vk::PipelineBindPoint::COMPUTE, pipelines.layout, 0, &[set], &[]);
+            raw.cmd_push_constants(buffer, pipelines.layout, vk::ShaderStageFlags::COMPUTE, 0, push);
+            raw.cmd_dispatch(buffer, x, y, z);
+        }
+        Ok(())
+    }
+
+    fn descriptor_set(
+        &mut self,
+        layout: vk::DescriptorSetLayout,
+        regions: &[Region],
+    ) -> Result<vk::DescriptorSet, Fault> {
+        assert!(regions.len() <= BINDINGS);
+        let Commands { device, descriptor_pools, sets, .. } = &mut self.0;
+        let kind = vk::DescriptorType::STORAGE_BUFFER;
+        if sets.is_multiple_of(SETS_PER_POOL) {
+            let sizes = [vk::DescriptorPoolSize { ty: kind, descriptor_count: SETS_PER_POOL * BINDINGS as u32 }];
+            let info = vk::DescriptorPoolCreateInfo::default().max_sets(SETS_PER_POOL).pool_sizes(&sizes);
+            // SAFETY: the sizes are not zero.
+            descriptor_pools
+                .push(unsafe { device.raw.create_descriptor_pool(&info, None) }.map_err(fault("recording"))?);
+        }
+        let (pool, layouts) = (descriptor_pools[descriptor_pools.len() - 1], [layout]);
+        let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
+        // SAFETY: the pool has room, and only this value reaches it.
+        let set = unsafe { device.raw.allocate_descriptor_sets(&info) }.map_err(fault("recording"))?[0];
+        *sets += 1;
+        let write = vk::WriteDescriptorSet::default().dst_set(set).descriptor_type(kind);
+        let writes: Vec<_> =
+            (0..).zip(regions.chunks(1)).map(|(at, region)| write.dst_binding(at).buffer_info(region)).collect();
+        // SAFETY: the set is new, and the program keeps its regions aligned and within the binding limit.
+        unsafe { device.raw.update_descriptor_sets(&writes, &[]) };
+        Ok(set)
+    }
+
+    pub fn finish(mut self) -> Result<Commands, Fault> {
+        self.barrier(Stages::HOST, Access::HOST_READ);
+        // SAFETY: the buffer is recording.
+        unsafe { self.0.device.raw.end_command_buffer(self.0.buffer) }.map_err(fault("recording"))?;
+        Ok(self.0)
+    }
+}
+
+impl Drop for Commands {
+    fn drop(&mut self) {
+        // SAFETY: `Queue::run` returns only once the commands have finished, or the device is lost or marked hung.
+        self.device.release(|raw| unsafe {
+            raw.destroy_command_pool(self.pool, None);
+            self.descriptor_pools.iter().for_each(|&pool| raw.destroy_descriptor_pool(pool, None));
+        });
+    }
+}
+
+/// The device's one queue. It never waits on the host, so no failure elsewhere can leave it stuck.
+pub(crate) struct Queue {
+    device: Arc<Device>,
+    raw: vk::Queue,
+    fence: vk::Fence,
+    /// Once set, nothing more is submitted.
+    failure: Option<Fault>,
+    pub counters: Counters,
+}
+
+impl Queue {
+    pub fn new(device: &Arc<Device>) -> Result<Queue, Fault> {
+        // SAFETY: the device was opened with one queue in this family, and its stage makes one `Queue`.
+        let (raw, fence) = unsafe {
+            (
+                device.raw.get_device_queue(device.card.queue_family, 0),
+                device.raw.create_fence(&Default::default(), None),
+            )
+        };
+        let fence = fence.map_err(fault("starting"))?;
+        Ok(Queue { device: device.clone(), raw, fence, failure: None, counters: Counters::default() })
+    }
+
+    /// Makes one submit, does `meanwhile`, and waits. `expected` is how long the submit should take, if known.
+    pub fn run(
+        &mut self,
+        commands: &[&Commands],
+        expected: Option<Duration>,
+        meanwhile: impl FnOnce(),
+    ) -> Result<(), Fault> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let buffers: Vec<_> = commands.iter().map(|commands| commands.buffer).collect();
+        let (raw, submit) = (&self.device.raw, vk::SubmitInfo::default().command_buffers(&buffers));
+        self.counters.submits += 1;
+        // SAFETY: the last submit has finished, so neither the fence nor a command buffer is in use.
+        let submitted =
+            unsafe { raw.reset_fences(&[self.fence]).and_then(|()| raw.queue_submit(self.raw, &[submit], self.fence)) };
+        let result = submitted.map_err(fault("submitting work")).and_then(|()| {
+            // Even a panic must not free what the device is using.
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(meanwhile));
+            let finished = self.wait(expected);
+            outcome.map_or_else(|panic| std::panic::resume_unwind(panic), |()| finished)
+        });
+        self.failure = result.clone().err();
+        result
+    }
+
+    fn wait(&self, expected: Option<Duration>) -> Result<(), Fault> {
+        // A software driver needs the core that polling would take.
+        let software = self.device.card.kind == CardKind::Software;
+        if let Some(expected) = expected.filter(|_| !software) {
+            let mut done = self.finished_within(expected.saturating_sub(POLL_WINDOW / 2))?;
+            let start = Instant::now();
+            while !done && start.elapsed() < POLL_WINDOW {
+                done = self.finished_within(Duration::ZERO)?;
+            }
+        }
+        let patience = if software { SOFTWARE_HANG_AFTER } else { HANG_AFTER };
+        if self.finished_within(patience)? {
+            return Ok(());
+        }
+        self.device.mark_hung();
+        Err(Fault::Device(format!("it hung: submitted work did not finish in {} s", patience.as_secs())))
+    }
+
+    fn finished_within(&self, time: Duration) -> Result<bool, Fault> {
+        // SAFETY: the fence is this device's.
+        match unsafe { self.device.raw.wait_for_fences(&[self.fence], true, time.as_nanos() as u64) } {
+            Ok(()) => Ok(true),
+            Err(vk::Result::TIMEOUT) => Ok(false),
+            Err(other) => Err(fault("running")(other)),
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: no submit is pending, as in `Commands`.
+        self.device.release(|raw| unsafe { raw.destroy_fence(self.fence, None) });
+    }
+}

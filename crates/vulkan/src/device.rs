@@ -1,0 +1,81 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use ash::{khr, vk};
+use vkinfer_model::Fault;
+
+use crate::Card;
+
+/// An opened card. Whatever is made from it holds an `Arc` of it, so it is destroyed last.
+pub(crate) struct Device {
+    pub raw: ash::Device,
+    pub card: Card,
+    /// The sum of the sizes passed to `vkAllocateMemory`.
+    pub allocated_bytes: AtomicU64,
+    hung: AtomicBool,
+}
+
+/// Describes a failed call.
+pub(crate) fn fault(doing: &'static str) -> impl Fn(vk::Result) -> Fault {
+    move |result| {
+        Fault::Device(match result {
+            vk::Result::ERROR_DEVICE_LOST => {
+                format!("the device was lost while {doing}; the kernel log (dmesg) may say why it was reset")
+            }
+            other => format!("the driver reported {other:?} while {doing}"),
+        })
+    }
+}
+
+impl Device {
+    pub fn open(card: &Card) -> Result<Arc<Device>, Fault> {
+        if let Some(reason) = &card.unusable {
+            return Err(Fault::Device(reason.clone()));
+        }
+        let queues =
+            [vk::DeviceQueueCreateInfo::default().queue_family_index(card.queue_family).queue_priorities(&[1.0])];
+        let mut info = vk::DeviceCreateInfo::default().queue_create_infos(&queues);
+        let mut extensions = Vec::new();
+        let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
+        if card.integer_dot {
+            extensions.push(khr::shader_integer_dot_product::NAME.as_ptr());
+            info = info.push_next(&mut dot);
+        }
+        if card.has(khr::portability_subset::NAME) {
+            extensions.push(khr::portability_subset::NAME.as_ptr());
+        }
+        // SAFETY: the card offers this queue family, these extensions and this feature.
+        let raw =
+            unsafe { card.instance.raw.create_device(card.handle, &info.enabled_extension_names(&extensions), None) };
+        let raw = raw.map_err(fault("opening it"))?;
+        Ok(Arc::new(Device {
+            raw,
+            card: card.clone(),
+            allocated_bytes: AtomicU64::new(0),
+            hung: AtomicBool::new(false),
+        }))
+    }
+
+    /// Records that work was submitted and never finished.
+    pub fn mark_hung(&self) {
+        self.hung.store(true, Ordering::Relaxed);
+    }
+
+    /// Runs a destructor, unless the device hung: it may still be using the objects, and freeing them could block.
+    pub fn release(&self, destroy: impl FnOnce(&ash::Device)) {
+        if !self.hung.load(Ordering::Relaxed) {
+            destroy(&self.raw);
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if *self.hung.get_mut() {
+            // An instance must outlive its devices.
+            std::mem::forget(self.card.instance.clone());
+        }
+        // SAFETY: everything made from the device held an `Arc` of it, so all of that is gone.
+        self.release(|raw| unsafe { raw.destroy_device(None) });
+    }
+}

@@ -1,0 +1,68 @@
+//! Records a segment's layers, or its head, for one bucket.
+
+use std::sync::Arc;
+
+use vkinfer_model::Fault;
+use vkinfer_model::program::{Program, Segment};
+
+use crate::commands::{Commands, Recorder};
+use crate::device::Device;
+use crate::kernels::Bucket;
+use crate::memory::Memory;
+use crate::pipelines::Pipelines;
+
+/// Where things lie in the transfer buffer once loading is over, in bytes. The step is at its start.
+#[derive(Clone, Copy)]
+pub(crate) struct Mailbox {
+    pub picks: usize,
+    /// Activations on the way in; activations or logits on the way out.
+    pub values: usize,
+}
+
+impl Mailbox {
+    pub fn of(program: &Program) -> Mailbox {
+        let picks = program.buffer(program.scratch.step).bytes as usize;
+        Mailbox { picks, values: picks + program.buffer(program.scratch.picks).bytes as usize }
+    }
+}
+
+/// Returns command buffers to submit in turn. A batch that is being decoded always gets exactly one.
+pub(crate) fn record(
+    device: &Arc<Device>,
+    pipelines: &mut Pipelines,
+    memory: &Memory,
+    segment: &Segment,
+    bucket: Bucket,
+) -> Result<Vec<Commands>, Fault> {
+    let Program { scratch, hidden, vocabulary, capacity, .. } = *bucket.program;
+    let mailbox = Mailbox::of(bucket.program);
+    let whole = |offset, id| (memory.transfer_region(offset), memory.region(id), memory.region(id).range);
+    let (values, row_bytes) = (memory.transfer_region(mailbox.values), |width| (bucket.rows * width * 4) as u64);
+
+    let (mut finished, mut recorder, mut work) = (Vec::new(), Recorder::new(device)?, 0);
+    if bucket.picked {
+        recorder.copy(&[whole(mailbox.picks, scratch.picks)]);
+    } else {
+        recorder.copy(&[whole(0, scratch.step), (values, memory.region(scratch.residual), row_bytes(hidden))]);
+    }
+    let ops = if bucket.picked { &segment.head } else { &segment.layers };
+    for dispatch in ops.iter().flat_map(|op| bucket.dispatches(op)) {
+        if bucket.rows > capacity.sequences.next_power_of_two()
+            && work > 0
+            && work + dispatch.work > bucket.tuning.submit_work
+        {
+            finished.push(std::mem::replace(&mut recorder, Recorder::new(device)?).finish()?);
+            work = 0;
+        }
+        work += dispatch.work;
+        let regions: Vec<_> = dispatch.buffers.iter().map(|&id| memory.region(id)).collect();
+        recorder.dispatch(pipelines, &dispatch, &regions)?;
+    }
+    if bucket.picked {
+        recorder.copy(&[(memory.region(scratch.wide), values, row_bytes(vocabulary))]);
+    } else if segment.head.is_empty() {
+        recorder.copy(&[(memory.region(scratch.residual), values, row_bytes(hidden))]);
+    }
+    finished.push(recorder.finish()?);
+    Ok(finished)
+}

@@ -1,0 +1,100 @@
+// A repacked matrix is [tile][span][plane][row of the tile]. A plane holds 2 to 16 bytes of each row, so lanes that
+// own adjacent rows read adjacent bytes. Places are counted in bytes of one row.
+
+layout(binding = 1) readonly buffer Weights16 { uvec4 weights16[]; };
+layout(binding = 1) readonly buffer Weights8 { uvec2 weights8[]; };
+layout(binding = 1) readonly buffer Weights4 { uint weights4[]; };
+
+uvec4 load16(uint place, uint lane) { return weights16[place * 4 + lane]; }
+uvec2 load8(uint place, uint lane) { return weights8[place * 8 + lane]; }
+uint load4(uint place, uint lane) { return weights4[place * 16 + lane]; }
+float load_half(uint place, uint lane) { return unpackHalf2x16(load4(place, lane / 2) >> lane % 2 * 16).x; }
+
+vec4 unsigned_bytes(uint word) { return vec4(uvec4(word, word >> 8, word >> 16, word >> 24) & 255u); }
+
+vec4 signed_bytes(uint word) {
+    int bits = int(word);
+    return vec4(bitfieldExtract(bits, 0, 8), bitfieldExtract(bits, 8, 8), bitfieldExtract(bits, 16, 8), bits >> 24);
+}
+
+// A step's 64 weights are scale * quant + offset, with one component for each group of the step.
+struct Factors {
+    vec4 scale;
+    vec4 offset;
+};
+
+// Selects without indexing, which would put the vector in memory on some drivers.
+uint pick(uvec4 words, uint index) { return index < 2 ? (index == 0 ? words.x : words.y) : (index == 2 ? words.z : words.w); }
+
+#include "quant/FORMAT.glsl"
+
+#ifdef FLOAT_WEIGHTS
+
+#define SPAN_STEPS 1
+#define SCALE_BYTES 0
+#define Scales uint
+
+struct Step {
+    uint place;
+    uint lane;
+};
+
+Scales load_scales(uint span, uint lane) { return 0; }
+Step load_step(uint span, uint lane, Scales scales, uint index) { return Step(span, lane); }
+vec4 step_values(Step step, uint word) { return load_values(step.place, step.lane, word); }
+
+#else
+
+// Quants are signed and sit at the top of their bytes, so unpacking needs no subtraction. Their upper bits and their
+// lower bits are stored apart, in fields whose widths divide a byte.
+#if BITS == 8
+#define UPPER_BITS 8
+#elif BITS >= 4
+#define UPPER_BITS 4
+#else
+#define UPPER_BITS 2
+#endif
+#define LOWER_BITS (BITS - UPPER_BITS)
+
+struct Step {
+    uvec4 upper[UPPER_BITS / 2];
+    uvec4 lower;
+    Factors factors;
+};
+
+Step load_step(uint span, uint lane, Scales scales, uint index) {
+    uint place = span + SCALE_BYTES + index * 8 * BITS;
+    Step step;
+    UNROLL for (uint i = 0; i < UPPER_BITS / 2; i++) step.upper[i] = load16(place + 16 * i, lane);
+#if LOWER_BITS == 2
+    step.lower = load16(place + 8 * UPPER_BITS, lane);
+#elif LOWER_BITS == 1
+    step.lower = load8(place + 8 * UPPER_BITS, lane).xyxy;
+#endif
+    step.factors = step_factors(scales, index);
+    if (HAS_OFFSET) step.factors.offset += step.factors.scale * float(1 << (BITS - 1));
+    step.factors.scale *= 1.0 / float(1 << (8 - BITS));
+    return step;
+}
+
+// Takes field number `field` from the top of each byte, and puts it `below` bits from the top.
+uint move_field(uint word, uint width, uint field, uint below) {
+    uint moved = field * width >= below ? word << (field * width - below) : word >> (below - field * width);
+    return moved & (((0xff00u >> width) & 0xffu) >> below) * 0x01010101u;
+}
+
+// The quants of weights 4 word to 4 word + 3.
+uint step_quants(Step step, uint word) {
+    uint upper = word % (2 * UPPER_BITS);
+    uint quants = move_field(step.upper[upper / 4][upper % 4], UPPER_BITS, word / (2 * UPPER_BITS), 0);
+#if LOWER_BITS > 0
+    quants |= move_field(step.lower[word % (2 * LOWER_BITS)], LOWER_BITS, word / (2 * LOWER_BITS), UPPER_BITS);
+#endif
+    return quants;
+}
+
+vec4 step_values(Step step, uint word) { return signed_bytes(step_quants(step, word)); }
+
+#endif
+
+#define SPAN_BYTES (SCALE_BYTES + SPAN_STEPS * 8 * BITS)

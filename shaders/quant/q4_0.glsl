@@ -1,0 +1,2 @@
+#define BITS 4
+#include "lib/one_scale.glsl"

@@ -1,0 +1,2 @@
+#define BITS 4
+#include "lib/six_bit_scales.glsl"

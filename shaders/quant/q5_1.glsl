@@ -1,0 +1,2 @@
+#define BITS 5
+#include "lib/scale_and_offset.glsl"

@@ -1,0 +1,2 @@
+#define BITS 5
+#include "lib/six_bit_scales.glsl"

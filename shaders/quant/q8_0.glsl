@@ -1,0 +1,2 @@
+#define BITS 8
+#include "lib/one_scale.glsl"
