@@ -37,6 +37,18 @@ uint pack(vec2 pair) {
     return packHalf2x16(uintBitsToFloat((bits + 0xfffu + (bits >> 13 & 1u)) & 0xffffe000u));
 }
 
+// `angle` is in units of 2^-32 of a turn. Vulkan's own sin and cos may be wrong by 2^-11, so this takes whole quarter
+// turns exactly and sums a series for the rest.
+vec2 turn(vec2 pair, uint angle) {
+    uint quarters = (angle + 0x20000000u) >> 30;
+    float x = float(int(angle - (quarters << 30))) * (6.283185307179586 / 4294967296.0), xx = x * x;
+    float sine = x * (1.0 - xx / 6.0 * (1.0 - xx / 20.0 * (1.0 - xx / 42.0)));
+    float cosine = 1.0 - xx / 2.0 * (1.0 - xx / 12.0 * (1.0 - xx / 30.0 * (1.0 - xx / 56.0)));
+    if (quarters % 2 == 1) pair = vec2(-pair.y, pair.x);
+    if (quarters >= 2) pair = -pair;
+    return pair * cosine + vec2(-pair.y, pair.x) * sine;
+}
+
 void main() {
     uint row = gl_WorkGroupID.y, all_heads = query_heads + 2 * kv_heads;
     uint head = gl_GlobalInvocationID.x / head_pairs, pair = gl_GlobalInvocationID.x % head_pairs;
@@ -55,11 +67,7 @@ void main() {
         places += is_query ? 0 : 2 * head_pairs;
         both *= inversesqrt(squares / float(2 * head_pairs) + epsilon) * vec2(norms[places.x], norms[places.y]);
     }
-    if (turning) {
-        // The product wraps to a signed fraction of a turn, where sin and cos are accurate.
-        float angle = float(int(turns[pair] * position)) * (6.283185307179586 / 4294967296.0);
-        both = magnitude * (both * cos(angle) + vec2(-both.y, both.x) * sin(angle));
-    }
+    if (turning) both = magnitude * turn(both, turns[pair] * position);
 
     if (is_query) {
         queries[(row * query_heads + head) * head_pairs + pair] = both * query_scale;

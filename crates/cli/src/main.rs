@@ -1,1 +1,69 @@
-fn main() {}
+//! The `vkinfer` command.
+
+mod arguments;
+mod chart;
+mod commands;
+mod console;
+mod placement;
+mod timing;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// LLM inference on any mix of Vulkan GPUs and the CPU
+#[derive(Parser)]
+#[command(name = "vkinfer", version, max_term_width = 110, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "Examples:
+  vkinfer run hf:HuggingFaceTB/SmolLM2-135M-Instruct \"What is the capital of France?\"
+  vkinfer run model.gguf --device vk0,vk1 --split 20,12
+  vkinfer plan model.gguf";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt or piped input, or else open a chat
+    Run(commands::run::Run),
+    /// Show where a model would run, in how much memory and how fast, without loading it
+    Plan(commands::plan::Plan),
+    /// List every card, used or not, and why
+    Devices(commands::devices::Devices),
+    /// Measure prefill and decode speed, as llama-bench does
+    Bench(commands::bench::Bench),
+    /// Measure speed against context depth for several placements
+    Sweep(commands::sweep::Sweep),
+    /// Compute perplexity, and save logits
+    Eval(commands::eval::Eval),
+    /// Print the token ids of standard input as a JSON array
+    Tokenize(commands::files::Tokenize),
+    /// Show a model's architecture, sizes, formats and metadata
+    Inspect(commands::files::Inspect),
+    /// Convert safetensors to a GGUF file
+    Convert(commands::files::Convert),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse_from(arguments::respell(std::env::args_os())).command {
+        Command::Run(command) => command.execute(),
+        Command::Plan(command) => command.execute(),
+        Command::Devices(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
+        Command::Sweep(command) => command.execute(),
+        Command::Eval(command) => command.execute(),
+        Command::Tokenize(command) => command.execute(),
+        Command::Inspect(command) => command.execute(),
+        Command::Convert(command) => command.execute(),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // Whoever was reading, such as `head`, has all that they wanted.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    console::tell(format_args!("error: {error:#}"));
+    let kind = error.downcast_ref::<vkinfer::Error>().map(vkinfer::Error::kind);
+    ExitCode::from(if error.is::<arguments::Usage>() || kind == Some(vkinfer::ErrorKind::InvalidInput) { 2 } else { 1 })
+}

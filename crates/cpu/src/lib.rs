@@ -11,4 +11,4 @@ mod stage;
 
 pub use reference::Reference;
 pub use simd::Isa;
-pub use stage::CpuStage;
+pub use stage::{CpuStage, Helper};

@@ -177,15 +177,26 @@ impl Band<'_> {
     #[inline(always)]
     fn store(&mut self, first_token: usize, first_row: usize, sums: &[[f32; TILE_ROWS]]) {
         for (token, sums) in (first_token..).zip(sums) {
-            for ((row, value), sum) in (first_row..).zip(&mut self.output.row(token)[first_row..]).zip(sums) {
-                let sum = sum + self.bias.map_or(0.0, |bias| bias[row]);
-                *value = match self.finish {
-                    Finish::Store => sum,
-                    Finish::Add => *value + sum,
-                    Finish::Gate => *value / (1.0 + exp(-*value)) * sum,
-                    Finish::GatePair => unreachable!("lowering pairs matrices only for devices"),
-                };
-            }
+            finish(
+                self.finish,
+                sums,
+                self.bias.map(|bias| &bias[first_row..]),
+                &mut self.output.row(token)[first_row..],
+            );
         }
+    }
+}
+
+/// Applies as many of one token's sums as `output` has room for.
+#[inline(always)]
+pub(crate) fn finish(finish: Finish, sums: &[f32], bias: Option<&[f32]>, output: &mut [f32]) {
+    for (row, (value, sum)) in output.iter_mut().zip(sums).enumerate() {
+        let sum = sum + bias.map_or(0.0, |bias| bias[row]);
+        *value = match finish {
+            Finish::Store => sum,
+            Finish::Add => *value + sum,
+            Finish::Gate => *value / (1.0 + exp(-*value)) * sum,
+            Finish::GatePair => unreachable!("lowering pairs matrices only for devices"),
+        };
     }
 }

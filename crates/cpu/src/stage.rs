@@ -1,14 +1,21 @@
 use std::sync::Arc;
+use std::time::Instant;
 
 use rayon::prelude::*;
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{Attend, Finish, Normalize, Op, Product, Program, Rotate};
-use vkinfer_model::{Fault, Stage, Step};
+use vkinfer_model::{Activity, Fault, Multiplier, Span, Stage, Step};
 
 use crate::attention::{self, Attention};
 use crate::memory::Memory;
-use crate::product::{multiply, prepare, prepared_words};
+use crate::product::{finish, multiply, prepare, prepared_words};
 use crate::simd::{Isa, Simd};
+
+/// A card that does the layers' products for batches of at least `from_rows`.
+pub struct Helper {
+    pub multiplier: Arc<dyn Multiplier>,
+    pub from_rows: usize,
+}
 
 /// Interprets a program for [`Target::Host`](vkinfer_model::program::Target::Host) on its own threads.
 pub struct CpuStage {
@@ -17,6 +24,8 @@ pub struct CpuStage {
     memory: Memory,
     pool: rayon::ThreadPool,
     isa: Isa,
+    helper: Option<Helper>,
+    spans: Option<Vec<Span>>,
 }
 
 impl CpuStage {
@@ -24,24 +33,37 @@ impl CpuStage {
         let pool =
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("vkinfer-cpu{index}"));
         let pool = pool.build().map_err(|error| Fault::Device(format!("cannot start {threads} threads: {error}")))?;
-        Ok(CpuStage { memory: Memory::new(&program, &file)?, file, program, pool, isa })
+        Ok(CpuStage { memory: Memory::new(&program, &file)?, file, program, pool, isa, helper: None, spans: None })
+    }
+
+    pub fn with_helper(self, helper: Option<Helper>) -> CpuStage {
+        CpuStage { helper, ..self }
+    }
+
+    pub fn with_trace(self, trace: bool) -> CpuStage {
+        CpuStage { spans: trace.then(Vec::new), ..self }
     }
 }
 
 impl Stage for CpuStage {
     fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<(), Fault> {
-        let CpuStage { file, program, memory, pool, isa } = self;
+        let CpuStage { file, program, memory, pool, isa, helper, spans } = self;
+        let helper =
+            helper.as_ref().filter(|helper| step.rows.len() >= helper.from_rows).map(|helper| &*helper.multiplier);
         // Entering the pool is slow, so it happens once for the whole pass.
         pool.install(|| match *isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(simd) => Pass { simd, file, program, step }.run(memory, segment, values),
-            Isa::Portable(simd) => Pass { simd, file, program, step }.run(memory, segment, values),
-        });
-        Ok(())
+            Isa::Avx2(simd) => Pass { simd, file, program, step, helper }.run(memory, spans, segment, values),
+            Isa::Portable(simd) => Pass { simd, file, program, step, helper }.run(memory, spans, segment, values),
+        })
     }
 
     fn allocated_bytes(&self) -> u64 {
         self.memory.bytes()
+    }
+
+    fn take_spans(&mut self) -> Vec<Span> {
+        self.spans.as_mut().map(std::mem::take).unwrap_or_default()
     }
 }
 
@@ -51,57 +73,76 @@ pub(crate) fn normalize(values: &mut [f32], weights: &[f32], epsilon: f32) {
     values.iter_mut().zip(weights).for_each(|(value, weight)| *value *= inverse * weight);
 }
 
+#[derive(Clone, Copy)]
 struct Pass<'a, S> {
     simd: S,
     file: &'a Gguf,
     program: &'a Program,
     step: &'a Step,
+    /// With one, products' inputs stay floats, and the card rounds them as it sees fit.
+    helper: Option<&'a dyn Multiplier>,
 }
 
 impl<S: Simd> Pass<'_, S> {
-    fn run(&self, memory: &mut Memory, segment: usize, values: &mut Vec<f32>) {
+    fn run(
+        self,
+        memory: &mut Memory,
+        spans: &mut Option<Vec<Span>>,
+        segment: usize,
+        values: &mut Vec<f32>,
+    ) -> Result<(), Fault> {
         let Program { segments, scratch, capacity, vocabulary, .. } = self.program;
         let (segment, len) = (&segments[segment], values.len());
         memory.write(scratch.residual, |residual, _| residual[..len].copy_from_slice(values));
-        let all: Vec<u32> = (0..self.step.rows.len() as u32).collect();
-        segment.layers.iter().for_each(|op| self.op(memory, op, &all));
+        self.ops(memory, spans, &segment.layers, &(0..self.step.rows.len() as u32).collect::<Vec<_>>())?;
         values.clear();
         if segment.head.is_empty() {
-            return values.extend(&memory.get(scratch.residual)[..len]);
+            values.extend(&memory.get(scratch.residual)[..len]);
+            return Ok(());
         }
         for picks in self.step.picks.chunks(capacity.picks()) {
-            segment.head.iter().for_each(|op| self.op(memory, op, picks));
+            Pass { helper: None, ..self }.ops(memory, spans, &segment.head, picks)?;
             values.extend(&memory.get(scratch.wide)[..picks.len() * vocabulary]);
         }
+        Ok(())
     }
 
-    /// `rows` are the rows of the residual that the operation works on.
-    fn op(&self, memory: &mut Memory, op: &Op, rows: &[u32]) {
-        match op {
-            Op::Normalize(op) => self.normalize(memory, op, rows),
-            Op::Prepare { width, exact } => self.prepare(memory, rows.len(), *width, *exact),
-            Op::Product(op) => self.product(memory, op, rows.len()),
-            Op::Rotate(op) => self.rotate(memory, op),
-            Op::Attend(op) => self.attend(memory, op),
+    /// `rows` are the rows of the residual that the operations work on.
+    fn ops(&self, memory: &mut Memory, spans: &mut Option<Vec<Span>>, ops: &[Op], rows: &[u32]) -> Result<(), Fault> {
+        for op in ops {
+            let start = Instant::now();
+            match op {
+                Op::Normalize(op) => self.normalize(memory, op, rows),
+                Op::Prepare { width, exact } => self.prepare(memory, rows.len(), *width, *exact),
+                Op::Product(op) => self.product(memory, op, rows.len())?,
+                Op::Rotate(op) => self.rotate(memory, op),
+                Op::Attend(op) => self.attend(memory, op),
+            }
+            if let Some(spans) = spans {
+                spans.push(Span::since(start, Activity::Kernel, op.name()));
+            }
         }
+        Ok(())
     }
 
     fn normalize(&self, memory: &mut Memory, op: &Normalize, rows: &[u32]) {
-        let Program { scratch, hidden, .. } = *self.program;
+        let (Program { scratch, hidden, .. }, exact) = (self.program, op.exact || self.helper.is_some());
+        let hidden = *hidden;
         memory.write(scratch.prepared, |prepared, memory| {
             let (residual, weights) = (memory.get::<f32>(scratch.residual), memory.get(op.weight));
-            prepared.par_chunks_mut(prepared_words(hidden, op.exact)).zip(rows).for_each(|(prepared, &row)| {
+            prepared.par_chunks_mut(prepared_words(hidden, exact)).zip(rows).for_each(|(prepared, &row)| {
                 let mut values = residual[row as usize * hidden..][..hidden].to_vec();
                 normalize(&mut values, weights, op.epsilon);
                 self.simd.enter(
                     #[inline(always)]
-                    || prepare(&values, op.exact, prepared),
+                    || prepare(&values, exact, prepared),
                 );
             });
         });
     }
 
     fn prepare(&self, memory: &mut Memory, rows: usize, width: usize, exact: bool) {
+        let exact = exact || self.helper.is_some();
         memory.write(self.program.scratch.prepared, |prepared, memory| {
             let wide = memory.get(self.program.scratch.wide)[..rows * width].par_chunks(width);
             prepared.par_chunks_mut(prepared_words(width, exact)).zip(wide).for_each(|(prepared, values)| {
@@ -113,13 +154,21 @@ impl<S: Simd> Pass<'_, S> {
         });
     }
 
-    fn product(&self, memory: &mut Memory, op: &Product, rows: usize) {
-        let scratch = self.program.scratch;
+    fn product(&self, memory: &mut Memory, op: &Product, rows: usize) -> Result<(), Fault> {
+        let (scratch, columns) = (self.program.scratch, op.matrix.columns());
         memory.write(if op.finish == Finish::Add { scratch.residual } else { scratch.wide }, |output, memory| {
-            let input = &memory.get(scratch.prepared)[..rows * prepared_words(op.matrix.columns(), op.exact)];
-            let bias = op.bias.map(|bias| memory.get(bias));
-            multiply(self.simd, self.file, op, bias, input, &mut output[..rows * op.stride]);
-        });
+            let (bias, output) = (op.bias.map(|bias| memory.get::<f32>(bias)), &mut output[..rows * op.stride]);
+            let Some(helper) = self.helper else {
+                let input = &memory.get(scratch.prepared)[..rows * prepared_words(columns, op.exact)];
+                multiply(self.simd, self.file, op, bias, input, output);
+                return Ok(());
+            };
+            helper.multiply(&op.matrix, &memory.get(scratch.prepared)[..rows * columns], &mut |run, sums| {
+                for (output, sums) in output.chunks_mut(op.stride).zip(sums.chunks(run.len())) {
+                    finish(op.finish, sums, bias.map(|bias| &bias[run.start..]), &mut output[op.column + run.start..]);
+                }
+            })
+        })
     }
 
     fn rotate(&self, memory: &mut Memory, op: &Rotate) {

@@ -12,7 +12,7 @@ use vkinfer_model::{Heads, Stage};
 fn check(shape: &Shape, tolerance: f64) {
     let (file, model) = shape.build(7).unwrap();
     let file = Arc::new(file);
-    let blueprint = Blueprint { model: &model, capacity: CAPACITY, target: Target::Host };
+    let blueprint = Blueprint::new(&model, CAPACITY, Target::Host);
     let program = blueprint.program(&conformance::ranges(&model)).unwrap();
     for (isa, threads) in Isa::available().into_iter().zip([3, 1, 2]) {
         let mut stage = CpuStage::new(file.clone(), program.clone(), threads, isa).unwrap();

@@ -42,7 +42,13 @@ impl Gguf {
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Gguf> {
-        Ok(Gguf { header: Header::parse(&bytes, bytes.len() as u64)?, storage: Storage::Owned(bytes) })
+        let file_bytes = bytes.len() as u64;
+        Gguf::from_header(bytes, file_bytes)
+    }
+
+    /// From the start of a file that is `file_bytes` long. It describes tensors, whose data must not be asked for.
+    pub fn from_header(bytes: Vec<u8>, file_bytes: u64) -> Result<Gguf> {
+        Ok(Gguf { header: Header::parse(&bytes, file_bytes)?, storage: Storage::Owned(bytes) })
     }
 
     pub fn version(&self) -> u32 {

@@ -9,7 +9,7 @@ const PREFERRED: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_
 
 pub(crate) enum Choice<'a> {
     Gguf(&'a RemoteFile),
-    Safetensors(Vec<&'a RemoteFile>),
+    Safetensors { side_files: Vec<&'a RemoteFile>, weights: Vec<&'a RemoteFile> },
 }
 
 /// Whether a file is named for this quantisation: `Q4_K` is not in `m-Q4_K_M.gguf`, nor `F16` in `m-BF16.gguf`.
@@ -47,9 +47,10 @@ pub(crate) fn choose<'a>(repo: &str, files: &'a [RemoteFile], quant: Option<&str
         }
         return Ok(Choice::Gguf(file));
     }
-    if files.iter().any(|file| is_weights(&file.path)) {
-        let needed = |file: &&RemoteFile| is_weights(&file.path) || SIDE_FILES.contains(&file.path.as_str());
-        return Ok(Choice::Safetensors(files.iter().filter(needed).collect()));
+    let weights: Vec<_> = files.iter().filter(|file| is_weights(&file.path)).collect();
+    if !weights.is_empty() {
+        let side_files = files.iter().filter(|file| SIDE_FILES.contains(&file.path.as_str())).collect();
+        return Ok(Choice::Safetensors { side_files, weights });
     }
     Err(Error::NotFound(match quant.filter(|_| !models.is_empty()) {
         Some(quant) => {

@@ -75,6 +75,8 @@ pub(crate) struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repo: &'a str) -> Client<'a> {
+        // The other provider adds post-quantum key exchange, and a large C library to every build.
+        #[allow(deprecated)]
         let tls = (TlsConfig::builder().root_certs(RootCerts::PlatformVerifier))
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         let config = Agent::config_builder()

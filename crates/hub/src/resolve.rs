@@ -1,14 +1,15 @@
 //! From a user's MODEL argument to a file on this machine.
 
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use sha2::Digest;
-use vkinfer_gguf::Format;
+use vkinfer_gguf::{Format, Gguf};
 
 use crate::cache::{RepoCache, lock};
 use crate::choose::{Choice, choose};
-use crate::client::{Client, Listing};
+use crate::client::{Client, Listing, RemoteFile};
 use crate::convert::{self, SIDE_FILES, is_weights};
 use crate::download::{Download, hash};
 use crate::error::{Error, Result, at};
@@ -17,6 +18,10 @@ use crate::{Progress, Report, Settings};
 
 /// Raised whenever the converter's output changes, so that old conversions are not reused.
 const CONVERTER_VERSION: u32 = 1;
+const DEFAULT_FORMAT: Format = Format::Q8_0;
+/// Holds most GGUF headers, and any safetensors header.
+const FIRST_READ_BYTES: u64 = 1 << 20;
+const MAX_HEADER_BYTES: u64 = 256 << 20;
 
 pub enum Source {
     Gguf(PathBuf),
@@ -24,19 +29,47 @@ pub enum Source {
     Safetensors(PathBuf, Option<Format>),
 }
 
+/// Enough of a model to plan for it.
+pub enum Outline {
+    File(PathBuf),
+    /// The start of a GGUF file, and its whole length.
+    Header(Vec<u8>, u64),
+}
+
+fn local(path: PathBuf) -> Result<Source> {
+    match fs::metadata(&path) {
+        Ok(found) if found.is_dir() => Ok(Source::Safetensors(path, None)),
+        Ok(_) => Ok(Source::Gguf(path)),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Error::NotFound(format!(
+            "{}: no such file; give a GGUF file, a folder of safetensors, or hf:owner/repo",
+            path.display()
+        ))),
+        Err(error) => Err(at(&path)(error)),
+    }
+}
+
 /// Finds a model, and downloads it if need be.
 pub fn locate(model: &Path, settings: &Settings, report: Report) -> Result<Source> {
     match Reference::parse(model)? {
-        Reference::Path(path) => match fs::metadata(&path) {
-            Ok(found) if found.is_dir() => Ok(Source::Safetensors(path, None)),
-            Ok(_) => Ok(Source::Gguf(path)),
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Error::NotFound(format!(
-                "{}: no such file; give a GGUF file, a folder of safetensors, or hf:owner/repo",
-                path.display()
-            ))),
-            Err(error) => Err(at(&path)(error)),
+        Reference::Path(path) => local(path),
+        Reference::Hub { repo, quant } => {
+            with_repo(&Client::new(settings, &repo), report, |repo| repo.download(quant.as_deref()))
+        }
+    }
+}
+
+/// Finds a model's header without downloading or converting its weights.
+pub fn outline(model: &Path, settings: &Settings, report: Report) -> Result<Outline> {
+    match Reference::parse(model)? {
+        Reference::Path(path) => match local(path)? {
+            Source::Gguf(path) => Ok(Outline::File(path)),
+            Source::Safetensors(folder, _) => {
+                convert::header(&folder, None, DEFAULT_FORMAT).map(|(bytes, len)| Outline::Header(bytes, len))
+            }
         },
-        Reference::Hub { repo, quant } => fetch(&Client::new(settings, &repo), quant.as_deref(), report),
+        Reference::Hub { repo, quant } => {
+            with_repo(&Client::new(settings, &repo), report, |repo| repo.outline(quant.as_deref()))
+        }
     }
 }
 
@@ -44,7 +77,7 @@ pub fn locate(model: &Path, settings: &Settings, report: Report) -> Result<Sourc
 pub fn resolve(model: &Path, settings: &Settings, report: Report) -> Result<PathBuf> {
     let (folder, format) = match locate(model, settings, report)? {
         Source::Gguf(path) => return Ok(path),
-        Source::Safetensors(folder, format) => (folder, format.unwrap_or(Format::Q8_0)),
+        Source::Safetensors(folder, format) => (folder, format.unwrap_or(DEFAULT_FORMAT)),
     };
     let path = settings.converted_cache.join(format!("{}-{format}.gguf", fingerprint(&folder)?));
     if !path.exists() {
@@ -72,48 +105,99 @@ fn fingerprint(folder: &Path) -> Result<String> {
     Ok(digest)
 }
 
-fn fetch(client: &Client, quant: Option<&str>, report: Report) -> Result<Source> {
-    let cache = RepoCache::new(&client.settings.hub_cache, client.repo);
+/// Does `work` on the repository as the hub lists it or, failing a list, as the cache has it.
+fn with_repo<T>(client: &Client, report: Report, work: impl Fn(Repo) -> Result<T>) -> Result<T> {
+    let cache = &RepoCache::new(&client.settings.hub_cache, client.repo);
     let listed = if client.settings.offline {
         Err(Error::NotFound(format!("{} is not in the cache, and HF_HUB_OFFLINE is set", client.repo)))
     } else {
         client.list()
     };
     let failure = match listed {
-        Ok(listing) => {
-            let source = download(client, &cache, &listing, quant, report)?;
-            cache.set_main(&listing.commit)?;
-            return Ok(source);
-        }
+        Ok(listing) => return work(Repo { client, cache, listing: &listing, report }),
         Err(failure) => failure,
     };
-    let usable = |listing: &Listing| download(client, &cache, listing, quant, report).ok();
-    let Some(source) = cache.listings().iter().find_map(usable) else { return Err(failure) };
+    let usable = |listing: &Listing| work(Repo { client, cache, listing, report }).ok();
+    let Some(found) = cache.listings().iter().find_map(usable) else { return Err(failure) };
     if !client.settings.offline {
         report(Progress::Note(&format!("using the cached copy: {failure}")));
     }
-    Ok(source)
+    Ok(found)
 }
 
-fn download(
-    client: &Client,
-    cache: &RepoCache,
-    listing: &Listing,
-    quant: Option<&str>,
-    report: Report,
-) -> Result<Source> {
-    let (commit, snapshot) = (&listing.commit, cache.snapshot(&listing.commit));
-    let get = |file| Download { client, cache, commit, file, report }.run();
-    match choose(client.repo, &listing.files, quant)? {
-        Choice::Gguf(file) => get(file).map(|()| Source::Gguf(snapshot.join(&file.path))),
-        Choice::Safetensors(files) => {
-            let format = quant.map(convert::parse_format).transpose()?;
-            let (weights, small): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| is_weights(&file.path));
-            small.into_iter().try_for_each(get)?;
-            // Before the large files, so that nobody downloads gigabytes to learn that they are of no use.
-            convert::check(&snapshot)?;
-            weights.into_iter().try_for_each(get)?;
-            Ok(Source::Safetensors(snapshot, format))
+#[derive(Clone, Copy)]
+struct Repo<'a> {
+    client: &'a Client<'a>,
+    cache: &'a RepoCache,
+    listing: &'a Listing,
+    report: Report<'a>,
+}
+
+impl<'a> Repo<'a> {
+    fn file(self, file: &'a RemoteFile) -> Download<'a> {
+        Download { client: self.client, cache: self.cache, commit: &self.listing.commit, file, report: self.report }
+    }
+
+    fn snapshot(self) -> PathBuf {
+        self.cache.snapshot(&self.listing.commit)
+    }
+
+    fn download(self, quant: Option<&str>) -> Result<Source> {
+        let source = match choose(self.client.repo, &self.listing.files, quant)? {
+            Choice::Gguf(file) => self.file(file).run().map(|()| Source::Gguf(self.snapshot().join(&file.path)))?,
+            Choice::Safetensors { side_files, weights } => {
+                let format = quant.map(convert::parse_format).transpose()?;
+                side_files.into_iter().try_for_each(|file| self.file(file).run())?;
+                // Before the large files, so that nobody downloads gigabytes to learn that they are of no use.
+                if !weights.iter().all(|file| self.file(file).is_cached()) {
+                    convert::check(&self.snapshot())?;
+                }
+                weights.into_iter().try_for_each(|file| self.file(file).run())?;
+                Source::Safetensors(self.snapshot(), format)
+            }
+        };
+        self.cache.set_main(&self.listing.commit)?;
+        Ok(source)
+    }
+
+    fn outline(self, quant: Option<&str>) -> Result<Outline> {
+        match choose(self.client.repo, &self.listing.files, quant)? {
+            Choice::Gguf(file) if self.file(file).is_cached() => Ok(Outline::File(self.snapshot().join(&file.path))),
+            Choice::Gguf(file) => {
+                let wants_more = |bytes: &[u8]| {
+                    let parsed = Gguf::from_header(bytes.into(), file.size);
+                    matches!(parsed, Err(vkinfer_gguf::Error::Truncated { found, .. }) if found < file.size)
+                };
+                Ok(Outline::Header(self.start_of(file, wants_more)?, file.size))
+            }
+            Choice::Safetensors { side_files, weights } => {
+                let format = quant.map_or(Ok(DEFAULT_FORMAT), convert::parse_format)?;
+                side_files.into_iter().try_for_each(|file| self.file(file).run())?;
+                let json = |bytes: &[u8]| {
+                    Some(bytes.get(8..)?.get(..u64::from_le_bytes(*bytes.first_chunk()?) as usize)?.to_vec())
+                };
+                let header = |file| Ok(json(&self.start_of(file, |bytes| json(bytes).is_none())?).unwrap_or_default());
+                let cached = weights.iter().all(|file| self.file(file).is_cached());
+                let headers =
+                    (!cached).then(|| weights.into_iter().map(header).collect::<Result<Vec<_>>>()).transpose()?;
+                convert::header(&self.snapshot(), headers.as_deref(), format)
+                    .map(|(bytes, len)| Outline::Header(bytes, len))
+            }
         }
+    }
+
+    /// Reads ever more of a file's start, until it is enough.
+    fn start_of(self, file: &RemoteFile, wants_more: impl Fn(&[u8]) -> bool) -> Result<Vec<u8>> {
+        let (mut bytes, limit) = (Vec::new(), file.size.min(MAX_HEADER_BYTES));
+        while (bytes.len() as u64) < limit && (bytes.is_empty() || wants_more(&bytes)) {
+            let end = (2 * bytes.len() as u64).max(FIRST_READ_BYTES).min(limit);
+            let (start, body) = self.client.read(&self.listing.commit, file, bytes.len() as u64..end)?;
+            bytes.truncate(start as usize);
+            body.take(end - start).read_to_end(&mut bytes).map_err(|error| self.client.unreachable(error))?;
+            if (bytes.len() as u64) < end {
+                return Err(self.client.unreachable("the connection closed early"));
+            }
+        }
+        Ok(bytes)
     }
 }

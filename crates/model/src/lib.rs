@@ -13,5 +13,5 @@ pub mod synthetic;
 pub use error::Error;
 pub use model::{Attention, FeedForward, Head, Heads, Layer, Linear, Model, Norm, Unit};
 pub use rope::{Pairing, Rope, Scaling};
-pub use stage::{Fault, Stage};
+pub use stage::{Activity, Fault, Multiplier, Span, Stage};
 pub use step::{Capacity, PAGE_TOKENS, Row, Step};

@@ -1,6 +1,6 @@
 use vkinfer_gguf::{Gguf, Tensor};
 
-use crate::Rope;
+use crate::{Capacity, PAGE_TOKENS, Rope};
 
 /// A transformer, described from a file's header alone. Every shape in it has been checked against the others.
 #[derive(Clone, Debug)]
@@ -102,9 +102,31 @@ pub enum Unit<'a> {
     Head(&'a Head),
 }
 
+impl Layer {
+    pub fn matrices(&self) -> [&Tensor; 7] {
+        let Layer { mixer, feed_forward: FeedForward { gate, up, down, .. } } = self;
+        [&mixer.query, &mixer.key, &mixer.value, &mixer.output, gate, up, down].map(|linear| &linear.weight)
+    }
+}
+
+impl Unit<'_> {
+    /// Its keys and values together.
+    pub fn cache_bytes(self, capacity: Capacity) -> u64 {
+        match self {
+            Unit::Mixer(attention) => (capacity.pages() * PAGE_TOKENS) as u64 * attention.heads.kv_width() as u64 * 4,
+            Unit::FeedForward(_) | Unit::Head(_) => 0,
+        }
+    }
+}
+
 impl Model {
     pub fn unit_count(&self) -> usize {
         2 * self.layers.len() + 1
+    }
+
+    /// Those of the layers, then the head's.
+    pub fn matrices(&self) -> impl Iterator<Item = &Tensor> {
+        self.layers.iter().flat_map(Layer::matrices).chain([&self.head.output.weight])
     }
 
     pub fn unit(&self, index: usize) -> Unit<'_> {

@@ -1,4 +1,8 @@
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
 use crate::Step;
+use crate::program::Matrix;
 
 /// A device's failure. The caller adds the device's name.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -19,4 +23,42 @@ pub trait Stage: Send {
 
     /// Counted where memory is taken, not read from the program.
     fn allocated_bytes(&self) -> u64;
+
+    /// What it has done since the last call, if it was opened to keep a trace.
+    fn take_spans(&mut self) -> Vec<Span>;
+}
+
+/// A card that multiplies by matrices whose home is the host, streaming them over its link.
+pub trait Multiplier: Send + Sync {
+    /// `input` is `[tokens, columns]`. `output` is given each run of the matrix's rows, counted from its first, with
+    /// their `[tokens, run]` sums.
+    fn multiply(
+        &self,
+        matrix: &Matrix,
+        input: &[f32],
+        output: &mut dyn FnMut(Range<usize>, &[f32]),
+    ) -> Result<(), Fault>;
+}
+
+/// A stretch of a trace.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub name: String,
+    pub activity: Activity,
+    pub start: Instant,
+    pub duration: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// A whole segment, as the host sees it.
+    Pass,
+    Kernel,
+    Transfer,
+}
+
+impl Span {
+    pub fn since(start: Instant, activity: Activity, name: impl Into<String>) -> Span {
+        Span { name: name.into(), activity, start, duration: start.elapsed() }
+    }
 }

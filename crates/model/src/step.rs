@@ -2,7 +2,7 @@
 pub const PAGE_TOKENS: usize = 64;
 
 /// The most that a loaded model can be asked to do. Every buffer is sized from this.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Capacity {
     /// Tokens in one pass.
     pub rows: usize,

@@ -1,1 +1,25 @@
+//! Places a model on a rig's devices. Pure: no I/O and no Vulkan. Internal to vkinfer: nothing here is a stable API.
 
+mod cost;
+mod error;
+mod explain;
+mod layout;
+mod plan;
+mod planner;
+mod request;
+mod rig;
+pub mod rig_file;
+pub mod saved;
+mod search;
+pub mod size;
+mod svg;
+mod table;
+
+pub use cost::Prediction;
+pub use error::Error;
+pub use explain::Explanation;
+pub use layout::{Layout, Streaming};
+pub use plan::{Part, PartKind, Plan, StagePlan};
+pub use planner::Planner;
+pub use request::{Objective, Placement, Request};
+pub use rig::{Device, DeviceKind, Rated, Speeds};

@@ -1,1 +1,43 @@
+//! LLM inference on any mix of Vulkan GPUs and the CPU.
+//!
+//! ```no_run
+//! use vkinfer::{Engine, Message, Sampling};
+//!
+//! let engine = Engine::load("hf:HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! for piece in engine.chat(&[Message::user("What is the capital of France?")], &Sampling::new())? {
+//!     print!("{}", piece?);
+//! }
+//! # Ok::<(), vkinfer::Error>(())
+//! ```
+//!
+//! An [`Engine`] is cheap to clone and can be used from several threads. It remembers what it has read, so a chat that
+//! sends its whole history each turn pays only for the new part. [`EngineBuilder`] chooses devices and sizes, and
+//! gives a [`Plan`] without loading anything.
+#![warn(missing_docs, missing_debug_implementations)]
 
+mod backend;
+mod builder;
+mod engine;
+mod error;
+mod generation;
+mod load;
+mod machine;
+mod model_file;
+mod pipeline;
+mod plan;
+mod progress;
+mod sampling;
+mod scheduler;
+#[doc(hidden)]
+pub mod support;
+mod trace;
+
+pub use builder::{EngineBuilder, Kernels, Objective, SplitMode};
+pub use engine::{Engine, Message};
+pub use error::{Error, ErrorKind, Result};
+pub use generation::{Canceller, Completion, FinishReason, Generation};
+pub use machine::{DeviceInfo, Machine, Measured};
+pub use model_file::{ModelFile, convert};
+pub use plan::{Part, Plan, Prediction, Stage};
+pub use progress::Progress;
+pub use sampling::Sampling;

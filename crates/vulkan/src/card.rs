@@ -47,6 +47,8 @@ pub struct Card {
     pub(crate) instance: Arc<Instance>,
     pub(crate) handle: vk::PhysicalDevice,
     pub(crate) queue_family: u32,
+    /// Nanoseconds in a tick of the queue's timestamps, and their valid bits, if it has them.
+    pub(crate) clock: Option<(f32, u32)>,
     pub(crate) heap: u32,
     pub(crate) memory_types: Vec<vk::MemoryType>,
     extensions: Vec<CString>,
@@ -101,6 +103,9 @@ impl Card {
             instance,
             handle,
             queue_family: queue_family.unwrap_or(0),
+            clock: queue_family
+                .map(|family| (limits.timestamp_period, families[family as usize].timestamp_valid_bits))
+                .filter(|(_, bits)| *bits > 0),
             heap: heap as u32,
             memory_types: memory.memory_types_as_slice().to_vec(),
             extensions: extensions

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stages};
-use vkinfer_model::Fault;
+use vkinfer_model::{Activity, Fault, Span};
 
 use crate::card::BINDINGS;
 use crate::device::{Device, fault};
 use crate::kernels::Dispatch;
-use crate::memory::Region;
+use crate::memory::{Memory, Region};
 use crate::pipelines::Pipelines;
+use crate::timer::{self, Timer};
 use crate::{CardKind, Counters};
 
 /// A submit holds at most about a second of work, so one that takes this long never will finish.
@@ -30,6 +31,7 @@ pub(crate) struct Commands {
     buffer: vk::CommandBuffer,
     descriptor_pools: Vec<vk::DescriptorPool>,
     sets: u32,
+    timer: Option<Timer>,
 }
 
 /// A [`Commands`] that is still being recorded. The regions and pipelines given to it must outlive its submits.
@@ -47,6 +49,7 @@ impl Recorder {
             buffer: Default::default(),
             descriptor_pools: Vec::new(),
             sets: 0,
+            timer: None,
         };
         let info = vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(1);
         // SAFETY: the pool is new, and only this value reaches it.
@@ -55,6 +58,23 @@ impl Recorder {
             raw.begin_command_buffer(commands.buffer, &Default::default()).map_err(&failed)?;
         }
         Ok(Recorder(commands))
+    }
+
+    /// As [`Recorder::new`], but up to `timed` commands are timed on the device. Zero turns that off.
+    pub fn timing(device: &Arc<Device>, timed: usize) -> Result<Recorder, Fault> {
+        let mut recorder = Recorder::new(device)?;
+        if timed > 0 {
+            // SAFETY: the buffer is recording, and is dropped with the timer.
+            recorder.0.timer = unsafe { Timer::start(device, recorder.0.buffer, timed) }?;
+        }
+        Ok(recorder)
+    }
+
+    fn mark(&mut self, activity: Activity, name: &str) {
+        if let Some(timer) = &mut self.0.timer {
+            // SAFETY: the buffer is the one that the timer started in, and is still recording.
+            unsafe { timer.mark(self.0.buffer, activity, name) }
+        }
     }
 
     fn barrier(&mut self, stage: Stages, access: Access) {
@@ -77,12 +97,18 @@ impl Recorder {
     /// Copies `(from, to, bytes)` for each entry, all at once: they must not depend on each other.
     pub fn copy(&mut self, copies: &[(Region, Region, u64)]) {
         self.barrier(Stages::TRANSFER, Access::TRANSFER_READ | Access::TRANSFER_WRITE);
+        self.copy_alongside(copies);
+    }
+
+    /// As [`Recorder::copy`], but free to overlap the earlier commands of this submit, which must not touch its bytes.
+    pub fn copy_alongside(&mut self, copies: &[(Region, Region, u64)]) {
         for &(from, to, size) in copies {
             assert!(0 < size && size <= from.range.min(to.range));
             let copy = vk::BufferCopy { src_offset: from.offset, dst_offset: to.offset, size };
             // SAFETY: the buffer is recording, and the copy is inside both regions.
             unsafe { self.0.device.raw.cmd_copy_buffer(self.0.buffer, from.buffer, to.buffer, &[copy]) }
         }
+        self.mark(Activity::Transfer, "copy");
     }
 
     pub fn fill(&mut self, region: Region, word: u32) {
@@ -91,14 +117,10 @@ impl Recorder {
         unsafe { self.0.device.raw.cmd_fill_buffer(self.0.buffer, region.buffer, region.offset, region.range, word) }
     }
 
-    pub fn dispatch(
-        &mut self,
-        pipelines: &mut Pipelines,
-        dispatch: &Dispatch,
-        regions: &[Region],
-    ) -> Result<(), Fault> {
+    pub fn dispatch(&mut self, pipelines: &mut Pipelines, memory: &Memory, dispatch: &Dispatch) -> Result<(), Fault> {
         let pipeline = pipelines.get(&dispatch.kernel)?;
-        let set = self.descriptor_set(pipelines.set_layout, regions)?;
+        let regions: Vec<_> = dispatch.buffers.iter().map(|&id| memory.region(id)).collect();
+        let set = self.descriptor_set(pipelines.set_layout, &regions)?;
         self.barrier(Stages::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE);
         let (raw, buffer, [x, y, z]) = (&self.0.device.raw, self.0.buffer, dispatch.groups);
         let push = bytemuck::cast_slice(&dispatch.push);
@@ -110,6 +132,7 @@ impl Recorder {
             raw.cmd_push_constants(buffer, pipelines.layout, vk::ShaderStageFlags::COMPUTE, 0, push);
             raw.cmd_dispatch(buffer, x, y, z);
         }
+        self.mark(Activity::Kernel, &dispatch.kernel.module);
         Ok(())
     }
 
@@ -167,6 +190,8 @@ pub(crate) struct Queue {
     /// Once set, nothing more is submitted.
     failure: Option<Fault>,
     pub counters: Counters,
+    /// From the commands that were timed.
+    pub spans: Vec<Span>,
 }
 
 impl Queue {
@@ -179,7 +204,14 @@ impl Queue {
             )
         };
         let fence = fence.map_err(fault("starting"))?;
-        Ok(Queue { device: device.clone(), raw, fence, failure: None, counters: Counters::default() })
+        Ok(Queue {
+            device: device.clone(),
+            raw,
+            fence,
+            failure: None,
+            counters: Counters::default(),
+            spans: Vec::new(),
+        })
     }
 
     /// Makes one submit, does `meanwhile`, and waits. `expected` is how long the submit should take, if known.
@@ -195,6 +227,7 @@ impl Queue {
         let buffers: Vec<_> = commands.iter().map(|commands| commands.buffer).collect();
         let (raw, submit) = (&self.device.raw, vk::SubmitInfo::default().command_buffers(&buffers));
         self.counters.submits += 1;
+        let start = Instant::now();
         // SAFETY: the last submit has finished, so neither the fence nor a command buffer is in use.
         let submitted =
             unsafe { raw.reset_fences(&[self.fence]).and_then(|()| raw.queue_submit(self.raw, &[submit], self.fence)) };
@@ -205,7 +238,9 @@ impl Queue {
             outcome.map_or_else(|panic| std::panic::resume_unwind(panic), |()| finished)
         });
         self.failure = result.clone().err();
-        result
+        result?;
+        self.spans.extend(timer::read(commands.iter().filter_map(|commands| commands.timer.as_ref()), start)?);
+        Ok(())
     }
 
     fn wait(&self, expected: Option<Duration>) -> Result<(), Fault> {

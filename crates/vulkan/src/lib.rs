@@ -10,6 +10,8 @@ mod pipelines;
 mod recording;
 mod repack;
 mod stage;
+mod streaming;
+mod timer;
 mod upload;
 
 pub use card::{Card, CardKind};

@@ -26,43 +26,50 @@ impl Mailbox {
     }
 }
 
-/// Returns command buffers to submit in turn. A batch that is being decoded always gets exactly one.
-pub(crate) fn record(
-    device: &Arc<Device>,
-    pipelines: &mut Pipelines,
-    memory: &Memory,
-    segment: &Segment,
-    bucket: Bucket,
-) -> Result<Vec<Commands>, Fault> {
-    let Program { scratch, hidden, vocabulary, capacity, .. } = *bucket.program;
-    let mailbox = Mailbox::of(bucket.program);
-    let whole = |offset, id| (memory.transfer_region(offset), memory.region(id), memory.region(id).range);
-    let (values, row_bytes) = (memory.transfer_region(mailbox.values), |width| (bucket.rows * width * 4) as u64);
+/// A device with what commands are recorded against.
+pub(crate) struct Workbench {
+    pub pipelines: Pipelines,
+    pub memory: Memory,
+    pub device: Arc<Device>,
+    pub trace: bool,
+}
 
-    let (mut finished, mut recorder, mut work) = (Vec::new(), Recorder::new(device)?, 0);
-    if bucket.picked {
-        recorder.copy(&[whole(mailbox.picks, scratch.picks)]);
-    } else {
-        recorder.copy(&[whole(0, scratch.step), (values, memory.region(scratch.residual), row_bytes(hidden))]);
+impl Workbench {
+    /// For at most this many dispatches, and a few copies.
+    pub fn recorder(&self, dispatches: usize) -> Result<Recorder, Fault> {
+        Recorder::timing(&self.device, if self.trace { dispatches + 3 } else { 0 })
     }
-    let ops = if bucket.picked { &segment.head } else { &segment.layers };
-    for dispatch in ops.iter().flat_map(|op| bucket.dispatches(op)) {
-        if bucket.rows > capacity.sequences.next_power_of_two()
-            && work > 0
-            && work + dispatch.work > bucket.tuning.submit_work
-        {
-            finished.push(std::mem::replace(&mut recorder, Recorder::new(device)?).finish()?);
-            work = 0;
+
+    /// Returns command buffers to submit in turn. A batch that is being decoded always gets exactly one.
+    pub fn record(&mut self, segment: &Segment, bucket: Bucket) -> Result<Vec<Commands>, Fault> {
+        let Program { scratch, hidden, vocabulary, capacity, .. } = *bucket.program;
+        let (mailbox, memory) = (Mailbox::of(bucket.program), &self.memory);
+        let whole = |offset, id| (memory.transfer_region(offset), memory.region(id), memory.region(id).range);
+        let (values, row_bytes) = (memory.transfer_region(mailbox.values), |width| (bucket.rows * width * 4) as u64);
+        let ops = if bucket.picked { &segment.head } else { &segment.layers };
+        let dispatches: Vec<_> = ops.iter().flat_map(|op| bucket.dispatches(op)).collect();
+        let decoding = bucket.rows <= capacity.sequences.next_power_of_two();
+
+        let (mut finished, mut recorder, mut work) = (Vec::new(), self.recorder(dispatches.len())?, 0);
+        if bucket.picked {
+            recorder.copy(&[whole(mailbox.picks, scratch.picks)]);
+        } else {
+            recorder.copy(&[whole(0, scratch.step), (values, memory.region(scratch.residual), row_bytes(hidden))]);
         }
-        work += dispatch.work;
-        let regions: Vec<_> = dispatch.buffers.iter().map(|&id| memory.region(id)).collect();
-        recorder.dispatch(pipelines, &dispatch, &regions)?;
+        for dispatch in &dispatches {
+            if !decoding && work > 0 && work + dispatch.work > bucket.tuning.submit_work {
+                finished.push(std::mem::replace(&mut recorder, self.recorder(dispatches.len())?).finish()?);
+                work = 0;
+            }
+            work += dispatch.work;
+            recorder.dispatch(&mut self.pipelines, memory, dispatch)?;
+        }
+        if bucket.picked {
+            recorder.copy(&[(memory.region(scratch.wide), values, row_bytes(vocabulary))]);
+        } else if segment.head.is_empty() {
+            recorder.copy(&[(memory.region(scratch.residual), values, row_bytes(hidden))]);
+        }
+        finished.push(recorder.finish()?);
+        Ok(finished)
     }
-    if bucket.picked {
-        recorder.copy(&[(memory.region(scratch.wide), values, row_bytes(vocabulary))]);
-    } else if segment.head.is_empty() {
-        recorder.copy(&[(memory.region(scratch.residual), values, row_bytes(hidden))]);
-    }
-    finished.push(recorder.finish()?);
-    Ok(finished)
 }

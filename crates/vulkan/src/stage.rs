@@ -1,11 +1,10 @@
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::Program;
-use vkinfer_model::{Fault, Stage, Step};
+use vkinfer_model::{Fault, Span, Stage, Step};
 
 use crate::Card;
 use crate::commands::{Commands, Queue, Recorder};
@@ -13,13 +12,15 @@ use crate::device::Device;
 use crate::kernels::{Bucket, Tuning};
 use crate::memory::{Memory, Region};
 use crate::pipelines::Pipelines;
-use crate::recording::{Mailbox, record};
+use crate::recording::{Mailbox, Workbench};
 use crate::upload::upload;
 
 pub struct Options<'a> {
     pub tuning: Tuning,
     /// Fills all memory with NaNs first, so that reading anything unwritten shows in the results.
     pub poison: bool,
+    /// Times every kernel and copy on the device.
+    pub trace: bool,
     /// Told the bytes of each batch of weights as it arrives.
     pub progress: &'a dyn Fn(u64),
 }
@@ -41,15 +42,13 @@ struct Part {
 
 /// A program on a card. Each bucket is recorded once, and from then on only replayed.
 pub struct VulkanStage {
-    program: Program,
-    tuning: Tuning,
+    pub(crate) program: Program,
+    pub(crate) tuning: Tuning,
     recordings: HashMap<Part, Vec<Commands>>,
     /// How long the last submit took, and what it ran: the best guess for the next.
     last_submit: Option<(Vec<Part>, Duration)>,
-    queue: Queue,
-    pipelines: Pipelines,
-    memory: Memory,
-    device: Arc<Device>,
+    pub(crate) queue: Queue,
+    pub(crate) bench: Workbench,
 }
 
 impl VulkanStage {
@@ -65,16 +64,14 @@ impl VulkanStage {
             queue.run(&[&recorder.finish()?], None, || ())?;
         }
         upload(&device, &mut queue, &mut memory, (file, &program), options.progress)?;
-        let (pipelines, recordings) = (Pipelines::new(&device)?, HashMap::new());
+        let bench = Workbench { pipelines: Pipelines::new(&device)?, memory, device, trace: options.trace };
         let mut stage = VulkanStage {
             program,
             tuning: options.tuning,
-            recordings,
+            recordings: HashMap::new(),
             last_submit: None,
             queue,
-            pipelines,
-            memory,
-            device,
+            bench,
         };
         for segment in 0..stage.program.segments.len() {
             stage.part(segment, 1, false)?;
@@ -99,8 +96,7 @@ impl VulkanStage {
         };
         if !self.recordings.contains_key(&part) {
             let bucket = Bucket { program: &self.program, tuning: &self.tuning, rows: part.rows, picked: head };
-            let commands =
-                record(&self.device, &mut self.pipelines, &self.memory, &self.program.segments[segment], bucket)?;
+            let commands = self.bench.record(&self.program.segments[segment], bucket)?;
             self.recordings.insert(part, commands);
             self.queue.counters.recordings += 1;
         }
@@ -125,9 +121,9 @@ impl VulkanStage {
         Ok(())
     }
 
-    fn mail<T: bytemuck::Pod>(&mut self, offset: usize, len: usize) -> &mut [T] {
-        // SAFETY: `submit` waits for all that it submits, so the device is idle.
-        bytemuck::cast_slice_mut(unsafe { self.memory.transfer().host(offset..offset + len * size_of::<T>()) })
+    pub(crate) fn mail<T: bytemuck::Pod>(&mut self, offset: usize, len: usize) -> &mut [T] {
+        // SAFETY: the queue waits for all that it submits, so the device is idle.
+        bytemuck::cast_slice_mut(unsafe { self.bench.memory.transfer().host(offset..offset + len * size_of::<T>()) })
     }
 
     /// Writes a count, then words.
@@ -167,6 +163,10 @@ impl Stage for VulkanStage {
     }
 
     fn allocated_bytes(&self) -> u64 {
-        self.device.allocated_bytes.load(Ordering::Relaxed)
+        self.bench.device.allocated_bytes.load(Ordering::Relaxed)
+    }
+
+    fn take_spans(&mut self) -> Vec<Span> {
+        std::mem::take(&mut self.queue.spans)
     }
 }

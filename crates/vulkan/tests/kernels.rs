@@ -18,7 +18,8 @@ const FEW_PASSES: [[usize; 2]; 4] = [[1, 0], [3, 2], [21, 46], [1, 0]];
 
 fn open(card: &Card, file: &Gguf, program: &Program, tuning: Tuning) -> VulkanStage {
     let stage =
-        VulkanStage::new(card, file, program.clone(), Options { tuning, poison: true, progress: &|_| () }).unwrap();
+        VulkanStage::new(card, file, program.clone(), Options { tuning, poison: true, trace: true, progress: &|_| () })
+            .unwrap();
     assert_eq!(stage.allocated_bytes(), program.bytes());
     stage
 }
@@ -26,8 +27,7 @@ fn open(card: &Card, file: &Gguf, program: &Program, tuning: Tuning) -> VulkanSt
 fn check(card: &Card, shape: &Shape, tuning: Tuning, target: Target, passes: &[[usize; 2]]) -> Program {
     let tolerance = if tuning.family == Family::Int8 { INT8_TOLERANCE } else { EXACT_TOLERANCE };
     let (file, model) = shape.build(7).unwrap();
-    let program =
-        Blueprint { model: &model, capacity: CAPACITY, target }.program(&conformance::ranges(&model)).unwrap();
+    let program = Blueprint::new(&model, CAPACITY, target).program(&conformance::ranges(&model)).unwrap();
     let worst = conformance::worst_error(&mut open(card, &file, &program, tuning), &file, &model, passes).unwrap();
     assert!(worst.error < tolerance, "{shape:?}: {worst:?}");
     program
@@ -46,8 +46,7 @@ fn head_of_more_than_128_mib(card: &Card) {
     let (file, model) = Shape { hidden: 256, vocabulary: 140_000, ..Shape::awkward(Format::F32) }.build(1).unwrap();
     assert!(model.head.output.weight.bytes > 128 << 20);
     let capacity = Capacity { rows: 2, context: 64, sequences: 1 };
-    let program =
-        Blueprint { model: &model, capacity, target: card.target() }.program(std::slice::from_ref(&(0..3))).unwrap();
+    let program = Blueprint::new(&model, capacity, card.target()).program(std::slice::from_ref(&(0..3))).unwrap();
     let (mut step, mut values) = (Step::default(), Vec::new());
     step.push(&[139_999], 0, &[0], 1);
     model.embed(&file, &step.tokens, &mut values);
@@ -59,8 +58,7 @@ fn head_of_more_than_128_mib(card: &Card) {
 
 fn decoding_only_replays(card: &Card) {
     let (file, model) = Shape { layers: 3, ..Shape::awkward(Format::F16) }.build(1).unwrap();
-    let program =
-        Blueprint { model: &model, capacity: CAPACITY, target: card.target() }.program(&[0..3, 3..7]).unwrap();
+    let program = Blueprint::new(&model, CAPACITY, card.target()).program(&[0..3, 3..7]).unwrap();
     let mut stage = open(card, &file, &program, Tuning { submit_work: 1, ..Tuning::for_card(card, None).unwrap() });
     let mut pass = |tokens: &[u32], position| {
         let (mut step, mut values, before) = (Step::default(), Vec::new(), stage.counters());
@@ -80,8 +78,7 @@ fn decoding_only_replays(card: &Card) {
 
 fn steps_beyond_the_plan_are_refused(card: &Card) {
     let (file, model) = Shape::awkward(Format::F16).build(1).unwrap();
-    let program =
-        Blueprint { model: &model, capacity: CAPACITY, target: card.target() }.program(&[0..1, 1..2]).unwrap();
+    let program = Blueprint::new(&model, CAPACITY, card.target()).program(&[0..1, 1..2]).unwrap();
     let mut stage = open(card, &file, &program, Tuning::for_card(card, None).unwrap());
     let mut step = Step::default();
     step.push(&[0], 0, &[CAPACITY.pages() as u32], 0);

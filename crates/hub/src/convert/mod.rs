@@ -12,7 +12,7 @@ use vkinfer_gguf::{Entry, Format, Writer};
 use crate::error::{Error, Result, at};
 use crate::{Progress, Report, write_atomically};
 use config::Config;
-use tensors::Checkpoint;
+use tensors::{Checkpoint, Tensor, Views};
 
 /// What conversion reads besides the weights.
 pub(crate) const SIDE_FILES: [&str; 6] = [
@@ -72,16 +72,28 @@ pub(crate) fn check(folder: &Path) -> Result<()> {
     metadata(folder).map(drop)
 }
 
-pub fn convert(folder: &Path, out: &Path, format: Format, report: Report) -> Result<()> {
+fn lay_out<'a>(folder: &Path, views: Views<'a>, format: Format) -> Result<(Writer, Vec<Tensor<'a>>)> {
     let (config, mut writer) = metadata(folder)?;
-    let checkpoint = Checkpoint::open(folder)?;
-    let tensors = checkpoint.tensors(&config, parse_format(&format.to_string())?)?;
+    let tensors = tensors::arrange(views, &config, parse_format(&format.to_string())?)?;
     for (_, file_type) in FORMATS.iter().filter(|(other, _)| *other == format) {
         writer.set("general.file_type", Entry::Integer(*file_type));
         writer.set("general.quantization_version", Entry::Integer(2));
     }
     tensors.iter().for_each(|tensor| writer.declare(&tensor.name, &tensor.shape, tensor.format));
+    Ok((writer, tensors))
+}
 
+/// The header that conversion would write, and the file's length. `headers` stand in for weights that are not here.
+pub(crate) fn header(folder: &Path, headers: Option<&[Vec<u8>]>, format: Format) -> Result<(Vec<u8>, u64)> {
+    Ok(match headers {
+        Some(headers) => lay_out(folder, tensors::views_of_headers(headers)?, format)?.0.header(),
+        None => lay_out(folder, Checkpoint::open(folder)?.views()?, format)?.0.header(),
+    })
+}
+
+pub fn convert(folder: &Path, out: &Path, format: Format, report: Report) -> Result<()> {
+    let checkpoint = Checkpoint::open(folder)?;
+    let (writer, tensors) = lay_out(folder, checkpoint.views()?, format)?;
     let (mut done, total) = (0, tensors.iter().map(|tensor| tensor.bytes()).sum());
     let written = write_atomically(out, |out| {
         writer.write(out, |index, out| {

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use memmap2::Mmap;
 use rayon::prelude::*;
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use vkinfer_gguf::Format;
 use vkinfer_gguf::encode::encoder;
@@ -36,6 +36,15 @@ const LAYER_NAMES: [(&str, &str); 11] = [
 
 pub(super) struct Checkpoint(Vec<(String, Mmap)>);
 
+/// A tensor as the checkpoint has it.
+pub(super) struct View<'a> {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    data: &'a [u8],
+}
+
+pub(super) type Views<'a> = BTreeMap<String, View<'a>>;
+
 pub(super) struct Tensor<'a> {
     pub name: String,
     /// The row length comes first.
@@ -58,45 +67,68 @@ impl Checkpoint {
             }
         }
         if files.is_empty() {
-            return Err(Error::Convert(format!("{} has no model.safetensors", folder.display())));
+            return Err(Error::Convert(format!(
+                "{} is a folder with no model.safetensors; for a GGUF, give the file itself",
+                folder.display()
+            )));
         }
         Ok(Checkpoint(files))
     }
 
-    /// Every tensor of the GGUF file, in order. One that has no place there is an error.
-    pub fn tensors(&self, config: &Config, format: Format) -> Result<Vec<Tensor<'_>>> {
-        let mut views = BTreeMap::new();
+    pub fn views(&self) -> Result<Views<'_>> {
+        let mut views = Views::new();
         for (name, map) in &self.0 {
-            let damaged =
-                |error| Error::Convert(format!("{name} is damaged or incomplete ({error}); download it again"));
-            views.extend(SafeTensors::deserialize(map).map_err(damaged)?.tensors());
-        }
-        let mut tensors = Vec::new();
-        for (theirs, ours, required) in names(config) {
-            for suffix in ["weight", "bias"] {
-                match views.remove(&format!("{theirs}.{suffix}")) {
-                    Some(view) => tensors.push(Tensor::new(format!("{ours}.{suffix}"), &view, config, format)?),
-                    None if required && suffix == "weight" => {
-                        return Err(Error::Convert(format!("tensor {theirs}.weight is missing; is a shard missing?")));
-                    }
-                    None => {}
-                }
+            for (name, view) in SafeTensors::deserialize(map).map_err(|error| damaged(name, error))?.tensors() {
+                views.insert(name, View { dtype: view.dtype(), shape: view.shape().into(), data: view.data() });
             }
         }
-        if let Some(name) = views.keys().find(|name| !name.ends_with("rotary_emb.inv_freq")) {
-            return Err(Error::Convert(format!("tensor {name:?} is not known in {}", config.architecture)));
-        }
-        tensors.retain(|tensor| !(config.tie_word_embeddings && tensor.name == "output.weight"));
-        tensors.extend(config.rope_factors().map(|factors| Tensor {
-            name: "rope_freqs.weight".into(),
-            shape: vec![factors.len()],
-            format: Format::F32,
-            data: factors.into_iter().flat_map(f32::to_le_bytes).collect(),
-            stored_as: Format::F32,
-            interleave: None,
-        }));
-        Ok(tensors)
+        Ok(views)
     }
+}
+
+fn damaged(name: &str, error: impl std::fmt::Display) -> Error {
+    Error::Convert(format!("{name} is damaged or incomplete ({error}); download it again"))
+}
+
+/// Views without data, from the JSON at the start of each file.
+pub(super) fn views_of_headers(headers: &[Vec<u8>]) -> Result<Views<'static>> {
+    let mut views = Views::new();
+    for header in headers {
+        let metadata: Metadata =
+            serde_json::from_slice(header).map_err(|error| damaged("a safetensors file", error))?;
+        let view = |info: &TensorInfo| View { dtype: info.dtype, shape: info.shape.clone(), data: &[] };
+        views.extend(metadata.tensors().into_iter().map(|(name, info)| (name, view(info))));
+    }
+    Ok(views)
+}
+
+/// Every tensor of the GGUF file, in order. One that has no place there is an error.
+pub(super) fn arrange<'a>(mut views: Views<'a>, config: &Config, format: Format) -> Result<Vec<Tensor<'a>>> {
+    let mut tensors = Vec::new();
+    for (theirs, ours, required) in names(config) {
+        for suffix in ["weight", "bias"] {
+            match views.remove(&format!("{theirs}.{suffix}")) {
+                Some(view) => tensors.push(Tensor::new(format!("{ours}.{suffix}"), &view, config, format)?),
+                None if required && suffix == "weight" => {
+                    return Err(Error::Convert(format!("tensor {theirs}.weight is missing; is a shard missing?")));
+                }
+                None => {}
+            }
+        }
+    }
+    if let Some(name) = views.keys().find(|name| !name.ends_with("rotary_emb.inv_freq")) {
+        return Err(Error::Convert(format!("tensor {name:?} is not known in {}", config.architecture)));
+    }
+    tensors.retain(|tensor| !(config.tie_word_embeddings && tensor.name == "output.weight"));
+    tensors.extend(config.rope_factors().map(|factors| Tensor {
+        name: "rope_freqs.weight".into(),
+        shape: vec![factors.len()],
+        format: Format::F32,
+        data: factors.into_iter().flat_map(f32::to_le_bytes).collect(),
+        stored_as: Format::F32,
+        interleave: None,
+    }));
+    Ok(tensors)
 }
 
 /// The hub's name, GGUF's, and whether the model must have it.
@@ -113,8 +145,8 @@ fn names(config: &Config) -> Vec<(String, String, bool)> {
 }
 
 impl<'a> Tensor<'a> {
-    fn new(name: String, view: &TensorView<'a>, config: &Config, wanted: Format) -> Result<Tensor<'a>> {
-        let stored_as = match view.dtype() {
+    fn new(name: String, view: &View<'a>, config: &Config, wanted: Format) -> Result<Tensor<'a>> {
+        let stored_as = match view.dtype {
             Dtype::F32 => Format::F32,
             Dtype::F16 => Format::F16,
             Dtype::BF16 => Format::BF16,
@@ -122,12 +154,10 @@ impl<'a> Tensor<'a> {
         };
         let rotates = config.architecture == "llama" && (name.contains(".attn_q.") || name.contains(".attn_k."));
         let interleave = rotates.then_some(config.head_size() as usize);
-        let shape: Vec<usize> = view.shape().iter().rev().copied().collect();
-        if !matches!(shape.len(), 1 | 2)
-            || shape.contains(&0)
-            || !view.shape()[0].is_multiple_of(interleave.unwrap_or(1))
+        let shape: Vec<usize> = view.shape.iter().rev().copied().collect();
+        if !matches!(shape.len(), 1 | 2) || shape.contains(&0) || !view.shape[0].is_multiple_of(interleave.unwrap_or(1))
         {
-            return Err(Error::Convert(format!("{name} has the unexpected shape {:?}", view.shape())));
+            return Err(Error::Convert(format!("{name} has the unexpected shape {:?}", view.shape)));
         }
         let is_head = name == if config.tie_word_embeddings { "token_embd.weight" } else { "output.weight" };
         let format = match shape[..] {
@@ -137,7 +167,7 @@ impl<'a> Tensor<'a> {
             _ if is_head && wanted == Format::Q4_0 => Format::Q8_0,
             _ => wanted,
         };
-        Ok(Tensor { name, shape, format, data: view.data().into(), stored_as, interleave })
+        Ok(Tensor { name, shape, format, data: view.data.into(), stored_as, interleave })
     }
 
     pub fn bytes(&self) -> u64 {

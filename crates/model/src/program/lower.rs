@@ -6,45 +6,57 @@ use super::memory::Table;
 use super::{
     Attend, Blueprint, BufferId, Content, Finish, Home, Matrix, Normalize, Op, Product, Rotate, Scratch, Target,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::layout::{TILE_ROWS, parts_bytes, prepared_bytes, tile_bytes};
-use crate::{Attention, FeedForward, Linear, Norm, PAGE_TOKENS, Unit};
+use crate::{Attention, FeedForward, Layer, Linear, Norm, Unit};
 
 /// Loading copies weights through at least this much host memory, whatever the model's size.
 const MIN_TRANSFER_BYTES: u64 = 4 << 20;
+/// Under a millisecond of a good link, yet long beside the cost of a submit.
+const STREAMED_PIECE_BYTES: u64 = 8 << 20;
 /// Larger matrices are cut into several buffers, which keeps each allocation modest.
 const MAX_MATRIX_BYTES: u64 = 1 << 30;
 
 impl Blueprint<'_> {
     /// Sized for the widest layer of the whole model, so that it does not depend on the range.
     pub(super) fn scratch(self, table: &mut Table, has_head: bool) -> Result<Scratch> {
-        let Blueprint { model, capacity, target } = self;
+        let Blueprint { model, capacity, target, streams } = self;
         let floats = |rows: usize, width: usize| (rows * width * 4) as u64;
         let logits = if has_head { floats(capacity.picks(), model.vocabulary) } else { 0 };
-        let (mut inputs, mut queries, mut wide) = (model.hidden, 0, logits);
+        let (mut inputs, mut outputs, mut queries, mut parts) = (model.hidden, model.hidden, 0, 0);
         for layer in &model.layers {
             let (heads, inner) = (layer.mixer.heads, layer.feed_forward.up.weight.rows());
             inputs = inputs.max(inner).max(heads.query_width());
+            outputs = outputs.max(inner).max(heads.projected_width());
             queries = queries.max(heads.query_width());
-            wide = wide.max(floats(capacity.rows, inner.max(heads.projected_width())));
-            wide = wide.max(parts_bytes(capacity.rows, heads));
+            parts = parts.max(parts_bytes(capacity.rows, heads));
         }
-        let residual = floats(capacity.rows, model.hidden);
+        let (residual, products) = (floats(capacity.rows, model.hidden), floats(capacity.rows, outputs));
         let step = ((1 + 2 * capacity.rows + capacity.pages()) * 4) as u64;
         let picks = ((1 + capacity.picks()) * 4) as u64;
+        let piece = streams.then(|| self.streamed_piece_bytes());
+        let mail = piece.map_or(residual.max(logits), |piece| products.max(logits) + 2 * piece);
         let mut add = |bytes| table.add_bounded(Content::Scratch, bytes, "one pass", "lower --ubatch-size");
         Ok(Scratch {
             residual: add(residual)?,
             prepared: add(prepared_bytes(capacity.rows, inputs))?,
-            wide: add(wide)?,
+            wide: add(products.max(parts).max(logits))?,
             queries: add(floats(capacity.rows, queries))?,
             step: add(step)?,
             picks: add(picks)?,
-            transfer: (target != Target::Host).then(|| {
-                let bytes = (step + picks + residual.max(logits)).max(MIN_TRANSFER_BYTES);
-                table.add(Home::Transfer, Content::Scratch, bytes)
-            }),
+            streamed: piece.map(|piece| Ok::<_, Error>([add(piece)?, add(piece)?])).transpose()?,
+            transfer: (target != Target::Host)
+                .then(|| table.add(Home::Transfer, Content::Scratch, (step + picks + mail).max(MIN_TRANSFER_BYTES))),
         })
+    }
+
+    /// Holds at least a tile of any matrix of the layers, and no more than the largest of them.
+    fn streamed_piece_bytes(self) -> u64 {
+        let piece = |weight: &Tensor| {
+            let tile = tile_bytes(weight.format, weight.columns());
+            (tile * weight.rows().div_ceil(TILE_ROWS) as u64).min(STREAMED_PIECE_BYTES).max(tile)
+        };
+        self.model.layers.iter().flat_map(Layer::matrices).map(piece).max().unwrap_or(0)
     }
 
     pub(super) fn lower(self, unit: usize, table: &mut Table, ops: &mut Vec<Op>) -> Result<()> {
@@ -79,7 +91,7 @@ impl Lowering<'_> {
         let exact = self.normalize(&attention.norm, &projections, false);
         self.products(&projections, Finish::Store, exact);
 
-        let cache_bytes = (self.blueprint.capacity.pages() * PAGE_TOKENS * heads.kv_width() * 2) as u64;
+        let cache_bytes = Unit::Mixer(attention).cache_bytes(self.blueprint.capacity) / 2;
         let mut cache =
             || self.table.add_bounded(Content::Cache, cache_bytes, "a layer's cache", "lower -c or --parallel");
         let (keys, values) = (cache()?, cache()?);

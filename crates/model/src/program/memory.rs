@@ -136,6 +136,9 @@ pub struct Scratch {
     pub picks: BufferId,
     /// Carries weights while loading, then steps, activations and logits. The host has no need of one.
     pub transfer: Option<BufferId>,
+    /// Streamed weights arrive in one of these while the other is multiplied. The transfer buffer ends with room for
+    /// two more, which the host fills in turn.
+    pub streamed: Option<[BufferId; 2]>,
 }
 
 pub(super) struct Table {

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::{Capacity, Model};
 use memory::Table;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Target {
     /// Matrices stay in the mapped file.
     Host,
@@ -30,6 +30,8 @@ pub struct Blueprint<'a> {
     pub model: &'a Model,
     pub capacity: Capacity,
     pub target: Target,
+    /// Whether the device also serves as a [`Multiplier`](crate::Multiplier).
+    pub streams: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -53,7 +55,11 @@ pub struct Segment {
     pub head: Vec<Op>,
 }
 
-impl Blueprint<'_> {
+impl<'a> Blueprint<'a> {
+    pub fn new(model: &'a Model, capacity: Capacity, target: Target) -> Self {
+        Blueprint { model, capacity, target, streams: false }
+    }
+
     /// Its bytes are [`Blueprint::scratch_bytes`] plus [`Blueprint::unit_bytes`] of each unit.
     pub fn program(self, ranges: &[Range<usize>]) -> Result<Program> {
         let head = self.model.unit_count() - 1;
@@ -77,6 +83,13 @@ impl Blueprint<'_> {
         let mut table = Table::new(self.target);
         self.lower(unit, &mut table, &mut Vec::new())?;
         Ok(total_bytes(&table.finish().1))
+    }
+
+    /// The operations of one unit, for costing. Their buffer ids mean nothing.
+    pub fn unit_ops(self, unit: usize) -> Result<Vec<Op>> {
+        let mut ops = Vec::new();
+        self.lower(unit, &mut Table::new(self.target), &mut ops)?;
+        Ok(ops)
     }
 
     pub fn scratch_bytes(self, has_head: bool) -> Result<u64> {

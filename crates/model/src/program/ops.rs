@@ -77,3 +77,20 @@ pub struct Attend {
     /// As in [`Normalize::exact`].
     pub exact: bool,
 }
+
+impl Op {
+    pub fn name(&self) -> String {
+        match self {
+            Op::Normalize(_) => "normalize".into(),
+            Op::Prepare { .. } => "prepare".into(),
+            Op::Product(op) => format!("product {}", op.matrix.sources[0].name),
+            Op::Rotate(_) => "rotate".into(),
+            Op::Attend(_) => "attend".into(),
+        }
+    }
+
+    /// How many times a backend starts its threads for it.
+    pub fn dispatches(&self) -> usize {
+        if matches!(self, Op::Attend(_)) { 2 } else { 1 }
+    }
+}

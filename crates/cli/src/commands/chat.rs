@@ -1,0 +1,57 @@
+//! The interactive half of `run`.
+
+use anyhow::Result;
+use rustyline::error::ReadlineError;
+use vkinfer::{ErrorKind, Message};
+
+use super::run::Answerer;
+use crate::console;
+
+const HELP: &str =
+    "Ctrl-C stops an answer. End a line with \\ to go on typing. /clear starts over. /exit or Ctrl-D leaves.";
+
+/// Reads one message, which may span lines. `None` means leave.
+fn read(editor: &mut rustyline::DefaultEditor) -> Result<Option<String>> {
+    let mut text = String::new();
+    loop {
+        match editor.readline(if text.is_empty() { "> " } else { ". " }) {
+            Ok(line) if line.ends_with('\\') => text += &format!("{}\n", &line[..line.len() - 1]),
+            Ok(line) => {
+                text += &line;
+                editor.add_history_entry(&text)?;
+                return Ok(Some(text));
+            }
+            Err(ReadlineError::Interrupted) => text.clear(),
+            Err(ReadlineError::Eof) => return Ok(None),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// `opening` is the system message, if any. With `raw`, each entry is continued on its own.
+pub(super) fn chat(answerer: &Answerer, opening: Vec<Message>, raw: bool) -> Result<()> {
+    let (Answerer { engine, sampling, .. }, mut messages) = (answerer, opening.clone());
+    let mut editor = rustyline::DefaultEditor::new()?;
+    console::tell(HELP);
+    while let Some(text) = read(&mut editor)? {
+        match text.trim() {
+            "" => {}
+            "/exit" | "/quit" | "/bye" => break,
+            "/help" | "/?" => console::tell(HELP),
+            "/clear" => messages = opening.clone(),
+            _ => {
+                let asked = [&messages[..], &[Message::user(&text)]].concat();
+                match if raw { engine.complete(&text, sampling) } else { engine.chat(&asked, sampling) } {
+                    Ok(generation) => {
+                        messages = [asked, vec![Message::assistant(answerer.show(generation)?.text)]].concat()
+                    }
+                    Err(error) if error.kind() == ErrorKind::PromptTooLong => {
+                        console::note(format_args!("the context is full: {error}. /clear starts over"));
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+            }
+        }
+    }
+    Ok(())
+}

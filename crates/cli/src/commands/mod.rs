@@ -1,0 +1,16 @@
+pub mod bench;
+mod chat;
+pub mod devices;
+pub mod eval;
+pub mod files;
+pub mod plan;
+pub mod run;
+pub mod sweep;
+
+/// How a table is printed.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Output {
+    Md,
+    Csv,
+    Json,
+}

@@ -1,0 +1,192 @@
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+use vkinfer::support::{read_text, read_text_file};
+use vkinfer::{Canceller, Completion, Engine, FinishReason, Generation, Message, Sampling};
+
+use crate::arguments::Usage;
+use crate::console::{self, Progress};
+use crate::placement::{self, Model, Placement, set};
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    model: Model,
+    /// What to answer. Without it, piped input is answered, or else a chat opens
+    #[arg(group = "input")]
+    prompt: Option<String>,
+    #[arg(short = 'p', long = "prompt", group = "input", hide = true, allow_hyphen_values = true)]
+    prompt_flag: Option<String>,
+    /// Read the prompt from a file
+    #[arg(short, long, group = "input")]
+    file: Option<PathBuf>,
+    /// Continue the text as it is, without the chat template
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
+    /// A system message (-sys)
+    #[arg(long, alias = "system-prompt", value_name = "TEXT")]
+    system: Option<String>,
+    /// Print one JSON object for each answer, once it has ended
+    #[arg(long)]
+    json: bool,
+    /// Write a timeline of stages, kernels and transfers, for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    placement: Placement,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling")]
+struct SamplingFlags {
+    /// The most tokens in an answer; negative means no limit
+    #[arg(short = 'n', long, alias = "predict", allow_negative_numbers = true, value_name = "N")]
+    n_predict: Option<i64>,
+    /// 0 always takes the likeliest token [default: 0.8]
+    #[arg(long, alias = "temperature", allow_negative_numbers = true)]
+    temp: Option<f32>,
+    /// Keep this many tokens; 0 keeps all [default: 40]
+    #[arg(long)]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens up to this total probability [default: 0.95]
+    #[arg(long, allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Drop tokens less likely than this share of the likeliest [default: 0.05]
+    #[arg(long, allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Above 1, discourage the last 64 tokens [default: 1]
+    #[arg(long, allow_negative_numbers = true)]
+    repeat_penalty: Option<f32>,
+    /// Makes answers repeatable; negative means random, as does leaving it out
+    #[arg(short, long, allow_negative_numbers = true)]
+    seed: Option<i128>,
+    /// End the answer before this text; may be repeated
+    #[arg(long, allow_hyphen_values = true, value_name = "TEXT")]
+    stop: Vec<String>,
+    /// Go on past the end of the model's turn
+    #[arg(long)]
+    ignore_eos: bool,
+}
+
+impl SamplingFlags {
+    fn sampling(&self) -> Result<Sampling> {
+        let mut sampling = self.stop.iter().fold(Sampling::new().ignore_end(self.ignore_eos), Sampling::stop);
+        sampling = set(sampling, self.n_predict.and_then(|count| count.try_into().ok()), Sampling::max_tokens);
+        sampling = set(sampling, self.temp, Sampling::temperature);
+        sampling = set(sampling, self.top_k, Sampling::top_k);
+        sampling = set(sampling, self.top_p, Sampling::top_p);
+        sampling = set(sampling, self.min_p, Sampling::min_p);
+        sampling = set(sampling, self.repeat_penalty, Sampling::repeat_penalty);
+        sampling = set(sampling, self.seed.filter(|seed| *seed >= 0).map(|seed| seed as u64), Sampling::seed);
+        sampling.validate()?;
+        Ok(sampling)
+    }
+}
+
+/// Shows answers, and lets Ctrl-C stop the one in progress.
+pub(super) struct Answerer<'a> {
+    pub engine: &'a Engine,
+    pub sampling: Sampling,
+    json: bool,
+    in_progress: Arc<Mutex<Option<Canceller>>>,
+}
+
+impl Run {
+    pub fn execute(self) -> Result<()> {
+        let (sampling, stdin) = (self.sampling.sampling()?, io::stdin());
+        let prompt = match (self.prompt.clone().or(self.prompt_flag.clone()), &self.file) {
+            (Some(prompt), _) => Some(prompt),
+            (None, Some(path)) => Some(read_text_file(path)?),
+            (None, None) if stdin.is_terminal() => None,
+            (None, None) => Some(read_text(stdin, Path::new("standard input"))?),
+        };
+        if !self.raw && prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty()) {
+            return Err(Usage("the prompt is empty; give one as an argument, or pipe one in".into()).into());
+        }
+        let engine = self.placement.builder(&self.model, &Progress::default())?.trace(self.trace.is_some()).load()?;
+        let raw = self.raw || !engine.has_chat_template();
+        if raw && !self.raw {
+            anyhow::ensure!(self.system.is_none(), "the model has no chat template, so it cannot take --system");
+            console::note("the model has no chat template, so the text is continued as it is");
+        }
+
+        let answerer = Answerer::new(&engine, sampling, self.json)?;
+        let mut messages = Vec::from_iter(self.system.clone().map(Message::system));
+        match prompt {
+            None => super::chat::chat(&answerer, messages, raw)?,
+            Some(prompt) if raw => drop(answerer.show(engine.complete(&prompt, &answerer.sampling)?)?),
+            Some(prompt) => {
+                // The line end that `echo` and editors add is no part of the question.
+                messages.push(Message::user(prompt.strip_suffix('\n').unwrap_or(&prompt)));
+                answerer.show(engine.chat(&messages, &answerer.sampling)?)?;
+            }
+        }
+        Ok(self.trace.map_or(Ok(()), |path| engine.save_trace(path))?)
+    }
+}
+
+impl<'a> Answerer<'a> {
+    fn new(engine: &'a Engine, sampling: Sampling, json: bool) -> Result<Self> {
+        const INTERRUPTED: i32 = 130;
+        let in_progress = Arc::new(Mutex::new(None::<Canceller>));
+        let shared = in_progress.clone();
+        // A second Ctrl-C finds nothing to stop, and so ends a program whose card is slow to answer.
+        ctrlc::set_handler(move || match shared.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            Some(canceller) => canceller.cancel(),
+            None => std::process::exit(INTERRUPTED),
+        })?;
+        Ok(Answerer { engine, sampling, json, in_progress })
+    }
+
+    pub fn show(&self, mut generation: Generation) -> Result<Completion> {
+        let watch = |canceller| *self.in_progress.lock().unwrap_or_else(PoisonError::into_inner) = canceller;
+        watch(Some(generation.canceller()));
+        let mut out = io::stdout().lock();
+        for piece in generation.by_ref().filter(|_| !self.json) {
+            out.write_all(piece?.as_bytes())?;
+            out.flush()?;
+        }
+        let (completion, plan) = (generation.wait()?, self.engine.plan());
+        watch(None);
+
+        if self.json {
+            let finish_reason = match completion.finish_reason {
+                FinishReason::Stop => "stop",
+                FinishReason::Cancelled => "cancelled",
+                _ => "length",
+            };
+            let report = json!({
+                "text": completion.text, "tokens": completion.tokens, "finish_reason": finish_reason,
+                "prompt_tokens": completion.prompt_tokens, "cached_tokens": completion.cached_tokens,
+                "prefill_tps": completion.prefill_tps(), "decode_tps": completion.decode_tps(),
+                "context": plan.context(), "stages": plan.stages(),
+            });
+            writeln!(out, "{report}")?;
+        } else if !completion.text.ends_with('\n') {
+            writeln!(out)?;
+        }
+        if completion.finish_reason == FinishReason::ContextFull {
+            console::note(format_args!(
+                "the context of {} tokens is full, so the answer stops here; -c raises it",
+                plan.context()
+            ));
+        }
+        console::tell(format_args!(
+            "[{} | prefill {} tokens, {:.1}/s | decode {} tokens, {:.1}/s | context {}/{}]",
+            placement::describe(plan),
+            completion.prompt_tokens - completion.cached_tokens,
+            completion.prefill_tps(),
+            completion.tokens.len(),
+            completion.decode_tps(),
+            (completion.prompt_tokens + completion.tokens.len()).min(plan.context()),
+            plan.context(),
+        ));
+        Ok(completion)
+    }
+}

@@ -1,0 +1,191 @@
+//! The flags that say where and how a model runs.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use vkinfer::support::size;
+use vkinfer::{Engine, EngineBuilder};
+
+use crate::arguments::Usage;
+use crate::console::Progress;
+
+#[derive(Args)]
+pub struct Model {
+    /// A GGUF file, a folder of safetensors, or hf:owner/repo[:QUANT] (also -m MODEL)
+    pub model: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SplitMode {
+    Auto,
+    /// At most one card
+    None,
+    Layer,
+    #[value(alias = "row", hide = true)]
+    Tensor,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Objective {
+    /// The speed of one answer
+    Latency,
+    /// The speed of reading a prompt
+    Prefill,
+    /// The speed of the slowest stage
+    Throughput,
+    /// The length of the context
+    Context,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kernels {
+    Auto,
+    Fp32,
+    Int8,
+    #[value(hide = true)]
+    Fp16,
+    #[value(hide = true)]
+    Coopmat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum CacheFormat {
+    F16,
+}
+
+/// Layer counts, kept whole so that `sweep` can take several.
+#[derive(Clone)]
+pub struct Split(pub Vec<usize>);
+
+fn parse_split(text: &str) -> std::result::Result<Split, String> {
+    let counts = text.split(',').map(|count| count.trim().parse()).collect::<std::result::Result<_, _>>();
+    counts.map(Split).map_err(|_| "write layer counts, as in 20,12".into())
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Placement")]
+pub struct Placement {
+    /// Devices that may be used: vk0, Vulkan0, a PCI address or cpu (-dev) [default: every real GPU and the CPU]
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
+    device: Vec<String>,
+    /// The most to allocate on each device, as in 6GiB,48MiB
+    #[arg(long, value_delimiter = ',', value_parser = size::parse, value_name = "SIZES")]
+    vram: Vec<u64>,
+    /// Exact layer counts, in the order of the devices
+    #[arg(long, value_parser = parse_split, value_name = "COUNTS")]
+    pub split: Vec<Split>,
+    /// The cards' shares of the layers, as in 3,1 (-ts)
+    #[arg(long, value_delimiter = ',', value_name = "SHARES")]
+    tensor_split: Vec<f64>,
+    /// Layers on the cards; the rest run on the CPU. Negative means all (-ngl)
+    #[arg(long, alias = "gpu-layers", allow_negative_numbers = true, value_name = "N")]
+    n_gpu_layers: Option<i64>,
+    /// How the model may be divided (-sm)
+    #[arg(long, value_enum, default_value = "auto")]
+    split_mode: SplitMode,
+    /// What the planner maximises
+    #[arg(long, value_enum, default_value = "latency")]
+    objective: Objective,
+    /// Follow a plan saved by `plan --save`
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+    /// Tokens in each sequence; 0 lets the planner choose, as does leaving it out
+    #[arg(short = 'c', long = "ctx-size", alias = "context", value_name = "N")]
+    context: Option<usize>,
+    /// Tokens in one pass (-ub)
+    #[arg(long, value_name = "N")]
+    pub ubatch_size: Option<usize>,
+    /// Sequences that run at once (-np) [default: 1]
+    #[arg(long, value_name = "N")]
+    parallel: Option<usize>,
+    /// The cache's format (-ctk, -ctv)
+    #[arg(long, value_enum, ignore_case = true, aliases = ["cache-type-k", "cache-type-v"])]
+    kv: Vec<CacheFormat>,
+    /// Threads for each CPU stage [default: the physical cores]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<usize>,
+    /// Force a family of Vulkan kernels
+    #[arg(long, value_enum, default_value = "auto")]
+    kernels: Kernels,
+}
+
+/// Calls a builder's method only if there is a value for it.
+pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => method(builder, value),
+        None => builder,
+    }
+}
+
+impl Placement {
+    pub fn context(&self) -> Option<usize> {
+        self.context.filter(|&context| context > 0)
+    }
+
+    /// For commands that know how much context they need. `-c` and a saved plan still win.
+    pub fn context_unless_given(&self, needed: usize) -> Option<usize> {
+        (self.context().is_none() && self.plan.is_none()).then_some(needed)
+    }
+
+    /// Whether any flag but `--split` fixes the placement.
+    pub fn is_fixed(&self) -> bool {
+        self.plan.is_some() || !self.tensor_split.is_empty() || self.n_gpu_layers.is_some()
+    }
+
+    pub fn builder(&self, model: &Model, progress: &Progress) -> Result<EngineBuilder> {
+        if self.split.len() > 1 {
+            return Err(Usage("--split is given more than once, which only `sweep` accepts".into()).into());
+        }
+        let split = self.split.first().map(|split| split.0.clone());
+        Ok(set(self.builder_without_split(model, progress)?, split, EngineBuilder::split))
+    }
+
+    pub fn builder_without_split(&self, model: &Model, progress: &Progress) -> Result<EngineBuilder> {
+        let split_mode = match self.split_mode {
+            SplitMode::Auto => vkinfer::SplitMode::Auto,
+            SplitMode::None => vkinfer::SplitMode::None,
+            SplitMode::Layer => vkinfer::SplitMode::Layer,
+            SplitMode::Tensor => anyhow::bail!("this version splits models only by layers; use --split-mode layer"),
+        };
+        let kernels = match self.kernels {
+            Kernels::Auto => vkinfer::Kernels::Auto,
+            Kernels::Fp32 => vkinfer::Kernels::Fp32,
+            Kernels::Int8 => vkinfer::Kernels::Int8,
+            Kernels::Fp16 | Kernels::Coopmat => {
+                anyhow::bail!("this version has no such kernels; use --kernels fp32 or int8")
+            }
+        };
+        let objective = match self.objective {
+            Objective::Latency => vkinfer::Objective::Latency,
+            Objective::Prefill => vkinfer::Objective::Prefill,
+            Objective::Throughput => vkinfer::Objective::Throughput,
+            Objective::Context => vkinfer::Objective::Context,
+        };
+        let mut builder = Engine::builder(&model.model).devices(&self.device).vram(self.vram.clone());
+        builder = builder.split_mode(split_mode).objective(objective).kernels(kernels).on_progress(progress.reporter());
+        builder = set(
+            builder,
+            Some(self.tensor_split.clone()).filter(|shares| !shares.is_empty()),
+            EngineBuilder::tensor_split,
+        );
+        builder = set(
+            builder,
+            self.n_gpu_layers.map(|layers| layers.try_into().unwrap_or(usize::MAX)),
+            EngineBuilder::gpu_layers,
+        );
+        builder = set(builder, self.plan.clone(), EngineBuilder::saved_plan);
+        builder = set(builder, self.context(), EngineBuilder::context);
+        builder = set(builder, self.ubatch_size, EngineBuilder::ubatch_size);
+        builder = set(builder, self.parallel, EngineBuilder::parallel);
+        Ok(set(builder, self.threads, EngineBuilder::threads))
+    }
+}
+
+/// As `vk0 (20 layers), cpu (12 layers)`.
+pub fn describe(plan: &vkinfer::Plan) -> String {
+    let stage = |stage: &vkinfer::Stage| {
+        format!("{} ({} layer{})", stage.device, stage.layers, if stage.layers == 1 { "" } else { "s" })
+    };
+    plan.stages().iter().map(stage).collect::<Vec<_>>().join(", ")
+}

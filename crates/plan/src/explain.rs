@@ -1,0 +1,184 @@
+//! Why a plan is as it is, and what would help when there is none.
+
+use std::ops::Range;
+
+use crate::error::Error;
+use crate::layout::{apportion, route_of_layers};
+use crate::planner::CHUNKS;
+use crate::size::show;
+use crate::{Device, Layout, Objective, Placement, Plan, Planner, Prediction, Request, StagePlan};
+
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    pub context: String,
+    pub bottleneck: String,
+    /// Each device left out, with the reason.
+    pub unused: Vec<(Device, String)>,
+    /// Layers shared among all cards by their memory, as other engines do. `None` with fewer than two cards.
+    pub by_memory: Option<Prediction>,
+}
+
+impl Planner<'_> {
+    pub fn explain(&self, plan: &Plan) -> Explanation {
+        let unused = self.devices.iter().filter(|device| plan.stages.iter().all(|stage| stage.device.id != device.id));
+        Explanation {
+            context: self.why_this_context(plan.layout.capacity.context),
+            bottleneck: self.bottleneck(plan),
+            unused: unused.map(|device| (device.clone(), self.why_unused(device, plan))).collect(),
+            by_memory: self.by_memory(plan).map(|layout| self.predict(&layout)),
+        }
+    }
+
+    fn why_this_context(&self, context: usize) -> String {
+        match self.request {
+            Request { placement: Placement::Saved(_), .. } => "as saved",
+            Request { context: Some(_), .. } => "as asked",
+            _ if context == self.model.context => "all that the model was trained for",
+            Request { objective: Objective::Context, .. } => "the longest that fits",
+            _ => "chosen to cost no speed; -c sets another",
+        }
+        .into()
+    }
+
+    fn bottleneck(&self, plan: &Plan) -> String {
+        let prefilling = self.request.objective == Objective::Prefill;
+        let time = |stage: &StagePlan| if prefilling { stage.prefill_seconds } else { stage.decode_seconds };
+        let Some(slowest) = plan.stages.iter().max_by(|a, b| time(a).total_cmp(&time(b))) else { return String::new() };
+        let (id, speeds) = (&slowest.device.id, &slowest.device.speeds);
+        let share = 100.0 * time(slowest) / plan.stages.iter().map(time).sum::<f64>();
+        if prefilling {
+            return format!("{id} takes {share:.0}% of each chunk's time, and every further chunk waits for it");
+        }
+        let cache = slowest.cache_bytes as f64 * plan.depth as f64
+            / (plan.layout.capacity.context * self.request.sequences) as f64;
+        let causes = [
+            (slowest.weight_bytes() as f64 / speeds.weights_gbs, "reading weights"),
+            (cache / speeds.cache_gbs, "reading the cache"),
+            (5e3 * slowest.units.len() as f64 * speeds.dispatch_us, "starting kernels"),
+        ];
+        let cause = causes.iter().max_by(|a, b| a.0.total_cmp(&b.0)).map_or("", |(_, cause)| cause);
+        format!("{id} takes {share:.0}% of each token's time, most of it {cause}")
+    }
+
+    fn why_unused(&self, device: &Device, plan: &Plan) -> String {
+        let smallest = self.footprint(plan.layout.capacity, device.target).map(|footprint| {
+            (0..self.model.unit_count()).map(|unit| footprint.bytes(&(unit..unit + 1), false)).min().unwrap_or(0)
+        });
+        let prefilling = self.request.objective == Objective::Prefill;
+        let whole_model = |device: &Device| {
+            let times = if prefilling {
+                self.workload.prefill(device, plan.layout.capacity.rows, None)
+            } else {
+                self.workload.decode(device)
+            };
+            times.before[self.model.unit_count()] as f64
+        };
+        let used = plan.stages.iter().filter(|stage| !stage.units.is_empty());
+        let slowest =
+            used.map(|stage| &stage.device).max_by(|a, b| whole_model(a).total_cmp(&whole_model(b))).unwrap_or(device);
+        let (ratio, activity) =
+            (whole_model(device) / whole_model(slowest), if prefilling { "prefills" } else { "decodes" });
+        match (&self.request.placement, smallest) {
+            (Placement::Layers(_) | Placement::Cards { shares: Some(_), .. } | Placement::Saved(_), _) => {
+                "the placement that was given leaves it out".into()
+            }
+            (Placement::Cards { .. }, _) if device.is_host() => "--n-gpu-layers puts every layer on the cards".into(),
+            (_, Err(problem)) => problem,
+            (_, Ok(bytes)) if bytes > device.budget() => {
+                format!(
+                    "it may use {}, and the smallest part of the model needs {}",
+                    show(device.budget()),
+                    show(bytes)
+                )
+            }
+            _ if ratio >= 1.05 => {
+                format!("it {activity} {ratio:.1} times slower than {}, and the model fits without it", slowest.id)
+            }
+            _ if self.request.one_card && !device.is_host() => "--split-mode none keeps to one card".into(),
+            _ => format!(
+                "the model fits without it, and what it could save is less than its hop of {:.0} µs",
+                device.speeds.hop_us
+            ),
+        }
+    }
+
+    /// As many of the last layers as fit are shared among the cards by memory. The rest stay on the host.
+    fn by_memory(&self, plan: &Plan) -> Option<Layout> {
+        let cards: Vec<_> = (0..self.devices.len()).filter(|&device| !self.devices[device].is_host()).collect();
+        let shares: Vec<_> = cards.iter().map(|&card| self.devices[card].budget() as f64).collect();
+        if cards.len() < 2 || shares.iter().all(|&share| share == 0.0) {
+            return None;
+        }
+        let layers = self.model.layers.len();
+        let layout = |on_host: usize| {
+            let counts = cards.iter().copied().zip(apportion(layers - on_host, &shares));
+            let route = route_of_layers(self.host().map(|host| (host, on_host)).into_iter().chain(counts));
+            Layout { capacity: self.capacity(plan.layout.capacity.context, CHUNKS[0]), route, streaming: None }
+        };
+        (0..=if self.host().is_some() { layers } else { 0 }).map(layout).find(|layout| self.check_fit(layout).is_ok())
+    }
+
+    /// Says by how much the request misses, and what would fit.
+    pub(crate) fn refusal(&self, route: Option<&[(usize, Range<usize>)]>) -> Error {
+        let context = self.smallest_context();
+        let capacity = self.capacity(context, CHUNKS[CHUNKS.len() - 1]);
+        let only_device = [(0, 0..self.model.unit_count())];
+        let problem = match route.or((self.devices.len() == 1).then_some(&only_device)) {
+            Some(route) => self
+                .check_fit(&Layout { capacity, route: route.into(), streaming: None })
+                .err()
+                .map(|error| error.to_string()),
+            None => self.shortfall(context),
+        };
+        let mut remedies =
+            Vec::from_iter(self.longest_context(route, context).map(|context| format!("-c {context} would fit")));
+        let with = |request: Request| {
+            Planner::new(self.model, self.devices, &request).is_ok_and(|other| other.fits(route, context))
+        };
+        if self.request.chunk.is_some() && with(Request { chunk: None, ..self.request.clone() }) {
+            remedies.push(format!("--ubatch-size {} would fit", CHUNKS[CHUNKS.len() - 1]));
+        }
+        if self.request.sequences > 1 && with(Request { sequences: 1, ..self.request.clone() }) {
+            remedies.push("--parallel 1 would fit".into());
+        }
+        if self.host().is_none() {
+            remedies.push("adding cpu to --device would let the rest run there".into());
+        }
+        if remedies.is_empty() {
+            remedies
+                .push(if route.is_some() { "try another split, or none" } else { "use a smaller quantisation" }.into());
+        }
+        Error::NoFit(format!("the model does not fit: {}; {}", problem.unwrap_or_default(), remedies.join("; ")))
+    }
+
+    /// Finds how much more memory the largest device would need.
+    fn shortfall(&self, context: usize) -> Option<String> {
+        let allowed =
+            |index: &usize| matches!(self.request.placement, Placement::Auto) || !self.devices[*index].is_host();
+        let largest = (0..self.devices.len()).filter(allowed).max_by_key(|&index| self.devices[index].budget())?;
+        let footprint =
+            match self.footprint(self.capacity(context, CHUNKS[CHUNKS.len() - 1]), self.devices[largest].target) {
+                Ok(footprint) => footprint,
+                Err(problem) => return Some(problem),
+            };
+        let fits_with = |extra: u64| {
+            let mut devices = self.devices.to_vec();
+            devices[largest].memory += extra;
+            Planner::new(self.model, &devices, self.request).is_ok_and(|other| other.fits(None, context))
+        };
+        let (mut too_little, mut enough) =
+            (0, footprint.bytes(&(0..self.model.unit_count()), false) + self.devices[largest].reserve);
+        while enough - too_little > 1 + enough / 1000 {
+            let middle = too_little.midpoint(enough);
+            *if fits_with(middle) { &mut enough } else { &mut too_little } = middle;
+        }
+        let total: u64 = (0..self.devices.len()).filter(allowed).map(|index| self.devices[index].budget()).sum();
+        Some(format!(
+            "at a context of {context} its weights and cache take {}, the devices may use {} in all, and {} would need {} more",
+            show(footprint.before[self.model.unit_count()]),
+            show(total),
+            self.devices[largest].id,
+            show(enough),
+        ))
+    }
+}

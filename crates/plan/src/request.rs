@@ -1,0 +1,57 @@
+use crate::Layout;
+
+/// What the planner maximises.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Objective {
+    /// One answer's decoding speed.
+    Latency,
+    Prefill,
+    /// The decoding speed of the slowest stage, which bounds a pipeline that is kept full.
+    Throughput,
+    /// The context, and then as for `Latency`.
+    Context,
+}
+
+/// How much of the placement the user has fixed.
+#[derive(Clone, Debug)]
+pub enum Placement {
+    Auto,
+    /// Layers for each device, in order. The head follows the last layer.
+    Layers(Vec<usize>),
+    /// The cards' shares, in order, and how many of the last layers they hold between them. The rest are the host's.
+    Cards {
+        shares: Option<Vec<f64>>,
+        layers: Option<usize>,
+    },
+    Saved(Layout),
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub objective: Objective,
+    pub placement: Placement,
+    pub one_card: bool,
+    pub context: Option<usize>,
+    /// Tokens in one pass.
+    pub chunk: Option<usize>,
+    pub sequences: usize,
+    /// Speeds are predicted with this many tokens cached.
+    pub depth: usize,
+    /// And prefill for a prompt this long.
+    pub prompt: usize,
+}
+
+impl Default for Request {
+    fn default() -> Request {
+        Request {
+            objective: Objective::Latency,
+            placement: Placement::Auto,
+            one_card: false,
+            context: None,
+            chunk: None,
+            sequences: 1,
+            depth: 0,
+            prompt: 512,
+        }
+    }
+}

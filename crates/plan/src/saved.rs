@@ -1,0 +1,155 @@
+//! The saved plan: a layout whose devices are named by what they are, so that it survives renumbering.
+
+use serde::{Deserialize, Serialize};
+use vkinfer_model::{Capacity, Model};
+
+use crate::error::{Error, Result};
+use crate::planner::check_capacity;
+use crate::{Device, Layout, Plan, Streaming};
+
+const VERSION: u64 = 1;
+
+#[derive(Deserialize, Serialize)]
+pub struct SavedPlan {
+    version: u64,
+    model: Shape,
+    context: usize,
+    ubatch_size: usize,
+    parallel: usize,
+    pub stages: Vec<SavedStage>,
+}
+
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
+struct Shape {
+    architecture: String,
+    layers: usize,
+    hidden: usize,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct SavedStage {
+    /// Its id when the plan was saved. Only `cpu` and a `#` in it mean anything later.
+    pub device: String,
+    pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pci_address: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub driver: Option<String>,
+    /// The first half-layer and the one after the last. Layer `l` is `2 l` and `2 l + 1`; the head is one more.
+    units: [usize; 2],
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    streams_from_rows: Option<usize>,
+}
+
+impl Shape {
+    fn of(model: &Model) -> Shape {
+        Shape { architecture: model.architecture.clone(), layers: model.layers.len(), hidden: model.hidden }
+    }
+}
+
+impl SavedStage {
+    fn is_host(&self) -> bool {
+        self.device.split('#').next() == Some("cpu")
+    }
+
+    /// A rig file's name need only be part of the driver's.
+    fn matches(&self, device: &Device) -> bool {
+        let same_slot =
+            self.pci_address.is_none() || device.pci_address.is_none() || self.pci_address == device.pci_address;
+        self.is_host() == device.is_host()
+            && (self.is_host() || same_slot && device.name.to_lowercase().contains(&self.name.to_lowercase()))
+    }
+}
+
+impl SavedPlan {
+    pub fn of(plan: &Plan, model: &Model) -> SavedPlan {
+        let Capacity { rows, context, sequences } = plan.layout.capacity;
+        let stages = plan.stages.iter().map(|stage| SavedStage {
+            device: stage.device.id.clone(),
+            name: stage.device.name.clone(),
+            pci_address: stage.device.pci_address.clone(),
+            driver: stage.device.driver.clone(),
+            units: [stage.units.start, stage.units.end],
+            streams_from_rows: plan.layout.streaming.filter(|_| stage.streams).map(|streaming| streaming.from_rows),
+        });
+        SavedPlan {
+            version: VERSION,
+            model: Shape::of(model),
+            context,
+            ubatch_size: rows,
+            parallel: sequences,
+            stages: stages.collect(),
+        }
+    }
+
+    pub fn write(&self) -> Result<String> {
+        serde_json::to_string_pretty(self).map(|text| text + "\n").map_err(|error| Error::File(error.to_string()))
+    }
+
+    pub fn parse(text: &str) -> Result<SavedPlan> {
+        let invalid = |error| Error::File(format!("it is not a plan saved by `vkinfer plan --save`: {error}"));
+        let json: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
+        if let Some(version) = json.get("version").filter(|version| **version != VERSION) {
+            return Err(Error::File(format!(
+                "it is version {version}, and this vkinfer reads plans of version {VERSION}"
+            )));
+        }
+        serde_json::from_str(text).map_err(invalid)
+    }
+
+    /// For each stage, the index of its device among those present. A device that was opened twice is found twice.
+    pub fn find_devices(&self, present: &[Device]) -> Result<Vec<usize>> {
+        let mut found: Vec<usize> = Vec::new();
+        for stage in &self.stages {
+            // Cards in a rig file have no driver; there, `#2` is another card and not the same one again.
+            let base = |stage: &SavedStage| stage.device.split('#').next().map(String::from);
+            let repeats =
+                |earlier: &SavedStage| (stage.is_host() || stage.driver.is_some()) && base(earlier) == base(stage);
+            let again = self.stages.iter().zip(&found).find(|(earlier, _)| repeats(earlier)).map(|(_, &index)| index);
+            let candidates =
+                (0..present.len()).filter(|index| stage.matches(&present[*index]) && !found.contains(index));
+            let Some(index) = again.or(candidates.min_by_key(|&index| present[index].driver != stage.driver)) else {
+                let place = stage.pci_address.as_ref().map_or(String::new(), |address| format!(" at {address}"));
+                return Err(Error::File(format!(
+                    "it needs {:?}{place}, which is not there; make a new plan",
+                    stage.name
+                )));
+            };
+            found.push(index);
+        }
+        Ok(found)
+    }
+
+    /// The layout over one device for each stage, in order.
+    pub fn layout(&self, model: &Model) -> Result<Layout> {
+        if self.model != Shape::of(model) {
+            let Shape { architecture, layers, hidden } = &self.model;
+            return Err(Error::File(format!(
+                "it is for another model: {architecture:?} with {layers} layers of width {hidden}"
+            )));
+        }
+        check_capacity(Some(self.context), Some(self.ubatch_size), self.parallel)
+            .map_err(|error| Error::File(error.to_string()))?;
+        let capacity = Capacity { rows: self.ubatch_size, context: self.context, sequences: self.parallel };
+        let (mut layout, mut end) = (Layout { capacity, route: Vec::new(), streaming: None }, 0);
+        for (device, stage) in self.stages.iter().enumerate() {
+            if let Some(from_rows) = stage.streams_from_rows
+                && (stage.is_host() || layout.streaming.replace(Streaming { device, from_rows }).is_some())
+            {
+                return Err(Error::File("only one stage may stream, and it must be a card".into()));
+            }
+            match stage.units {
+                [0, 0] if stage.streams_from_rows.is_some() => {}
+                [start, next] if start == end && next > start => {
+                    layout.route.push((device, start..next));
+                    end = next;
+                }
+                _ => return Err(Error::File(format!("the units of {} do not follow those before", stage.device))),
+            }
+        }
+        if end != model.unit_count() {
+            return Err(Error::File(format!("its stages hold {end} units, and the model has {}", model.unit_count())));
+        }
+        Ok(layout)
+    }
+}

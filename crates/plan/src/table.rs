@@ -1,0 +1,102 @@
+//! A plan as text.
+
+use crate::size::show;
+use crate::{Explanation, Plan, StagePlan};
+
+const BAR_CELLS: usize = 20;
+
+/// Weights, cache and scratch as shares of what the device may use.
+fn bar(stage: &StagePlan) -> String {
+    let cells =
+        |bytes: u64| (bytes as f64 / stage.device.budget().max(stage.bytes) as f64 * BAR_CELLS as f64).ceil() as usize;
+    let (weights, cached) = (stage.weight_bytes(), stage.weight_bytes() + stage.cache_bytes);
+    let marks = [(cells(weights), '█'), (cells(cached), '▒'), (cells(stage.bytes), '░')];
+    (0..BAR_CELLS).map(|cell| marks.iter().find(|(end, _)| cell < *end).map_or('·', |(_, mark)| *mark)).collect()
+}
+
+pub(crate) fn speed(tokens_per_second: f64) -> String {
+    let decimals = if tokens_per_second >= 100.0 {
+        0
+    } else if tokens_per_second >= 1.0 {
+        1
+    } else {
+        2
+    };
+    format!("{tokens_per_second:.decimals$}")
+}
+
+impl Plan {
+    pub(crate) fn speeds_line(&self) -> String {
+        let (decode, prefill) = (speed(self.predicted.decode_tps), speed(self.predicted.prefill_tps));
+        format!(
+            "decode {decode} tokens/s, prefill {prefill} tokens/s (depth {}, prompt of {})",
+            self.depth, self.prompt
+        )
+    }
+
+    /// Without `has_speeds`, whatever rests on the devices' speeds is left out.
+    pub fn table(&self, explanation: &Explanation, has_speeds: bool) -> String {
+        let mut rows = vec![
+            ["device", "layers", "█ weights ▒ cache ░ scratch", "planned", "may use", "reserve", "ms/token"]
+                .map(String::from),
+        ];
+        rows.extend(self.stages.iter().map(|stage| {
+            let (device, time) = (&stage.device, format!("{:.1}", stage.decode_seconds * 1e3));
+            [
+                device.id.clone(),
+                stage.holdings(self.layer_count),
+                bar(stage),
+                show(stage.bytes),
+                show(device.budget()),
+                show(device.reserve),
+                time,
+            ]
+        }));
+        let widths: [usize; 7] =
+            std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+        let cell = |(column, (text, width)): (usize, (&String, usize))| {
+            if column < 3 { format!("{text:width$}") } else { format!("{text:>width$}") }
+        };
+        let mut lines: Vec<_> = rows
+            .iter()
+            .map(|row| {
+                row.iter()
+                    .zip(widths)
+                    .take(6 + usize::from(has_speeds))
+                    .enumerate()
+                    .map(cell)
+                    .collect::<Vec<_>>()
+                    .join("  ")
+            })
+            .collect();
+
+        let capacity = self.layout.capacity;
+        let sequences = if capacity.sequences > 1 {
+            format!(" for each of {} sequences", capacity.sequences)
+        } else {
+            String::new()
+        };
+        let mut facts = vec![
+            ("predicted", self.speeds_line()),
+            ("context", format!("{} tokens{sequences}: {}", capacity.context, explanation.context)),
+            ("prefill", format!("in chunks of {}", capacity.rows)),
+            ("bottleneck", explanation.bottleneck.clone()),
+        ];
+        if let Some((stage, streaming)) = self.stages.iter().find(|stage| stage.streams).zip(self.layout.streaming) {
+            facts[2].1 += &format!(
+                "; from {} tokens on, {} multiplies for the host's layers",
+                streaming.from_rows, stage.device.id
+            );
+        }
+        facts
+            .extend(explanation.unused.iter().map(|(device, reason)| ("not used", format!("{}: {reason}", device.id))));
+        facts.extend(explanation.by_memory.map(|other| {
+            let (decode, prefill) = (speed(other.decode_tps), speed(other.prefill_tps));
+            ("by memory", format!("a split by memory would get decode {decode} tokens/s, prefill {prefill} tokens/s"))
+        }));
+        facts.retain(|(label, _)| has_speeds || !["predicted", "bottleneck", "by memory"].contains(label));
+        lines.push(String::new());
+        lines.extend(facts.iter().map(|(label, fact)| format!("{label:10}  {fact}")));
+        lines.join("\n")
+    }
+}

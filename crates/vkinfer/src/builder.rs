@@ -1,0 +1,219 @@
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use vkinfer_plan::{Placement, Request};
+
+use crate::progress::Reporter;
+use crate::{Engine, Error, ModelFile, Plan, Progress, Result};
+
+/// What the planner maximises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Objective {
+    /// The speed of one answer.
+    #[default]
+    Latency,
+    /// The speed of reading a prompt.
+    Prefill,
+    /// The decoding speed of the slowest stage.
+    Throughput,
+    /// The length of the context.
+    Context,
+}
+
+/// How a model may be divided.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SplitMode {
+    /// In whatever way the planner finds fastest.
+    #[default]
+    Auto,
+    /// Over at most one card, and the CPU.
+    None,
+    /// By layers only.
+    Layer,
+}
+
+/// The arithmetic that Vulkan devices use for quantised weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kernels {
+    /// `Int8` where the hardware has it, otherwise `Fp32`.
+    #[default]
+    Auto,
+    /// Single-precision floats, which every device has.
+    Fp32,
+    /// Integer dot products, with activations rounded to 8 bits.
+    Int8,
+}
+
+/// Settings for loading or planning a model. Whatever is left unset, the planner chooses.
+///
+/// ```no_run
+/// let engine = vkinfer::Engine::builder("model.gguf").devices(["vk0", "cpu"]).split([20, 12]).context(8192).load()?;
+/// # Ok::<(), vkinfer::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct EngineBuilder {
+    pub(crate) model: PathBuf,
+    pub(crate) devices: Vec<String>,
+    pub(crate) vram: Vec<u64>,
+    split: Option<Vec<usize>>,
+    tensor_split: Option<Vec<f64>>,
+    pub(crate) gpu_layers: Option<usize>,
+    split_mode: SplitMode,
+    objective: Objective,
+    pub(crate) saved_plan: Option<PathBuf>,
+    pub(crate) rig: Option<PathBuf>,
+    context: Option<usize>,
+    ubatch_size: Option<usize>,
+    parallel: Option<usize>,
+    depth: usize,
+    prompt_tokens: Option<usize>,
+    pub(crate) threads: Option<usize>,
+    pub(crate) kernels: Kernels,
+    pub(crate) trace: bool,
+    pub(crate) reporter: Reporter,
+}
+
+impl EngineBuilder {
+    pub(crate) fn new(model: &Path) -> Self {
+        EngineBuilder { model: model.into(), ..Default::default() }
+    }
+
+    /// The devices that may be used: `vk0`, `Vulkan0`, `0`, a PCI address or `cpu`. One named twice is opened twice.
+    ///
+    /// The default is every real GPU and the CPU. A software driver is used only when named.
+    pub fn devices(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        EngineBuilder { devices: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// The most bytes to allocate on each device, in order. Nothing further is held back on those.
+    pub fn vram(self, bytes: impl IntoIterator<Item = u64>) -> Self {
+        EngineBuilder { vram: bytes.into_iter().collect(), ..self }
+    }
+
+    /// Exact layer counts for the devices, in order. The output head follows the last layer.
+    pub fn split(self, layers: impl IntoIterator<Item = usize>) -> Self {
+        EngineBuilder { split: Some(layers.into_iter().collect()), ..self }
+    }
+
+    /// Shares the layers among the cards in these proportions.
+    pub fn tensor_split(self, shares: impl IntoIterator<Item = f64>) -> Self {
+        EngineBuilder { tensor_split: Some(shares.into_iter().collect()), ..self }
+    }
+
+    /// Puts this many of the last layers on cards, and the rest on the CPU.
+    pub fn gpu_layers(self, layers: usize) -> Self {
+        EngineBuilder { gpu_layers: Some(layers), ..self }
+    }
+
+    /// Limits how the model is divided.
+    pub fn split_mode(self, split_mode: SplitMode) -> Self {
+        EngineBuilder { split_mode, ..self }
+    }
+
+    /// What the planner maximises.
+    pub fn objective(self, objective: Objective) -> Self {
+        EngineBuilder { objective, ..self }
+    }
+
+    /// Follows a file written by [`Plan::save`], which fixes the devices, the split and all sizes.
+    pub fn saved_plan(self, path: impl Into<PathBuf>) -> Self {
+        EngineBuilder { saved_plan: Some(path.into()), ..self }
+    }
+
+    /// Plans for the machine that a rig file describes. Only [`EngineBuilder::plan`] accepts this.
+    pub fn rig(self, path: impl Into<PathBuf>) -> Self {
+        EngineBuilder { rig: Some(path.into()), ..self }
+    }
+
+    /// Tokens in each sequence.
+    pub fn context(self, tokens: usize) -> Self {
+        EngineBuilder { context: Some(tokens), ..self }
+    }
+
+    /// Tokens in one pass.
+    pub fn ubatch_size(self, tokens: usize) -> Self {
+        EngineBuilder { ubatch_size: Some(tokens), ..self }
+    }
+
+    /// Requests that run at once, each with a cache of its own. The default is 1.
+    pub fn parallel(self, sequences: usize) -> Self {
+        EngineBuilder { parallel: Some(sequences), ..self }
+    }
+
+    /// Plans and predicts for a prompt of `prompt_tokens` after `depth` cached ones. The default is 0 and 512.
+    pub fn workload(self, depth: usize, prompt_tokens: usize) -> Self {
+        EngineBuilder { depth, prompt_tokens: Some(prompt_tokens), ..self }
+    }
+
+    /// Threads for each CPU stage. The default is the physical cores that the process may use.
+    pub fn threads(self, threads: usize) -> Self {
+        EngineBuilder { threads: Some(threads), ..self }
+    }
+
+    /// Forces a family of Vulkan kernels. Loading fails if a device cannot run it.
+    pub fn kernels(self, kernels: Kernels) -> Self {
+        EngineBuilder { kernels, ..self }
+    }
+
+    /// Keeps a timeline for [`Engine::save_trace`].
+    pub fn trace(self, trace: bool) -> Self {
+        EngineBuilder { trace, ..self }
+    }
+
+    /// Is told of downloads, loading and notes, perhaps from several threads.
+    pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        EngineBuilder { reporter: Reporter(Arc::new(report)), ..self }
+    }
+
+    /// Plans from the model's header alone: no weights are downloaded, converted or loaded.
+    pub fn plan(&self) -> Result<Plan> {
+        let file = ModelFile::open(&self.model, &*self.reporter.0)?;
+        let model = file.model()?;
+        let situation = self.situation(&model, true)?;
+        Plan::make(&self.model, model, situation)
+    }
+
+    /// Plans, and loads the model.
+    pub fn load(&self) -> Result<Engine> {
+        crate::load::load(self)
+    }
+
+    pub(crate) fn request(&self) -> Result<Request> {
+        let by_cards = self.tensor_split.is_some() || self.gpu_layers.is_some();
+        let sized = self.context.or(self.ubatch_size).or(self.parallel).is_some();
+        if self.saved_plan.is_some() && (by_cards || sized || self.split.is_some() || !self.devices.is_empty()) {
+            return Err(Error::invalid(
+                "--plan fixes the devices, the split, -c, --ubatch-size and --parallel; leave those out",
+            ));
+        }
+        let placement = match &self.split {
+            Some(_) if by_cards => {
+                return Err(Error::invalid("--split cannot be used with --tensor-split or --n-gpu-layers"));
+            }
+            Some(layers) => Placement::Layers(layers.clone()),
+            None if by_cards => Placement::Cards { shares: self.tensor_split.clone(), layers: self.gpu_layers },
+            None => Placement::Auto,
+        };
+        let objective = match self.objective {
+            Objective::Latency => vkinfer_plan::Objective::Latency,
+            Objective::Prefill => vkinfer_plan::Objective::Prefill,
+            Objective::Throughput => vkinfer_plan::Objective::Throughput,
+            Objective::Context => vkinfer_plan::Objective::Context,
+        };
+        let defaults = Request::default();
+        Ok(Request {
+            objective,
+            placement,
+            one_card: self.split_mode == SplitMode::None,
+            context: self.context,
+            chunk: self.ubatch_size,
+            sequences: self.parallel.unwrap_or(defaults.sequences),
+            depth: self.depth,
+            prompt: self.prompt_tokens.unwrap_or(defaults.prompt),
+        })
+    }
+}

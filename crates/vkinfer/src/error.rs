@@ -1,0 +1,97 @@
+use std::fmt::{self, Display};
+use std::path::Path;
+
+/// A result with vkinfer's [`Error`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What went wrong. Its message names the cause and, where there is one, the remedy.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The kind of an [`Error`], for programs that treat some differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An option or an argument is out of range, or contradicts another.
+    InvalidInput,
+    /// There is no such file or repository.
+    NotFound,
+    /// A file is damaged, or holds something that vkinfer does not support.
+    BadFile,
+    /// The hub could not be reached, or refused.
+    Network,
+    /// Reading or writing a file failed.
+    Io,
+    /// The model does not fit in the memory that it may use.
+    OutOfMemory,
+    /// The prompt is longer than the context.
+    PromptTooLong,
+    /// A device is missing, or failed.
+    Device,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Error {
+        Error { kind, message: message.to_string() }
+    }
+
+    pub(crate) fn invalid(message: impl Display) -> Error {
+        Error::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn bad_file(path: &Path, cause: impl Display) -> Error {
+        Error::new(ErrorKind::BadFile, format!("{}: {cause}", path.display()))
+    }
+
+    pub(crate) fn io(path: &Path, cause: &std::io::Error) -> Error {
+        let kind = if cause.kind() == std::io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Io };
+        Error::new(kind, format!("{}: {cause}", path.display()))
+    }
+
+    // These are functions rather than `From` impls, which would make the internal crates' types public.
+    pub(crate) fn hub(error: vkinfer_hub::Error) -> Error {
+        use vkinfer_hub::Error::*;
+        let kind = match error {
+            Io { .. } => ErrorKind::Io,
+            BadReference(_) => ErrorKind::InvalidInput,
+            NotFound(_) => ErrorKind::NotFound,
+            Unreachable(_) | Refused(_) => ErrorKind::Network,
+            Convert(_) => ErrorKind::BadFile,
+        };
+        Error::new(kind, error)
+    }
+
+    pub(crate) fn plan(error: vkinfer_plan::Error) -> Error {
+        let kind = match error {
+            vkinfer_plan::Error::Request(_) => ErrorKind::InvalidInput,
+            vkinfer_plan::Error::NoFit(_) => ErrorKind::OutOfMemory,
+            vkinfer_plan::Error::File(_) => ErrorKind::BadFile,
+        };
+        Error::new(kind, error)
+    }
+
+    pub(crate) fn fault(device: &vkinfer_plan::Device, fault: &vkinfer_model::Fault) -> Error {
+        let kind = if matches!(fault, vkinfer_model::Fault::OutOfMemory { .. }) {
+            ErrorKind::OutOfMemory
+        } else {
+            ErrorKind::Device
+        };
+        Error::new(kind, format!("{} ({}): {fault}", device.id, device.name))
+    }
+
+    /// Its kind.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,31 @@
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use super::DeviceInfo;
+
+/// The physical cores that this process may use.
+pub(super) fn default_threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    System::physical_core_count().unwrap_or(allowed).clamp(1, allowed)
+}
+
+pub(super) fn describe() -> DeviceInfo {
+    let wanted =
+        RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()).with_cpu(CpuRefreshKind::nothing());
+    let system = System::new_with_specifics(wanted);
+    let (mut total, mut free) = (system.total_memory(), system.available_memory());
+    if let Some(container) = system.cgroup_limits().filter(|limits| limits.total_memory < total) {
+        (total, free) = (container.total_memory, free.min(container.total_memory.saturating_sub(container.rss)));
+    }
+    let name =
+        system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|name| !name.is_empty()).unwrap_or("processor");
+    DeviceInfo {
+        id: "cpu".into(),
+        name: name.into(),
+        kind: "cpu",
+        memory_bytes: Some(total),
+        free_bytes: Some(free),
+        features: vec![vkinfer_cpu::Isa::best().name().into(), format!("{} threads", default_threads())],
+        used: true,
+        ..DeviceInfo::default()
+    }
+}

@@ -1,0 +1,154 @@
+//! This machine's devices: what is there, what is used and why, and how fast each is.
+
+mod host;
+mod measure;
+mod selection;
+mod speeds;
+mod survey;
+mod sysfs;
+
+use std::path::Path;
+
+pub(crate) use selection::Situation;
+use vkinfer_plan::{Device, rig_file};
+use vkinfer_vulkan::{Card, Instance};
+
+use crate::progress::Reporter;
+use crate::support::write_text_file;
+use crate::{Error, Kernels, Progress, Result};
+
+/// A GPU or the processor, whether or not vkinfer can use it.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// `vk0`, `vk1` and so on, `cpu`, or the PCI address of a card that Vulkan cannot see.
+    pub id: String,
+    /// What its driver calls it.
+    pub name: String,
+    /// `discrete`, `integrated`, `software`, `cpu`, or `hidden` for a card that Vulkan cannot see.
+    pub kind: &'static str,
+    /// The driver's name and version.
+    pub driver: Option<String>,
+    /// As `0000:03:00.0`.
+    pub pci_address: Option<String>,
+    /// As `PCIe 3.0 x16`: the narrowest link between the card and the processor.
+    pub link: Option<String>,
+    /// Whether a screen is connected to it.
+    pub display: bool,
+    /// Its memory, in bytes.
+    pub memory_bytes: Option<u64>,
+    /// How much of that is free, where the driver says.
+    pub free_bytes: Option<u64>,
+    /// What it offers that kernels depend on.
+    pub features: Vec<String>,
+    /// Whether the planner considers it when no devices are named.
+    pub used: bool,
+    /// Why not, and how to change that.
+    pub reason: Option<String>,
+    /// Set by [`Machine::measure`].
+    pub measured: Option<Measured>,
+}
+
+/// What a device achieves with vkinfer's kernels.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Measured {
+    /// Streaming Q4_K weights while decoding, in GB/s.
+    pub weights_gbs: f64,
+    /// Reading the attention cache, in GB/s.
+    pub cache_gbs: f64,
+    /// Matrix products in prefill.
+    pub prefill_tflops: f64,
+    /// Starting one kernel, in microseconds.
+    pub dispatch_us: f64,
+    /// Handing it a token and getting the result, in microseconds.
+    pub hop_us: f64,
+    /// Carrying activations to it and back, in GB/s.
+    pub link_gbs: f64,
+}
+
+/// The devices of the machine that this runs on.
+pub struct Machine {
+    /// One for each of `cards`, then the cards that Vulkan cannot see, then the processor.
+    infos: Vec<DeviceInfo>,
+    cards: Vec<Card>,
+    vulkan_problem: Option<String>,
+}
+
+impl Machine {
+    /// Looks for devices. A machine with no Vulkan still has its processor.
+    pub fn detect() -> Machine {
+        let found = Instance::new().and_then(|instance| instance.cards());
+        let (vulkan_problem, cards) = (found.as_ref().err().map(ToString::to_string), found.unwrap_or_default());
+        let visible = std::env::var("GGML_VK_VISIBLE_DEVICES").ok();
+        let seen = cards.iter().map(survey::describe).collect();
+        let mut infos =
+            survey::survey(seen, &sysfs::cards(Path::new("/")), visible.as_deref(), vulkan_problem.as_deref());
+        infos.push(host::describe());
+        Machine { infos, cards, vulkan_problem }
+    }
+
+    /// Without starting any driver.
+    fn processor_only() -> Machine {
+        Machine { infos: vec![host::describe()], cards: Vec::new(), vulkan_problem: None }
+    }
+
+    /// Every card, then the processor.
+    pub fn devices(&self) -> &[DeviceInfo] {
+        &self.infos
+    }
+
+    /// Why there is no Vulkan device at all, and what to install.
+    pub fn vulkan_problem(&self) -> Option<&str> {
+        self.vulkan_problem.as_deref()
+    }
+
+    /// Times every device that can run, for a few seconds each, and replaces the figures cached for the planner.
+    pub fn measure(&mut self, on_progress: impl Fn(Progress) + Send + Sync + 'static) -> Result<()> {
+        let reporter = Reporter(std::sync::Arc::new(on_progress));
+        for index in self.runnable().collect::<Vec<_>>() {
+            let speeds = self.with_speeds(index, &reporter, true)?.speeds;
+            let vkinfer_plan::Speeds { weights_gbs, cache_gbs, prefill_tflops, dispatch_us, hop_us, link_gbs, .. } =
+                speeds;
+            self.infos[index].measured =
+                Some(Measured { weights_gbs, cache_gbs, prefill_tflops, dispatch_us, hop_us, link_gbs });
+        }
+        Ok(())
+    }
+
+    /// Writes a rig file of the processor and the cards that are used, measuring any that have not been.
+    ///
+    /// Software drivers are included only if there is no such card.
+    pub fn save_rig(
+        &self,
+        path: impl AsRef<Path>,
+        on_progress: impl Fn(Progress) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let reporter = Reporter(std::sync::Arc::new(on_progress));
+        let any_card = self.infos[..self.cards.len()].iter().any(|info| info.used);
+        let saved = self.runnable().filter(|&index| self.infos[index].used || !any_card);
+        let devices = saved.map(|index| self.with_speeds(index, &reporter, false)).collect::<Result<Vec<_>>>()?;
+        let (hosts, cards): (Vec<_>, Vec<_>) = devices.into_iter().partition(Device::is_host);
+        write_text_file(path.as_ref(), &rig_file::write(&hosts[0], &cards).map_err(Error::plan)?)
+    }
+
+    fn host_index(&self) -> usize {
+        self.infos.len() - 1
+    }
+
+    fn runnable(&self) -> impl Iterator<Item = usize> {
+        self.cards.iter().filter(|card| card.unusable.is_none()).map(|card| card.index).chain([self.host_index()])
+    }
+
+    fn with_speeds(&self, index: usize, reporter: &Reporter, afresh: bool) -> Result<Device> {
+        let (mut device, backend) = (self.device(index), self.backend(index, Kernels::Auto, host::default_threads())?);
+        device.speeds = speeds::of(&device, &backend, &[], reporter, afresh)?;
+        Ok(device)
+    }
+}
+
+impl std::fmt::Debug for Machine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(&self.infos).finish()
+    }
+}

@@ -1,0 +1,228 @@
+//! From a builder's settings to the devices that the planner is given.
+
+use vkinfer_model::Model;
+use vkinfer_model::program::Target;
+use vkinfer_plan::saved::SavedPlan;
+use vkinfer_plan::{Device, DeviceKind, Placement, Rated, Request, rig_file};
+use vkinfer_vulkan::CardKind;
+use vkinfer_vulkan::kernels::{Family, Tuning};
+
+use super::{Machine, host, speeds};
+use crate::backend::Backend;
+use crate::support::read_text_file;
+use crate::{EngineBuilder, Error, ErrorKind, Kernels, Result};
+
+const MAX_THREADS: usize = 1024;
+const MAX_NAMED_DEVICES: usize = 256;
+
+/// All that a plan is made from, apart from the model.
+pub(crate) struct Situation {
+    pub devices: Vec<Device>,
+    /// One for each device; none for a rig file.
+    pub backends: Vec<Backend>,
+    pub request: Request,
+    /// False where the devices' speeds are stand-ins, because nothing depended on them.
+    pub has_speeds: bool,
+    /// Hosts that are real and uncapped, where mapped weights may exceed the free memory.
+    pageable: Vec<usize>,
+    pub notes: Vec<String>,
+}
+
+impl Situation {
+    pub fn described(devices: Vec<Device>, request: Request) -> Situation {
+        Situation { devices, backends: Vec::new(), request, has_speeds: true, pageable: Vec::new(), notes: Vec::new() }
+    }
+
+    /// Lets the host hold the whole model's weights beyond its memory. Returns whether there is such a host.
+    pub fn let_host_page(&mut self, model: &Model) -> bool {
+        let hosts = std::mem::take(&mut self.pageable);
+        hosts
+            .iter()
+            .for_each(|&host| self.devices[host].memory += model.matrices().map(|matrix| matrix.bytes).sum::<u64>());
+        !hosts.is_empty()
+    }
+}
+
+fn is_cpu(name: &str) -> bool {
+    ["cpu", "none"].iter().any(|cpu| name.trim().eq_ignore_ascii_case(cpu))
+}
+
+/// Finds `vk1`, `Vulkan1`, `1`, a PCI address with or without its domain, `cpu`, or a rig file's name.
+fn find(name: &str, devices: &[Device]) -> Option<usize> {
+    let name = name.trim().to_lowercase();
+    let number = name.strip_prefix("vulkan").or(name.strip_prefix("vk")).unwrap_or(&name).parse::<usize>().ok();
+    let at_address = |device: &Device| {
+        device.pci_address.as_ref().is_some_and(|address| *address == name || *address == format!("0000:{name}"))
+    };
+    let by_name = devices
+        .iter()
+        .position(|device| device.id.to_lowercase() == name || is_cpu(&name) && device.is_host() || at_address(device));
+    by_name.or(number.filter(|&index| devices.get(index).is_some_and(|device| !device.is_host())))
+}
+
+impl Machine {
+    /// With stand-in speeds.
+    pub(super) fn device(&self, index: usize) -> Device {
+        let (info, card) = (&self.infos[index], self.cards.get(index));
+        let kind = match card.map(|card| card.kind) {
+            None => DeviceKind::Host,
+            Some(CardKind::Integrated) => DeviceKind::Integrated,
+            Some(CardKind::Discrete | CardKind::Software) => DeviceKind::Card,
+        };
+        let memory = info.memory_bytes.unwrap_or(0);
+        let in_use = memory.saturating_sub(info.free_bytes.unwrap_or(memory));
+        Device {
+            id: info.id.clone(),
+            name: info.name.clone(),
+            pci_address: info.pci_address.clone(),
+            driver: info.driver.clone(),
+            kind,
+            memory,
+            reserve: in_use + Device::default_reserve(kind, info.display),
+            target: card.map_or(Target::Host, |card| card.target()),
+            speeds: Rated { bandwidth_gbs: 100.0, tflops: 1.0, int8_tops: None, link_gbs: 0.01 }.derate(kind),
+        }
+    }
+
+    pub(super) fn backend(&self, index: usize, kernels: Kernels, threads: usize) -> Result<Backend> {
+        let Some(card) = self.cards.get(index) else { return Ok(Backend::Cpu { threads }) };
+        let family = match kernels {
+            Kernels::Auto => None,
+            Kernels::Fp32 => Some(Family::Fp32),
+            Kernels::Int8 => Some(Family::Int8),
+        };
+        let tuning = card.unusable.clone().map_or_else(|| Tuning::for_card(card, family), Err);
+        let tuning =
+            tuning.map_err(|reason| Error::new(ErrorKind::Device, format!("vk{index} ({}): {reason}", card.name)))?;
+        Ok(Backend::Vulkan(Box::new(card.clone()), tuning))
+    }
+
+    /// The cards that Vulkan sees, then the processor, with each one's index among the infos.
+    fn present(&self) -> (Vec<Device>, Vec<usize>) {
+        (0..self.cards.len()).chain([self.host_index()]).map(|index| (self.device(index), index)).unzip()
+    }
+
+    /// What to say when the default devices are the processor alone, or leave out a card that needs a fix.
+    fn default_notes(&self) -> Vec<String> {
+        let hidden = self.infos.iter().filter(|info| info.kind == "hidden");
+        let mut notes: Vec<_> = hidden
+            .filter_map(|info| Some(format!("{} at {} is not used: {}", info.name, info.id, info.reason.as_ref()?)))
+            .collect();
+        if !self.infos[..self.cards.len()].iter().any(|info| info.used) {
+            let cause = self
+                .vulkan_problem
+                .as_deref()
+                .unwrap_or("Vulkan offers no GPU that is used by default; `vkinfer devices` says why");
+            notes.push(format!("running on the CPU: {cause}"));
+        }
+        notes
+    }
+}
+
+impl EngineBuilder {
+    /// With `predicting`, speeds are measured even where they decide nothing.
+    pub(crate) fn situation(&self, model: &Model, predicting: bool) -> Result<Situation> {
+        let mut request = self.request()?;
+        let saved = self.saved_plan.as_ref().map(|path| {
+            let saved = SavedPlan::parse(&read_text_file(path)?).map_err(|error| Error::bad_file(path, error))?;
+            request.placement = Placement::Saved(saved.layout(model).map_err(|error| Error::bad_file(path, error))?);
+            Ok::<_, Error>(saved)
+        });
+        let saved = saved.transpose()?;
+        if let Some(path) = &self.rig {
+            let present = rig_file::parse(&read_text_file(path)?).map_err(|error| Error::bad_file(path, error))?;
+            let chosen = self.choose(&present, (0..present.len()).collect(), saved.as_ref(), None, model)?;
+            return Ok(Situation::described(self.offer(&present, &chosen)?, request));
+        }
+
+        let only_cpu = !self.devices.is_empty() && self.devices.iter().all(|name| is_cpu(name));
+        let machine = if only_cpu { Machine::processor_only() } else { Machine::detect() };
+        let (present, indices) = machine.present();
+        let defaults = (0..present.len()).filter(|&at| machine.infos[indices[at]].used).collect();
+        let chosen = self.choose(&present, defaults, saved.as_ref(), Some(&machine), model)?;
+        let mut devices = self.offer(&present, &chosen)?;
+        let hosts = devices.iter().filter(|device| device.is_host()).count();
+        // Stages that the user placed run at the same time in prefill, so they share the cores.
+        let sharing = if matches!(request.placement, Placement::Auto) { 1 } else { hosts.max(1) };
+        let threads = self.threads.unwrap_or((host::default_threads() / sharing).max(1));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::invalid(format!(
+                "the number of threads is {threads}, and must be from 1 to {MAX_THREADS}"
+            )));
+        }
+        let backends =
+            chosen.iter().map(|&at| machine.backend(indices[at], self.kernels, threads)).collect::<Result<Vec<_>>>()?;
+
+        let speeds_decide = match request.placement {
+            Placement::Saved(_) => false,
+            Placement::Layers(_) => 0 < hosts && hosts < devices.len(),
+            Placement::Auto | Placement::Cards { .. } => devices.len() > 1,
+        };
+        let has_speeds = predicting || speeds_decide;
+        for (device, backend) in devices.iter_mut().zip(&backends).filter(|_| has_speeds) {
+            let formats: Vec<_> = model.matrices().map(|matrix| matrix.format).collect();
+            device.speeds = speeds::of(device, backend, &formats, &self.reporter, false)?;
+        }
+        let pageable = (self.vram.len()..devices.len()).filter(|&at| devices[at].is_host()).collect();
+        let notes = if self.devices.is_empty() && saved.is_none() { machine.default_notes() } else { Vec::new() };
+        Ok(Situation { devices, backends, request, has_speeds, pageable, notes })
+    }
+
+    /// Indices into `present`, whose last entry is the host.
+    fn choose(
+        &self,
+        present: &[Device],
+        defaults: Vec<usize>,
+        saved: Option<&SavedPlan>,
+        machine: Option<&Machine>,
+        model: &Model,
+    ) -> Result<Vec<usize>> {
+        if let Some((saved, path)) = saved.zip(self.saved_plan.as_ref()) {
+            return saved
+                .find_devices(present)
+                .map_err(|error| Error::new(ErrorKind::Device, format!("{}: {error}", path.display())));
+        }
+        if self.devices.len() > MAX_NAMED_DEVICES {
+            return Err(Error::invalid(format!("more than {MAX_NAMED_DEVICES} devices are named")));
+        }
+        let missing = |name: &String| {
+            let ids: Vec<_> = present.iter().map(|device| device.id.as_str()).collect();
+            let hidden = machine.and_then(|machine| {
+                machine.infos.iter().find(|info| info.id.ends_with(name.as_str()))?.reason.as_deref()
+            });
+            let cause = hidden
+                .or(machine.and_then(Machine::vulkan_problem))
+                .map_or(String::new(), |cause| format!(": {cause}"));
+            Error::new(
+                ErrorKind::Device,
+                format!("there is no device {name:?}{cause}; the devices are {}", ids.join(", ")),
+            )
+        };
+        let named = self.devices.iter().map(|name| find(name, present).ok_or_else(|| missing(name)));
+        let mut chosen = if self.devices.is_empty() { defaults } else { named.collect::<Result<_>>()? };
+        let host = present.len() - 1;
+        if self.gpu_layers.is_some_and(|layers| layers < model.layers.len()) && !chosen.contains(&host) {
+            chosen.push(host);
+        }
+        Ok(chosen)
+    }
+
+    /// The chosen devices, with their caps. One that is opened several times shares out its memory.
+    fn offer(&self, present: &[Device], chosen: &[usize]) -> Result<Vec<Device>> {
+        if self.vram.len() > chosen.len() {
+            return Err(Error::invalid(format!("--vram has {} sizes for {} devices", self.vram.len(), chosen.len())));
+        }
+        let device = |(place, &index): (usize, &usize)| {
+            let (mut device, openings) =
+                (present[index].clone(), chosen.iter().filter(|&&other| other == index).count());
+            (device.memory, device.reserve) = match self.vram.get(place) {
+                Some(&cap) => (cap, 0),
+                None => (device.memory / openings as u64, device.reserve / openings as u64),
+            };
+            device
+        };
+        let mut devices: Vec<_> = chosen.iter().enumerate().map(device).collect();
+        Device::number_repeats(&mut devices);
+        Ok(devices)
+    }
+}

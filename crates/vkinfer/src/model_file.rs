@@ -1,0 +1,140 @@
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use serde_json::{Value as Json, json};
+use vkinfer_gguf::{Gguf, Value};
+use vkinfer_hub::{Outline, Settings, Source};
+use vkinfer_model::Model;
+use vkinfer_text::Tokenizer;
+
+use crate::progress::from_hub;
+use crate::{Error, Progress, Result};
+
+/// Longer arrays, such as vocabularies, are summarised.
+const SHOWN_ELEMENTS: usize = 16;
+
+/// A model's header and vocabulary, without its weights. It also opens files that hold a vocabulary alone.
+pub struct ModelFile {
+    /// As the user gave it.
+    pub(crate) name: PathBuf,
+    pub(crate) gguf: Arc<Gguf>,
+    tokenizer: OnceLock<Result<Arc<Tokenizer>>>,
+}
+
+impl ModelFile {
+    /// Opens anything that [`Engine::load`](crate::Engine::load) does, but downloads and converts no weights.
+    pub fn open(model: impl AsRef<Path>, on_progress: impl Fn(Progress)) -> Result<ModelFile> {
+        let outline = vkinfer_hub::outline(model.as_ref(), &Settings::from_environment(), &from_hub(&on_progress));
+        let gguf = match outline.map_err(Error::hub)? {
+            Outline::File(path) => Gguf::open(&path),
+            Outline::Header(bytes, file_bytes) => Gguf::from_header(bytes, file_bytes),
+        };
+        ModelFile::new(model.as_ref(), gguf)
+    }
+
+    pub(crate) fn with_weights(model: &Path, on_progress: &dyn Fn(Progress)) -> Result<ModelFile> {
+        let path =
+            vkinfer_hub::resolve(model, &Settings::from_environment(), &from_hub(on_progress)).map_err(Error::hub)?;
+        ModelFile::new(&path, Gguf::open(&path))
+    }
+
+    fn new(name: &Path, gguf: std::result::Result<Gguf, vkinfer_gguf::Error>) -> Result<ModelFile> {
+        match gguf {
+            Ok(gguf) => Ok(ModelFile { name: name.into(), gguf: Arc::new(gguf), tokenizer: OnceLock::new() }),
+            Err(vkinfer_gguf::Error::Io(error)) => Err(Error::io(name, &error)),
+            Err(error) => Err(Error::bad_file(name, error)),
+        }
+    }
+
+    pub(crate) fn model(&self) -> Result<Model> {
+        Model::from_header(&self.gguf).map_err(|error| Error::bad_file(&self.name, error))
+    }
+
+    pub(crate) fn tokenizer(&self) -> Result<Arc<Tokenizer>> {
+        let read = || Tokenizer::read(&self.gguf).map(Arc::new).map_err(|error| Error::bad_file(&self.name, error));
+        self.tokenizer.get_or_init(read).clone()
+    }
+
+    /// The text's tokens. No BOS is added, and the names of control tokens stay text.
+    pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.tokenizer()?.encode(text))
+    }
+
+    /// Architecture, sizes, formats, metadata and tensors, as the JSON object that `vkinfer inspect --json` prints.
+    pub fn to_json(&self) -> String {
+        let (gguf, model) = (&self.gguf, Model::from_header(&self.gguf));
+        let mut formats = BTreeMap::new();
+        for tensor in gguf.tensors() {
+            *formats.entry(tensor.format.to_string()).or_insert(0) += tensor.bytes;
+        }
+        let tensors = gguf.tensors().iter().map(|tensor| {
+            json!({"name": tensor.name, "shape": tensor.shape, "format": tensor.format.to_string(), "bytes": tensor.bytes})
+        });
+        let sizes = model.as_ref().ok().map(|model| {
+            let (heads, feed_forward) = (model.layers[0].mixer.heads, model.layers[0].feed_forward.up.weight.rows());
+            json!({
+                "layers": model.layers.len(), "hidden": model.hidden, "feed_forward": feed_forward, "heads": heads.query,
+                "kv_heads": heads.kv, "head_size": heads.size, "vocabulary": model.vocabulary, "context": model.context,
+            })
+        });
+        let problem =
+            model.err().map(|error| error.to_string()).or_else(|| Some(Tokenizer::read(gguf).err()?.to_string()));
+        let report = json!({
+            "architecture": gguf.get("general.architecture").map(summarise),
+            "name": gguf.get("general.name").map(summarise),
+            "gguf_version": gguf.version(),
+            "parameters": gguf.tensors().iter().map(|tensor| tensor.values() as u64).sum::<u64>(),
+            "bytes": formats.values().sum::<u64>(),
+            "formats": formats,
+            "sizes": sizes,
+            "problem": problem,
+            "metadata": gguf.metadata().map(|(key, value)| (key.to_owned(), summarise(value))).collect::<serde_json::Map<_, _>>(),
+            "tensors": tensors.collect::<Vec<_>>(),
+        });
+        format!("{report:#}")
+    }
+}
+
+fn summarise(value: Value) -> Json {
+    match value {
+        Value::Integer(number) => serde_json::Number::from_i128(number).into(),
+        // Most are stored as `f32`, whose widening would print as 9.999999747378752e-6.
+        Value::Float(number) if f64::from(number as f32) == number => {
+            (number as f32).to_string().parse::<f64>().ok().into()
+        }
+        Value::Float(number) => number.into(),
+        Value::Bool(flag) => flag.into(),
+        Value::String(bytes) => String::from_utf8_lossy(bytes).into(),
+        Value::Array(array) if array.len() <= SHOWN_ELEMENTS => array.map(summarise).collect(),
+        Value::Array(array) => json!({"length": array.len(), "first": array.take(4).map(summarise).collect::<Json>()}),
+    }
+}
+
+impl std::fmt::Debug for ModelFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("ModelFile").field(&self.name).finish()
+    }
+}
+
+/// Converts safetensors, in a folder or on the hub, to a GGUF file that llama.cpp also loads.
+///
+/// `format` is `F16`, `Q8_0` or `Q4_0`. Without one it is the reference's own, or else `Q8_0`.
+pub fn convert(
+    model: impl AsRef<Path>,
+    out: impl AsRef<Path>,
+    format: Option<&str>,
+    on_progress: impl Fn(Progress),
+) -> Result<()> {
+    let format = format.map(vkinfer_hub::parse_format).transpose().map_err(Error::invalid)?;
+    let report = from_hub(&on_progress);
+    match vkinfer_hub::locate(model.as_ref(), &Settings::from_environment(), &report).map_err(Error::hub)? {
+        Source::Safetensors(folder, named) => {
+            let format = format.or(named).unwrap_or(vkinfer_gguf::Format::Q8_0);
+            vkinfer_hub::convert(&folder, out.as_ref(), format, &report).map_err(Error::hub)
+        }
+        Source::Gguf(path) => {
+            Err(Error::bad_file(&path, "only a folder of safetensors can be converted, and this is a file"))
+        }
+    }
+}

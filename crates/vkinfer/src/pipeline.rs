@@ -1,0 +1,173 @@
+//! Carries steps through the stages.
+
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use vkinfer_gguf::Gguf;
+use vkinfer_model::{Activity, Model, Span, Stage, Step};
+use vkinfer_plan::Device;
+
+use crate::generation::engine_stopped;
+use crate::trace::Trace;
+use crate::{Error, Result};
+
+pub(crate) struct OpenStage {
+    pub device: Device,
+    /// Shared because a card that streams is also reached from the host's stage.
+    pub stage: Arc<Mutex<dyn Stage>>,
+}
+
+impl OpenStage {
+    pub fn lock(&self) -> MutexGuard<'_, dyn Stage + 'static> {
+        self.stage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct Pipeline {
+    pub file: Arc<Gguf>,
+    pub model: Model,
+    pub stages: Vec<OpenStage>,
+    /// How many of the stages hold units. One more may only stream.
+    pub route_len: usize,
+    pub trace: Option<Trace>,
+}
+
+type Work = (Step, Vec<f32>);
+
+impl Pipeline {
+    /// Runs steps in order, and returns the logits of the last.
+    ///
+    /// A lone step stays on this thread, since a hop then costs no wake-up. Several get a thread for each stage.
+    pub fn run(&self, steps: impl Iterator<Item = Step>) -> Result<Vec<f32>> {
+        let mut steps = steps.peekable();
+        let mut logits = Vec::new();
+        while let Some(step) = steps.next() {
+            if self.route_len > 1 && steps.peek().is_some() {
+                return self.run_overlapped(std::iter::once(step).chain(steps));
+            }
+            let mut work = self.embed(step);
+            (0..self.route_len).try_for_each(|index| self.run_stage(index, &mut work))?;
+            logits = work.1;
+        }
+        Ok(logits)
+    }
+
+    /// A stage that fails drops both of its channels, which ends the stages on either side: nothing waits for it.
+    fn run_overlapped(&self, steps: impl Iterator<Item = Step>) -> Result<Vec<f32>> {
+        let relay = |index: usize, inbox: Receiver<Work>, outbox: Option<SyncSender<Work>>| {
+            let mut logits = Vec::new();
+            for mut work in inbox {
+                self.run_stage(index, &mut work)?;
+                match &outbox {
+                    None => logits = work.1,
+                    Some(outbox) if outbox.send(work).is_err() => break,
+                    Some(_) => {}
+                }
+            }
+            Ok(logits)
+        };
+        std::thread::scope(|scope| {
+            let (mut outbox, mut threads) = (None, Vec::new());
+            for index in (0..self.route_len).rev() {
+                let (sender, inbox) = sync_channel(0);
+                let next = outbox.replace(sender);
+                threads.insert(0, scope.spawn(move || relay(index, inbox, next)));
+            }
+            if let Some(first) = outbox {
+                // The stage that stopped taking steps reports why.
+                let _ = steps.map(|step| self.embed(step)).try_for_each(|work| first.send(work).map_err(drop));
+            }
+            let outcomes: Vec<_> =
+                threads.into_iter().map(|thread| thread.join().unwrap_or_else(|_| Err(engine_stopped()))).collect();
+            outcomes.into_iter().try_fold(Vec::new(), |_, outcome| outcome)
+        })
+    }
+
+    fn embed(&self, step: Step) -> Work {
+        let mut values = Vec::new();
+        self.model.embed(&self.file, &step.tokens, &mut values);
+        (step, values)
+    }
+
+    fn run_stage(&self, index: usize, (step, values): &mut Work) -> Result<()> {
+        let open = &self.stages[index];
+        let (mut stage, start) = (open.lock(), Instant::now());
+        stage.run(0, step, values).map_err(|fault| Error::fault(&open.device, &fault))?;
+        if let Some(trace) = &self.trace {
+            let name = format!("{} tokens from {}", step.rows.len(), step.rows[0].position);
+            trace.add(index, [Span::since(start, Activity::Pass, name)].into_iter().chain(stage.take_spans()));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use vkinfer_gguf::Format;
+    use vkinfer_model::Fault;
+    use vkinfer_model::synthetic::Shape;
+
+    use super::*;
+
+    /// Calls a function with each step's position.
+    struct Scripted<F>(F);
+
+    impl<F: FnMut(u32) -> std::result::Result<(), Fault> + Send> Stage for Scripted<F> {
+        fn run(&mut self, _: usize, step: &Step, values: &mut Vec<f32>) -> std::result::Result<(), Fault> {
+            *values = vec![step.rows[0].position as f32];
+            self.0(step.rows[0].position)
+        }
+
+        fn allocated_bytes(&self) -> u64 {
+            0
+        }
+
+        fn take_spans(&mut self) -> Vec<Span> {
+            Vec::new()
+        }
+    }
+
+    /// Runs 20 steps through three stages.
+    fn run(script: impl Fn(usize, u32) -> std::result::Result<(), Fault> + Clone + Send + 'static) -> Result<Vec<f32>> {
+        let rig = "[host]\nmemory='1G'\nbandwidth_gbs=1\ntflops=1\n[[device]]\nname='card'\ncount=3\nmemory='1G'\nbandwidth_gbs=1\ntflops=1\nlink_gbs=1";
+        let stage = |(index, device)| {
+            let script = script.clone();
+            OpenStage { device, stage: Arc::new(Mutex::new(Scripted(move |position| script(index, position)))) }
+        };
+        let stages = vkinfer_plan::rig_file::parse(rig).unwrap().into_iter().take(3).enumerate().map(stage).collect();
+        let (file, model) = Shape::awkward(Format::F32).build(0).unwrap();
+        Pipeline { file: Arc::new(file), model, stages, route_len: 3, trace: None }.run((0..20).map(|position| {
+            let mut step = Step::default();
+            step.push(&[0], position, &[0], 0);
+            step
+        }))
+    }
+
+    #[test]
+    fn all_stages_work_at_once() {
+        // It opens only while the three stages are inside steps 5, 4 and 3.
+        let together = Arc::new(Barrier::new(3));
+        let logits = run(move |stage, position| {
+            if stage as u32 + position == 5 {
+                together.wait();
+            }
+            Ok(())
+        });
+        assert_eq!(logits.unwrap(), [19.0]);
+    }
+
+    #[test]
+    fn a_lost_device_is_named_and_nothing_hangs() {
+        for (lost, name) in ["card (card)", "card#2 (card)", "card#3 (card)"].into_iter().enumerate() {
+            let error = run(
+                move |stage, position| {
+                    if (stage, position) == (lost, 7) { Err(Fault::Device("lost".into())) } else { Ok(()) }
+                },
+            );
+            assert_eq!(error.unwrap_err().to_string(), format!("{name}: lost"));
+        }
+    }
+}

@@ -1,0 +1,242 @@
+use crate::{Error, ErrorKind, Result};
+
+/// The repeat penalty looks back this many tokens.
+const PENALTY_WINDOW: usize = 64;
+
+/// How tokens are chosen, and when an answer ends. The filters apply in the order of their methods here.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Sampling {
+    repeat_penalty: f32,
+    top_k: usize,
+    top_p: f32,
+    min_p: f32,
+    temperature: f32,
+    seed: Option<u64>,
+    pub(crate) max_tokens: usize,
+    pub(crate) stops: Vec<String>,
+    pub(crate) ignore_end: bool,
+}
+
+impl Default for Sampling {
+    fn default() -> Sampling {
+        Sampling {
+            repeat_penalty: 1.0,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.05,
+            temperature: 0.8,
+            seed: None,
+            max_tokens: usize::MAX,
+            stops: Vec::new(),
+            ignore_end: false,
+        }
+    }
+}
+
+impl Sampling {
+    /// The defaults, which are llama.cpp's.
+    pub fn new() -> Sampling {
+        Sampling::default()
+    }
+
+    /// Always takes the likeliest token.
+    pub fn greedy() -> Sampling {
+        Sampling::new().temperature(0.0)
+    }
+
+    /// Above 1, makes the last 64 tokens less likely to recur. The default is 1.
+    pub fn repeat_penalty(self, repeat_penalty: f32) -> Sampling {
+        Sampling { repeat_penalty, ..self }
+    }
+
+    /// Keeps this many tokens; 0 keeps all. The default is 40.
+    pub fn top_k(self, top_k: usize) -> Sampling {
+        Sampling { top_k, ..self }
+    }
+
+    /// Keeps the fewest tokens whose probabilities reach this sum. The default is 0.95.
+    pub fn top_p(self, top_p: f32) -> Sampling {
+        Sampling { top_p, ..self }
+    }
+
+    /// Drops tokens less likely than this share of the likeliest. The default is 0.05.
+    pub fn min_p(self, min_p: f32) -> Sampling {
+        Sampling { min_p, ..self }
+    }
+
+    /// Flattens the distribution above 1, and sharpens it below. The default is 0.8.
+    pub fn temperature(self, temperature: f32) -> Sampling {
+        Sampling { temperature, ..self }
+    }
+
+    /// Makes the answer repeatable on the same devices and settings. The default is a random seed.
+    pub fn seed(self, seed: u64) -> Sampling {
+        Sampling { seed: Some(seed), ..self }
+    }
+
+    /// Ends the answer after this many tokens. By default only the context limits it.
+    pub fn max_tokens(self, max_tokens: usize) -> Sampling {
+        Sampling { max_tokens, ..self }
+    }
+
+    /// Ends the answer just before this text. May be given several times.
+    pub fn stop(mut self, text: impl Into<String>) -> Sampling {
+        self.stops.push(text.into());
+        self
+    }
+
+    /// Goes on past the model's end-of-turn tokens, as a benchmark must.
+    pub fn ignore_end(self, ignore_end: bool) -> Sampling {
+        Sampling { ignore_end, ..self }
+    }
+
+    /// Checks that every value is in range. Generating does so too.
+    pub fn validate(&self) -> Result<()> {
+        let ranges = [
+            ("the repeat penalty", self.repeat_penalty, 0.01..=100.0),
+            ("top-p", self.top_p, 0.0..=1.0),
+            ("min-p", self.min_p, 0.0..=1.0),
+            ("the temperature", self.temperature, 0.0..=1000.0),
+        ];
+        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => {
+                Err(Error::invalid(format!("{name} is {value}, and must be from {} to {}", range.start(), range.end())))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn check_finite(logits: &[f32]) -> Result<()> {
+    // Folded without stopping early, so that it vectorises.
+    if logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+        return Ok(());
+    }
+    let causes = "the file may be damaged, or a driver faulty; --device cpu tells which";
+    Err(Error::new(ErrorKind::Device, format!("the model produced logits that are not finite: {causes}")))
+}
+
+pub(crate) struct Sampler {
+    pub settings: Sampling,
+    rng: fastrand::Rng,
+}
+
+impl Sampler {
+    pub fn new(settings: &Sampling) -> Result<Sampler> {
+        settings.validate()?;
+        Ok(Sampler {
+            settings: settings.clone(),
+            rng: settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+        })
+    }
+
+    pub fn sample(&mut self, logits: &mut [f32], history: &[u32]) -> Result<u32> {
+        check_finite(logits)?;
+        let Sampling { repeat_penalty, top_k, top_p, min_p, temperature, .. } = self.settings;
+        let mut recent = history[history.len().saturating_sub(PENALTY_WINDOW)..].to_vec();
+        recent.sort_unstable();
+        recent.dedup();
+        for token in recent {
+            let logit = &mut logits[token as usize];
+            *logit = if *logit > 0.0 { *logit / repeat_penalty } else { (*logit * repeat_penalty).max(f32::MIN) };
+        }
+
+        let mut candidates = likeliest(logits, if temperature == 0.0 { 1 } else { top_k });
+        let (best, top) = candidates[0];
+        let weight = |logit: f32, temperature: f32| f64::from((logit - top) / temperature).exp();
+        let mut wanted = f64::from(top_p) * candidates.iter().map(|&(_, logit)| weight(logit, 1.0)).sum::<f64>();
+        candidates.retain(|&(_, logit)| {
+            let keep = wanted > 0.0 && weight(logit, 1.0) >= f64::from(min_p);
+            wanted -= weight(logit, 1.0);
+            keep
+        });
+        if candidates.len() <= 1 {
+            return Ok(best);
+        }
+        let mut point = self.rng.f64() * candidates.iter().map(|&(_, logit)| weight(logit, temperature)).sum::<f64>();
+        let chosen = candidates.into_iter().find(|&(_, logit)| {
+            point -= weight(logit, temperature);
+            point < 0.0
+        });
+        Ok(chosen.map_or(best, |(token, _)| token))
+    }
+}
+
+/// The best `count` tokens, or all for 0, best first. Of equal logits the lower id comes first.
+fn likeliest(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let count = if count == 0 { logits.len() } else { count.min(logits.len()) };
+    let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+    let (mut kept, mut threshold) = (Vec::new(), f32::NEG_INFINITY);
+    for (token, &logit) in (0..).zip(logits) {
+        if logit > threshold {
+            kept.push((token, logit));
+            if kept.len() == 2 * count {
+                threshold = kept.select_nth_unstable_by(count - 1, order).1.1;
+                kept.truncate(count);
+            }
+        }
+    }
+    kept.sort_unstable_by(order);
+    kept.truncate(count);
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How often each of four tokens, with probabilities 0.1, 0.4, 0.2 and 0.3, is drawn.
+    fn shares(settings: Sampling, history: &[u32]) -> [f64; 4] {
+        let (mut sampler, mut shares) = (Sampler::new(&settings.seed(1)).unwrap(), [0.0; 4]);
+        for _ in 0..20_000 {
+            shares[sampler.sample(&mut [0.1f32, 0.4, 0.2, 0.3].map(f32::ln), history).unwrap() as usize] +=
+                1.0 / 20_000.0;
+        }
+        shares
+    }
+
+    #[test]
+    fn each_filter_gives_its_distribution() {
+        let plain = || Sampling::new().temperature(1.0).top_k(0).top_p(1.0).min_p(0.0);
+        let cases = [
+            (plain(), [0.1, 0.4, 0.2, 0.3]),
+            (plain().top_k(2), [0.0, 4.0, 0.0, 3.0]),
+            (plain().top_p(0.75), [0.0, 4.0, 2.0, 3.0]),
+            (plain().top_p(0.0), [0.0, 1.0, 0.0, 0.0]),
+            (plain().min_p(0.6), [0.0, 4.0, 0.0, 3.0]),
+            (plain().temperature(0.5), [1.0, 16.0, 4.0, 9.0]),
+            (plain().repeat_penalty(2.0), [0.1, 0.16, 0.2, 0.3]),
+            (Sampling::greedy(), [0.0, 1.0, 0.0, 0.0]),
+            (Sampling::greedy().repeat_penalty(2.0), [0.0, 0.0, 0.0, 1.0]),
+        ];
+        for (settings, weights) in cases {
+            let (found, total) = (shares(settings.clone(), &[1, 1]), weights.iter().sum::<f64>());
+            let close = |(found, weight): (&f64, f64)| {
+                (found - weight / total).abs() < if weight == 0.0 { 1e-9 } else { 0.012 }
+            };
+            assert!(found.iter().zip(weights).all(close), "{settings:?}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn the_likeliest_are_those_that_sorting_finds() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        for count in [1, 2, 7, 40, 500, 501] {
+            let logits: Vec<f32> = (0..500).map(|_| f32::from(rng.u8(..50))).collect();
+            let mut sorted: Vec<_> = (0..).zip(logits.clone()).collect();
+            sorted.sort_by(|a, b| b.1.total_cmp(&a.1));
+            assert_eq!(likeliest(&logits, count), sorted[..count.min(500)]);
+        }
+    }
+
+    #[test]
+    fn nothing_is_sampled_from_a_nan_or_with_a_bad_setting() {
+        assert!(Sampler::new(&Sampling::greedy()).unwrap().sample(&mut [1.0, f32::NAN], &[]).is_err());
+        for bad in
+            [Sampling::new().top_p(1.5), Sampling::new().temperature(f32::NAN), Sampling::new().repeat_penalty(0.0)]
+        {
+            assert_eq!(bad.validate().unwrap_err().kind(), ErrorKind::InvalidInput);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+"""Writes models/fixtures: tiny models and vocabularies, with what llama.cpp, gguf and Jinja2 make of them."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import oracle
+import strings
+import templates
+import vocabularies
+from tiny_models import Tiny, finish
+
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+FORMATS = ["BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+VOCABULARY_SIZE = 288
+
+
+def save(name: str, content: object) -> None:
+    (FIXTURES / name).write_text(json.dumps(content, separators=(",", ":")) + "\n")
+
+
+def describe(path: Path, tokens: list[int], is_float: bool, scratch: Path) -> dict[str, Any]:
+    expected, tolerance = oracle.expectation(path, tokens, is_float, scratch)
+    expected.astype("<f4").tofile(path.with_suffix(".logits"))
+    # Weighting by position makes the sum depend on the order; adding zero drops the sign of a zero.
+    decoded = np.concatenate([gguf.dequantize(t.data, t.tensor_type).ravel() for t in gguf.GGUFReader(path).tensors])
+    bits = (decoded + np.float32(0)).view(np.uint32).astype(np.uint64)
+    checksum = int((bits * np.arange(1, len(bits) + 1, dtype=np.uint64)).sum())
+    return {"name": path.stem, "tolerance": tolerance, "decoded_checksum": checksum}
+
+
+def write_models(scratch: Path) -> None:
+    pieces, bytes_ = vocabularies.sentencepiece(VOCABULARY_SIZE), vocabularies.byte_level(VOCABULARY_SIZE)
+    scaled = {"factor": 4.0, "original_max_position_embeddings": 256}
+    families = {
+        "llama": Tiny("llama", pieces, layers=8, hidden=32, ffn=64, head=16, dtype=np.float32),
+        "llama3": Tiny("llama", pieces, tied=True, rope=scaled | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}),
+        "linear": Tiny("llama", pieces, kv_heads=4, rope=scaled | {"rope_type": "linear"}),
+        "qwen2": Tiny("qwen2", bytes_, head=16),
+        "qwen3": Tiny("qwen3", bytes_, tied=True),
+        "yarn": Tiny("qwen2", bytes_, head=16, rope=scaled | {"rope_type": "yarn"}),
+    }
+    tokens = np.random.default_rng(0).integers(VOCABULARY_SIZE, size=96).tolist()
+    models = []
+    for name, tiny in families.items():
+        tiny.write_gguf(FIXTURES / f"{name}.gguf")
+        models.append(describe(FIXTURES / f"{name}.gguf", tokens, True, scratch))
+    for name in ("llama3", "qwen3", "yarn"):
+        families[name].write_checkpoint(FIXTURES / f"{name}-checkpoint")
+    Tiny("llama", pieces, layers=1, hidden=256, ffn=256, kv_heads=1, head=64, tied=True).write_gguf(scratch / "wide.gguf")
+    for form in FORMATS:
+        path = FIXTURES / f"{form.lower()}.gguf"
+        oracle.quantize(scratch / "wide.gguf", path, form)
+        models.append(describe(path, tokens, False, scratch))
+    save("models.json", {"tokens": tokens, "models": models})
+
+
+def write_tokens(scratch: Path) -> None:
+    texts = [*strings.generate(150, 2), "a<think> b<|im_end|>"]
+    pieces, bytes_ = vocabularies.sentencepiece(1000), vocabularies.byte_level(1500)
+    expected = {}
+    for name in ["sentencepiece", *strings.PRETOKENIZERS]:
+        path = (FIXTURES if name in ("sentencepiece", "gpt-2") else scratch) / f"vocabulary-{name}.gguf"
+        writer = gguf.GGUFWriter(path, "llama")
+        (pieces if name == "sentencepiece" else bytes_).write(writer, name)
+        finish(writer)
+        expected[name] = oracle.tokenize(path, texts)
+    save("tokens.json", {"texts": texts, "expected": expected})
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        write_models(Path(folder))
+        write_tokens(Path(folder))
+    save("templates.json", templates.cases())
