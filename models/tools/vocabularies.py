@@ -65,15 +65,20 @@ def learn(texts: list[str], kinds: dict[str, int], size: int) -> list[tuple[str,
     return merges
 
 
+def training_texts() -> list[str]:
+    """Without control tokens' names: in real vocabularies no merge leads to one."""
+    return [text.replace("<s>", "").replace("<|endoftext|>", "") for text in strings.generate(1200, 1)]
+
+
 def byte_level(size: int) -> Vocabulary:
     spelling = bytes_to_unicode()
-    texts = ["".join(spelling[byte] for byte in text.encode()) for text in strings.generate(1200, 1)]
+    texts = ["".join(spelling[byte] for byte in text.encode()) for text in training_texts()]
     kinds = dict.fromkeys(spelling.values(), NORMAL) | ADDED
     return Vocabulary(kinds, learn(texts, kinds, size), True)
 
 
 def sentencepiece(size: int) -> Vocabulary:
-    texts = [text.replace(" ", "▁") for text in strings.generate(1200, 1)]
+    texts = [text.replace(" ", "▁") for text in training_texts()]
     kinds = {"<unk>": UNKNOWN, "<s>": CONTROL, "</s>": CONTROL} | {f"<0x{byte:02X}>": BYTE for byte in range(256)} | ADDED
     kinds |= {character: NORMAL for character, _ in Counter("".join(texts)).most_common((size - len(kinds)) // 4)}
     return Vocabulary(kinds, learn(texts, kinds, size), False)

@@ -40,7 +40,10 @@ uvec4 activations(uint first, uint index);
 
 void accumulate_block(Step steps[ROWS], uint block, uint first) {
     int quants[ROWS * 8];
-    UNROLL for (uint i = 0; i < ROWS * 8; i++) quants[i] = int(step_quants(steps[i / 8], 8 * block + i % 8));
+    UNROLL for (uint row = 0; row < ROWS; row++) {
+        Step step = steps[row];
+        UNROLL for (uint i = 0; i < 8; i++) quants[8 * row + i] = int(step_quants(step, 8 * block + i));
+    }
     UNROLL for (uint token = 0; token < TOKENS; token++) {
         uint index = token * STEP_VECTORS + block * BLOCK_VECTORS;
         ivec4 low = ivec4(activations(first, index)), high = ivec4(activations(first, index + 1));
@@ -73,39 +76,43 @@ const bool SCALE_WEIGHTS = true;
 const bool SCALE_WEIGHTS = TOKENS >= 8;
 #endif
 
-void accumulate_block(Step steps[ROWS], uint block, uint first) {
-    UNROLL for (uint side = 0; side < 2; side++) {
-        vec4 values[ROWS * 4];
-        vec2 factors[ROWS];
+void accumulate_half(Step steps[ROWS], uint block, uint side, uint first) {
+    mat4 values[ROWS];
+    vec2 factors[ROWS];
+    UNROLL for (uint row = 0; row < ROWS; row++) {
+        Step step = steps[row];
+        mat4 own;
+        UNROLL for (uint i = 0; i < 4; i++) own[i] = step_values(step, 8 * block + 4 * side + i);
+#ifndef FLOAT_WEIGHTS
+        uint group = GROUP == 32 ? block : 2 * block + side;
+        factors[row] = vec2(step.factors.scale[group], step.factors.offset[group]);
+        if (SCALE_WEIGHTS) own = HAS_OFFSET ? own * factors[row].x + factors[row].y : own * factors[row].x;
+#endif
+        values[row] = own;
+    }
+    UNROLL for (uint token = 0; token < TOKENS; token++) {
+        uint index = token * STEP_VECTORS + block * BLOCK_VECTORS;
+        mat4 inputs;
+        UNROLL for (uint i = 0; i < 4; i++) inputs[i] = uintBitsToFloat(activations(first, index + 4 * side + i));
         UNROLL for (uint row = 0; row < ROWS; row++) {
-            UNROLL for (uint i = 0; i < 4; i++) values[4 * row + i] = step_values(steps[row], 8 * block + 4 * side + i);
+            mat4 own = values[row];
+            // Not fma(): GCN 1 has a fast multiply-add, but its fused one runs at a sixteenth of the rate.
+            float sum = SCALE_WEIGHTS ? sums[row * TOKENS + token] : 0.0;
+            UNROLL for (uint i = 0; i < 16; i++) sum += own[i / 4][i % 4] * inputs[i / 4][i % 4];
 #ifndef FLOAT_WEIGHTS
-            uint group = GROUP == 32 ? block : 2 * block + side;
-            factors[row] = vec2(steps[row].factors.scale[group], steps[row].factors.offset[group]);
-            if (SCALE_WEIGHTS) {
-                UNROLL for (uint i = 4 * row; i < 4 * row + 4; i++)
-                    values[i] = HAS_OFFSET ? values[i] * factors[row].x + factors[row].y : values[i] * factors[row].x;
+            if (!SCALE_WEIGHTS) {
+                sum = sums[row * TOKENS + token] + factors[row].x * sum;
+                if (HAS_OFFSET) sum += factors[row].y * uintBitsToFloat(activations(first, index + 8)[2 + side]);
             }
 #endif
-        }
-        UNROLL for (uint token = 0; token < TOKENS; token++) {
-            uint index = token * STEP_VECTORS + block * BLOCK_VECTORS;
-            vec4 inputs[4];
-            UNROLL for (uint i = 0; i < 4; i++) inputs[i] = uintBitsToFloat(activations(first, index + 4 * side + i));
-            UNROLL for (uint row = 0; row < ROWS; row++) {
-                // Not fma(): GCN 1 has a fast multiply-add, but its fused one runs at a sixteenth of the rate.
-                float sum = SCALE_WEIGHTS ? sums[row * TOKENS + token] : 0.0;
-                UNROLL for (uint i = 0; i < 16; i++) sum += values[4 * row + i / 4][i % 4] * inputs[i / 4][i % 4];
-#ifndef FLOAT_WEIGHTS
-                if (!SCALE_WEIGHTS) {
-                    sum = sums[row * TOKENS + token] + factors[row].x * sum;
-                    if (HAS_OFFSET) sum += factors[row].y * uintBitsToFloat(activations(first, index + 8)[2 + side]);
-                }
-#endif
-                sums[row * TOKENS + token] = sum;
-            }
+            sums[row * TOKENS + token] = sum;
         }
     }
+}
+
+void accumulate_block(Step steps[ROWS], uint block, uint first) {
+    accumulate_half(steps, block, 0, first);
+    accumulate_half(steps, block, 1, first);
 }
 
 #endif

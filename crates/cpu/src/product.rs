@@ -123,11 +123,16 @@ impl<S: Simd, B: Block> Form for Blocks<S, B> {
         let mut quants = [0; MAX_LEN];
         for (block, unpacked) in bytes.chunks_exact(B::BYTES).zip(row.chunks_exact_mut(B::LEN / 32)) {
             B::quants(block, &mut quants[..B::LEN]);
-            for (index, (unpacked, &quants)) in unpacked.iter_mut().zip(quants.as_chunks::<32>().0).enumerate() {
-                let (low, high) =
-                    (B::scale(block, 32 * index / B::GROUP), B::scale(block, (32 * index + 16) / B::GROUP));
-                *unpacked = WeightBlock { quants, scales: [low.0, high.0], offsets: [low.1, high.1] };
-            }
+            // Written out so that each group's shifts are constants, and the block's factors are widened once.
+            let mut put = |index: usize| {
+                if index < B::LEN / 32 {
+                    let (low, high) =
+                        (B::scale(block, 32 * index / B::GROUP), B::scale(block, (32 * index + 16) / B::GROUP));
+                    let quants = quants.as_chunks::<32>().0[index];
+                    unpacked[index] = WeightBlock { quants, scales: [low.0, high.0], offsets: [low.1, high.1] };
+                }
+            };
+            let _ = (put(0), put(1), put(2), put(3), put(4), put(5), put(6), put(7));
         }
     }
 

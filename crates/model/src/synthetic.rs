@@ -21,6 +21,7 @@ pub struct Shape {
     /// For the value and up matrices. Differing from `format`, it keeps them from being joined to their neighbours.
     pub second_format: Format,
     pub biases: bool,
+    pub context: usize,
 }
 
 impl Shape {
@@ -42,13 +43,13 @@ impl Shape {
             format,
             second_format: format,
             biases: false,
+            context: 8192,
         }
     }
 
     pub fn build(&self, seed: u64) -> Result<(Gguf, Model)> {
         let tensors = self.tensors();
-        let mut writer = self.metadata();
-        tensors.iter().for_each(|(name, shape, format)| writer.declare(name, shape, *format));
+        let writer = self.writer(&tensors);
         let (mut bytes, mut rng) = (Vec::new(), fastrand::Rng::with_seed(seed));
         let written = writer.write(&mut bytes, |index, out| {
             let (name, shape, format) = &tensors[index];
@@ -60,12 +61,25 @@ impl Shape {
         Ok((file, model))
     }
 
-    fn metadata(&self) -> Writer {
+    /// The model without its weights, with each matrix in the format that `format_of` gives for its name.
+    pub fn outline(&self, format_of: impl Fn(&str) -> Format) -> Result<Model> {
+        let mut tensors = self.tensors();
+        tensors.push(("output.weight".into(), vec![self.hidden, self.vocabulary], self.format));
+        tensors
+            .iter_mut()
+            .filter(|(_, shape, _)| shape.len() == 2)
+            .for_each(|(name, _, format)| *format = format_of(name));
+        let (header, file_bytes) = self.writer(&tensors).header();
+        Model::from_header(&Gguf::from_header(header, file_bytes)?)
+    }
+
+    fn writer(&self, tensors: &[(String, Vec<usize>, Format)]) -> Writer {
         let mut writer = Writer::default();
+        tensors.iter().for_each(|(name, shape, format)| writer.declare(name, shape, *format));
         writer.set("general.architecture", Entry::String(self.architecture.into()));
         let sizes = [
             ("block_count", self.layers),
-            ("context_length", 8192),
+            ("context_length", self.context),
             ("embedding_length", self.hidden),
             ("feed_forward_length", self.feed_forward),
             ("attention.head_count", self.heads.query),

@@ -48,7 +48,7 @@ impl ByteLevel {
             let Some(space) = merge.iter().skip(1).position(|&byte| byte == b' ') else { continue };
             let (left, right) = (&merge[..=space], &merge[space + 2..]);
             if let [Some(left), Some(right), Some(both)] =
-                [left, right, &[left, right].concat()].map(|part| vocabulary.id(part))
+                [left, right, &[left, right].concat()].map(|part| vocabulary.text_id(part))
             {
                 merges.entry((left, right)).or_insert((rank, both));
             }
@@ -65,7 +65,7 @@ impl ByteLevel {
             if self.pretokenizer.whole_words_first {
                 spelled.clear();
                 spelled.extend(word.bytes().map(|byte| SPELLING[usize::from(byte)]));
-                if let Some(token) = vocabulary.id(spelled.as_bytes()) {
+                if let Some(token) = vocabulary.text_id(spelled.as_bytes()) {
                     return tokens.push(token);
                 }
             }

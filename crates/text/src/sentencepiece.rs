@@ -55,10 +55,10 @@ impl SentencePiece {
         let bytes = |start: u32, end: u32| &run.as_bytes()[start as usize..end as usize];
         let symbols = run.char_indices().map(|(at, character)| {
             let (start, end) = (at as u32, (at + character.len_utf8()) as u32);
-            Symbol { start, end, token: vocabulary.id(bytes(start, end)) }
+            Symbol { start, end, token: vocabulary.text_id(bytes(start, end)) }
         });
         let join = |left: Symbol, right: Symbol| {
-            vocabulary.id(bytes(left.start, right.end)).map(|id| (self.ranks[id as usize], id))
+            vocabulary.text_id(bytes(left.start, right.end)).map(|id| (self.ranks[id as usize], id))
         };
         merger.run(symbols, join, |symbol| match symbol.token {
             Some(token) => tokens.push(token),

@@ -76,6 +76,11 @@ impl Vocabulary {
         self.ids.get(spelling).copied()
     }
 
+    /// As [`Vocabulary::id`], for what merging spells: plain text must not add up to a control token.
+    pub fn text_id(&self, spelling: &[u8]) -> Option<u32> {
+        self.id(spelling).filter(|&id| self.kinds[id as usize] != Kind::Control)
+    }
+
     /// The token that the file names for a role such as `bos`. Files write -1 or a huge id to mean none.
     pub fn role(&self, file: &Gguf, role: &str, default: Option<usize>) -> Option<u32> {
         let id = file.get(&format!("tokenizer.ggml.{role}_token_id")).map_or(default, |id| id.as_usize());

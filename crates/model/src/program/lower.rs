@@ -10,8 +10,8 @@ use crate::error::{Error, Result};
 use crate::layout::{TILE_ROWS, parts_bytes, prepared_bytes, tile_bytes};
 use crate::{Attention, FeedForward, Layer, Linear, Norm, Unit};
 
-/// Loading copies weights through at least this much host memory, whatever the model's size.
-const MIN_TRANSFER_BYTES: u64 = 4 << 20;
+/// Loading copies weights through a 64th of their size in host memory, within these bounds.
+const STAGING_BYTES: (u64, u64) = (64 << 10, 4 << 20);
 /// Under a millisecond of a good link, yet long beside the cost of a submit.
 const STREAMED_PIECE_BYTES: u64 = 8 << 20;
 /// Larger matrices are cut into several buffers, which keeps each allocation modest.
@@ -36,6 +36,8 @@ impl Blueprint<'_> {
         let picks = ((1 + capacity.picks()) * 4) as u64;
         let piece = streams.then(|| self.streamed_piece_bytes());
         let mail = piece.map_or(residual.max(logits), |piece| products.max(logits) + 2 * piece);
+        let staging =
+            (model.matrices().map(|matrix| matrix.bytes).sum::<u64>() / 64).clamp(STAGING_BYTES.0, STAGING_BYTES.1);
         let mut add = |bytes| table.add_bounded(Content::Scratch, bytes, "one pass", "lower --ubatch-size");
         Ok(Scratch {
             residual: add(residual)?,
@@ -46,7 +48,7 @@ impl Blueprint<'_> {
             picks: add(picks)?,
             streamed: piece.map(|piece| Ok::<_, Error>([add(piece)?, add(piece)?])).transpose()?,
             transfer: (target != Target::Host)
-                .then(|| table.add(Home::Transfer, Content::Scratch, (step + picks + mail).max(MIN_TRANSFER_BYTES))),
+                .then(|| table.add(Home::Transfer, Content::Scratch, (step + picks + mail).max(staging))),
         })
     }
 

@@ -1,0 +1,53 @@
+//! Times planning 128 layers on eight different cards and a host, for each objective.
+
+use std::time::Instant;
+
+use vkinfer_gguf::Format;
+use vkinfer_model::Heads;
+use vkinfer_model::synthetic::Shape;
+use vkinfer_plan::{Objective, Planner, Request, rig_file};
+
+/// GiB, GB/s and TFLOP/s.
+const CARDS: [(u32, u32, f64); 8] = [
+    (32, 1024, 13.3),
+    (16, 1000, 13.0),
+    (24, 346, 11.8),
+    (8, 256, 6.5),
+    (8, 320, 6.6),
+    (6, 192, 4.4),
+    (16, 512, 16.2),
+    (4, 154, 2.4),
+];
+
+fn main() -> anyhow::Result<()> {
+    let card = |(number, (memory, bandwidth, tflops)): (usize, &(u32, u32, f64))| {
+        format!(
+            "[[device]]\nname='{number}'\nmemory='{memory}GiB'\nbandwidth_gbs={bandwidth}\ntflops={tflops}\nlink_gbs={}\n",
+            1 + 2 * number
+        )
+    };
+    let cards = CARDS.iter().enumerate().map(card).collect::<Vec<_>>().concat();
+    let devices = rig_file::parse(&format!("[host]\nmemory='256GiB'\nbandwidth_gbs=80\ntflops=1\n{cards}"))?;
+    println!("| model | objective | devices used | seconds |\n|---|---|--:|--:|");
+    for (name, hidden, feed_forward) in [("11 GB", 4096, 8192), ("62 GB", 8192, 28672), ("146 GB", 12288, 45056)] {
+        let heads = Heads { query: hidden / 128, kv: 8, size: 128 };
+        let shape = Shape {
+            layers: 128,
+            hidden,
+            feed_forward,
+            heads,
+            vocabulary: 128_256,
+            context: 131_072,
+            ..Shape::awkward(Format::Q4_K)
+        };
+        let model = shape.outline(|_| Format::Q4_K)?;
+        for objective in [Objective::Latency, Objective::Prefill, Objective::Throughput, Objective::Context] {
+            let (request, start) = (Request { objective, prompt: 4096, ..Request::default() }, Instant::now());
+            let planner = Planner::new(&model, &devices, &request)?;
+            let plan = planner.plan()?;
+            std::hint::black_box(planner.explain(&plan));
+            println!("| {name} | {objective:?} | {} | {:.3} |", plan.stages.len(), start.elapsed().as_secs_f64());
+        }
+    }
+    Ok(())
+}

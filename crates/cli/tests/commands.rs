@@ -1,0 +1,228 @@
+//! The command as scripts call it: flags, JSON fields, errors and exit statuses. No test needs a Vulkan driver.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+struct Shell(tempfile::TempDir);
+
+struct Ran {
+    status: i32,
+    out: String,
+    err: String,
+}
+
+impl Shell {
+    fn new() -> Shell {
+        Shell(tempfile::tempdir().unwrap())
+    }
+
+    /// `TMP/` stands for a scratch folder. The loader is told of no driver.
+    fn pipe(&self, line: &str, input: &[u8]) -> Ran {
+        let scratch = self.0.path().to_str().unwrap();
+        let mut child = Command::new(env!("CARGO_BIN_EXE_vkinfer"))
+            .args(line.split(' ').map(|word| word.replace("TMP", scratch)))
+            .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures"))
+            .envs([("XDG_CACHE_HOME", scratch), ("VK_ICD_FILENAMES", "none"), ("VK_DRIVER_FILES", "none")])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        // A command that fails early closes the pipe.
+        let _ = child.stdin.take().unwrap().write_all(input);
+        let output = child.wait_with_output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Ran { status: output.status.code().unwrap(), out, err }
+    }
+
+    fn ok(&self, line: &str) -> Ran {
+        let ran = self.pipe(line, b"");
+        assert_eq!(ran.status, 0, "{line}: {}", ran.err);
+        ran
+    }
+
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("{line} --json")).out).unwrap()
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.0.path().join(name)).unwrap()
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) {
+        std::fs::write(self.0.path().join(name), bytes).unwrap();
+    }
+}
+
+fn fixture(name: &str) -> Vec<u8> {
+    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)).unwrap()
+}
+
+#[test]
+fn run_answers_on_the_cpu_and_says_why() {
+    let shell = Shell::new();
+    let (plain, report) = (shell.ok("run llama.gguf hi -n 9 --temp 0"), shell.json("run llama.gguf hi -n 9 --temp 0"));
+    assert_eq!(plain.out.trim_end_matches('\n'), report["text"].as_str().unwrap().trim_end_matches('\n'));
+    assert!(
+        plain.err.contains("note: running on the CPU: ") && plain.err.contains("[cpu (8 layers) | prefill"),
+        "{}",
+        plain.err
+    );
+    assert_eq!((report["tokens"].as_array().unwrap().len(), &report["finish_reason"]), (9, &json!("length")));
+    assert!(report["prefill_tps"].as_f64() > Some(0.0) && report["decode_tps"].as_f64() > Some(0.0));
+    assert_eq!(shell.pipe("run llama.gguf -n 9 --temp 0", b"\xff\xfeh\0i\0\r\0\n\0").out, plain.out);
+    assert!(shell.ok("run llama.gguf --raw hi -c 16 --ignore-eos").err.contains("the context of 16 tokens is full"));
+}
+
+#[test]
+fn llama_cpps_spellings_place_the_stages() {
+    let report = Shell::new()
+        .json("run -p hi -n 1 -dev cpu,CPU --split 3,5 -ub 8 -np 2 -sm layer -ctk f16 -ctv f16 -t 1 -m llama.gguf");
+    let last = &report["stages"][1];
+    assert_eq!(json!([last["device"], last["layers"], last["replica"], last["group"]]), json!(["cpu#2", 5, 0, 1]));
+    let part = |kind, layers: [u32; 2]| json!({"kind": kind, "layers": layers, "share": 1.0});
+    assert_eq!(last["parts"], json!([part("mixer", [3, 8]), part("ffn", [3, 8]), part("head", [8, 9])]));
+    assert_eq!(last["planned_bytes"].as_u64().unwrap(), last["allocated_bytes"]);
+}
+
+#[test]
+fn failures_name_their_cause() {
+    let shell = Shell::new();
+    let model = fixture("qwen2.gguf");
+    shell.write("cut.gguf", &model[..model.len() / 2]);
+    shell.write("page.gguf", b"<html>");
+    let at = model.windows(5).position(|bytes| bytes == b"qwen2").unwrap();
+    shell.write("mamba.gguf", &[&model[..at], b"mamba", &model[at + 5..]].concat());
+    let cases = [
+        ("run missing.gguf hi", 1, "missing.gguf: no such file"),
+        ("run TMP/cut.gguf hi", 1, &format!("needs at least {} bytes and has {}", model.len(), model.len() / 2)),
+        ("run TMP/page.gguf hi", 1, "not a GGUF file: it is an HTML page"),
+        ("run TMP/mamba.gguf hi", 1, "architecture \"mamba\" is not supported"),
+        ("run vocabulary-gpt-2.gguf hi", 1, "no weights"),
+        ("run llama.gguf one,two,three -c 8", 1, "and the context holds 8"),
+        ("run llama.gguf hi --device vk0", 1, "there is no device \"vk0\""),
+        ("run llama.gguf hi --vram 99KiB", 1, "does not fit"),
+        ("run llama.gguf hi --split 9", 2, "adds up to 9 layers, but the model has 8"),
+        ("run llama.gguf hi --top-p 2", 2, "top-p is 2"),
+        ("run llama.gguf hi --vram lots", 2, "is not a size"),
+        ("run llama.gguf", 2, "the prompt is empty"),
+        ("eval llama.gguf --tokens 1,999 --logits TMP/out.npy", 2, "token 999 is outside"),
+        ("convert llama.gguf TMP/out.gguf", 1, "only a folder of safetensors"),
+        ("plan llama.gguf --rig models.json", 1, "models.json: "),
+    ];
+    for (line, status, expected) in cases {
+        let ran = shell.pipe(line, b"");
+        assert!(
+            ran.status == status && ran.out.is_empty() && ran.err.contains("error: ") && ran.err.contains(expected),
+            "{line}: {}",
+            ran.err
+        );
+    }
+    assert!(!shell.0.path().join("out.npy").exists());
+}
+
+#[test]
+fn eval_saves_llama_cpps_logits_and_their_perplexity() {
+    let shell = Shell::new();
+    let tokens: Vec<usize> =
+        serde_json::from_value(serde_json::from_slice::<Value>(&fixture("models.json")).unwrap()["tokens"].take())
+            .unwrap();
+    let list = tokens.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+    shell.ok("convert qwen3-checkpoint TMP/converted --quant f16");
+    let report = shell.json(&format!("eval TMP/converted --tokens {list} --logits TMP/out.npy"));
+
+    let floats =
+        |bytes: &[u8]| bytes.as_chunks().0.iter().map(|&word| f64::from(f32::from_le_bytes(word))).collect::<Vec<_>>();
+    let (saved, expected) = (shell.read("out.npy"), floats(&fixture("qwen3.logits")));
+    assert!(
+        saved[10..].starts_with(b"{'descr': '<f4', 'fortran_order': False, 'shape': (96, 288), }")
+            && saved[127] == b'\n'
+    );
+    assert!(
+        saved.len() == 128 + 4 * expected.len()
+            && floats(&saved[128..]).iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.05)
+    );
+    let surprises = expected
+        .chunks(288)
+        .zip(&tokens[1..])
+        .map(|(row, &next)| row.iter().map(|logit| logit.exp()).sum::<f64>().ln() - row[next]);
+    assert!((report["perplexity"].as_f64().unwrap() / (surprises.sum::<f64>() / 95.0).exp() - 1.0).abs() < 1e-3);
+
+    shell.write("text", "the World ".repeat(20).as_bytes());
+    let windowed = shell.json("eval llama.gguf --file TMP/text -c 50 --logits TMP/out.npy");
+    assert!(windowed["tokens"].as_u64() > Some(100));
+    assert_eq!(shell.read("out.npy").len() as u64, 128 + 4 * 288 * windowed["tokens"].as_u64().unwrap());
+}
+
+#[test]
+fn tokenize_inspect_and_devices_report() {
+    let (shell, cases) = (Shell::new(), serde_json::from_slice::<Value>(&fixture("tokens.json")).unwrap());
+    let out = shell.pipe("tokenize vocabulary-gpt-2.gguf", cases["texts"][150].as_str().unwrap().as_bytes()).out;
+    assert_eq!(serde_json::from_str::<Value>(&out).unwrap(), cases["expected"]["gpt-2"][150]);
+    let report = shell.json("inspect q4_k.gguf");
+    assert_eq!(
+        json!([report["architecture"], report["sizes"]["hidden"], report["problem"]]),
+        json!(["llama", 256, null])
+    );
+    assert!(report["formats"]["Q4_K"].is_u64() && shell.ok("inspect q4_k.gguf").out.contains("llama.block_count"));
+    assert!(
+        shell.json("devices")["devices"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|device| device["id"] == "cpu" && device["name"].is_string())
+    );
+}
+
+#[test]
+fn bench_and_sweep_have_their_peers_columns() {
+    let shell = Shell::new();
+    let rows = shell.json("bench llama.gguf -p 40 -n 4 -d 0,70 -r 2 -dev cpu,cpu --split 4,4 -ub 16 --trace TMP/trace");
+    let tests: Vec<_> =
+        rows.as_array().unwrap().iter().map(|row| json!([row["n_prompt"], row["n_gen"], row["n_depth"]])).collect();
+    assert_eq!(json!(tests), json!([[40, 0, 0], [0, 4, 0], [40, 0, 70], [0, 4, 70]]));
+    assert!(rows[3]["avg_ts"].as_f64() > Some(0.0) && rows[3]["stddev_ts"].is_f64());
+    let trace: Value = serde_json::from_slice(&shell.read("trace")).unwrap();
+    // The warm-up and both runs must each really read the prompt, and not find it cached.
+    let passes = trace["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|event| event["pid"] == 2 && event["name"] == "16 tokens from 70");
+    assert_eq!(passes.count(), 3);
+
+    let csv = shell.ok("sweep llama.gguf -p 32 -n 4 -c 96 -dev cpu,cpu -t 1 --split 2,6 -o csv --svg TMP/chart").out;
+    let lines: Vec<_> = csv.lines().collect();
+    assert_eq!((lines[0], lines.len()), ("placement,PP,TG,N_KV,T_PP,S_PP,T_TG,S_TG,S_PP_predicted,S_TG_predicted", 7));
+    assert!(
+        lines[3].starts_with("\"split 2,6\",32,4,64,")
+            && !csv.contains(",,")
+            && shell.read("chart").starts_with(b"<svg")
+    );
+}
+
+#[test]
+fn a_measured_rig_and_a_saved_plan_come_back() {
+    let shell = Shell::new();
+    assert!(shell.ok("devices --save TMP/rig").err.contains("measuring cpu"));
+    assert!(!shell.ok("devices --save TMP/rig").err.contains("measuring"));
+    shell.write(
+        "rig",
+        &[b"\xef\xbb\xbf", String::from_utf8(shell.read("rig")).unwrap().replace('\n', "\r\n").as_bytes()].concat(),
+    );
+    let planned = shell.json("plan llama.gguf --rig TMP/rig -c 300 --save TMP/plan --svg TMP/picture");
+    assert!(
+        planned["predicted"]["decode_tps"].is_f64()
+            && planned["predicted"]["prefill_tps"].is_f64()
+            && shell.read("picture").starts_with(b"<svg")
+    );
+    let ran = shell.json("run llama.gguf hi -n 1 --plan TMP/plan");
+    assert_eq!(
+        (&ran["context"], &ran["stages"][0]["allocated_bytes"]),
+        (&json!(300), &planned["stages"][0]["planned_bytes"])
+    );
+    assert!(shell.ok("plan q4_k.gguf --rig ../rigs/mi50-w7000.toml").out.contains("not used    FirePro W7000: "));
+}

@@ -1,0 +1,158 @@
+//! The library as an embedder uses it, on the CPU.
+
+use std::path::{Path, PathBuf};
+
+use vkinfer::{Completion, Engine, EngineBuilder, ErrorKind, FinishReason, Message, ModelFile, Sampling};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)
+}
+
+fn builder() -> EngineBuilder {
+    Engine::builder(fixture("llama.gguf")).devices(["cpu"]).threads(1).context(256).ubatch_size(24)
+}
+
+fn endless() -> Sampling {
+    Sampling::greedy().ignore_end(true)
+}
+
+fn generate(engine: &Engine, tokens: &[u32], sampling: Sampling) -> Completion {
+    engine.generate(tokens, &sampling).unwrap().wait().unwrap()
+}
+
+#[test]
+fn pieces_join_to_the_text_and_a_seed_repeats_it() {
+    let (engine, sampling) =
+        (builder().load().unwrap(), Sampling::new().temperature(1.5).ignore_end(true).max_tokens(60));
+    let answer = |seed| {
+        let mut generation = engine.chat(&[Message::user("hi")], &sampling.clone().seed(seed)).unwrap();
+        let pieces: Vec<_> = generation.by_ref().map(Result::unwrap).collect();
+        let completion = generation.wait().unwrap();
+        assert!(pieces.len() > 10 && pieces.concat() == completion.text);
+        assert_eq!((completion.tokens.len(), completion.finish_reason), (60, FinishReason::Length));
+        completion.tokens
+    };
+    assert!(answer(1) == answer(1) && answer(1) != answer(2));
+}
+
+#[test]
+fn greedy_tokens_are_the_largest_logits() {
+    let engine = builder().load().unwrap();
+    let all = [vec![1, 50, 60], generate(&engine, &[1, 50, 60], endless().max_tokens(30)).tokens].concat();
+    let mut best = Vec::new();
+    engine.logits(&all, |_, logits| best.push((0..).zip(logits).max_by(|a, b| a.1.total_cmp(b.1)).unwrap().0)).unwrap();
+    assert_eq!(all[3..], best[2..32]);
+}
+
+#[test]
+fn a_stop_string_or_the_end_of_turn_ends_the_answer() {
+    let engine = builder().load().unwrap();
+    let sampling = Sampling::new().temperature(100.0).top_k(0).top_p(1.0).min_p(0.0);
+    let seeded = |seed| sampling.clone().seed(seed);
+    let seed = (0..50).find(|&seed| generate(&engine, &[1], seeded(seed)).finish_reason == FinishReason::Stop).unwrap();
+    let (ended, whole) =
+        (generate(&engine, &[1], seeded(seed)), generate(&engine, &[1], seeded(seed).ignore_end(true)));
+    assert_eq!(whole.tokens[..=ended.tokens.len()], [&ended.tokens[..], &[260]].concat());
+
+    let stop: String = whole.text.chars().skip(20).take(3).collect();
+    let stopped = generate(&engine, &[1], seeded(seed).ignore_end(true).stop(&stop));
+    assert_eq!(
+        (stopped.text.as_str(), stopped.finish_reason),
+        (whole.text.split(&stop).next().unwrap(), FinishReason::Stop)
+    );
+}
+
+#[test]
+fn a_chat_pays_only_for_what_is_new_even_with_another_between() {
+    let engine = builder().parallel(2).load().unwrap();
+    let prompt: Vec<u32> = (1..100).collect();
+    let history = [&prompt[..], &generate(&engine, &prompt, endless().max_tokens(10)).tokens, &[5, 6]].concat();
+    generate(&engine, &[1, 2, 200], endless().max_tokens(3));
+    let second = generate(&engine, &history, endless().max_tokens(10));
+    assert_eq!(second.cached_tokens, 108);
+    assert_eq!(second.tokens, generate(&builder().load().unwrap(), &history, endless().max_tokens(10)).tokens);
+}
+
+#[test]
+fn threads_get_their_own_answers_with_fewer_sequences_than_threads() {
+    let prompt = |thread: u32| (0..30 + 9 * thread).map(|index| (index * (thread + 2)) % 280).collect::<Vec<_>>();
+    let (alone, shared) = (builder().load().unwrap(), builder().parallel(3).load().unwrap());
+    std::thread::scope(|scope| {
+        let answer = |thread| {
+            let engine = shared.clone();
+            scope.spawn(move || generate(&engine, &prompt(thread), endless().max_tokens(25)).tokens)
+        };
+        for (thread, answer) in (0..).zip((0..7).map(answer).collect::<Vec<_>>()) {
+            assert_eq!(answer.join().unwrap(), generate(&alone, &prompt(thread), endless().max_tokens(25)).tokens);
+        }
+    });
+}
+
+#[test]
+fn cancelled_and_dropped_answers_free_their_sequence() {
+    // Filling this context would take hours.
+    let engine = builder().context(1 << 20).load().unwrap();
+    let (mut running, queued) =
+        (engine.generate(&[1], &endless()).unwrap(), engine.generate(&[2], &endless()).unwrap());
+    running.next().unwrap().unwrap();
+    queued.canceller().cancel();
+    assert_eq!(
+        queued.wait().map(|answer| (answer.finish_reason, answer.tokens)).unwrap(),
+        (FinishReason::Cancelled, vec![])
+    );
+    running.canceller().cancel();
+    assert_eq!(running.wait().unwrap().finish_reason, FinishReason::Cancelled);
+    drop(engine.generate(&vec![3; 1 << 19], &endless()).unwrap());
+    assert_eq!(generate(&engine, &[1], endless().max_tokens(2)).tokens.len(), 2);
+}
+
+#[test]
+fn bad_requests_are_errors_of_their_kind() {
+    let engine = builder().load().unwrap();
+    let refused = |tokens: &[u32]| engine.generate(tokens, &endless()).unwrap_err();
+    assert_eq!([refused(&[]).kind(), refused(&[288]).kind()], [ErrorKind::InvalidInput; 2]);
+    assert_eq!(refused(&[1; 257]).kind(), ErrorKind::PromptTooLong);
+    assert!(refused(&[1; 257]).to_string().contains("257 tokens, and the context holds 256"));
+    assert_eq!(generate(&engine, &[1; 256], endless()).finish_reason, FinishReason::ContextFull);
+    for bad in [
+        builder().context(0),
+        builder().threads(0),
+        builder().split([3]),
+        builder().split([4, 4]),
+        builder().vram([1, 1]),
+    ] {
+        assert_eq!(bad.load().unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+    assert_eq!(builder().vram([1000]).load().unwrap_err().kind(), ErrorKind::OutOfMemory);
+}
+
+#[test]
+fn huge_activations_give_finite_logits_or_an_error() {
+    let file = vkinfer_gguf::Gguf::open(&fixture("llama.gguf")).unwrap();
+    let with_norm = |value: f32| {
+        let (mut bytes, norm) =
+            (std::fs::read(fixture("llama.gguf")).unwrap(), file.tensor("blk.0.attn_norm.weight").unwrap());
+        bytes[norm.offset as usize..][..norm.bytes as usize]
+            .copy_from_slice(&value.to_le_bytes().repeat(norm.values()));
+        let edited = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(edited.path(), bytes).unwrap();
+        Engine::builder(edited.path())
+            .devices(["cpu"])
+            .load()
+            .unwrap()
+            .generate(&[1, 2, 3], &endless().max_tokens(3))
+            .unwrap()
+            .wait()
+    };
+    assert_eq!(with_norm(1e6).unwrap().tokens.len(), 3);
+    assert!(with_norm(f32::NAN).unwrap_err().to_string().contains("not finite"));
+}
+
+#[test]
+fn a_converted_checkpoint_tokenizes_as_its_gguf_does() {
+    let text = "the World's  camelCase\n\n 2024 <think> Hello\r\n   of...";
+    for name in ["llama3", "qwen3"] {
+        let tokens = |path: String| ModelFile::open(fixture(&path), |_| ()).unwrap().tokenize(text).unwrap();
+        assert_eq!(tokens(format!("{name}-checkpoint")), tokens(format!("{name}.gguf")));
+    }
+}

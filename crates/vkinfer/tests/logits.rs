@@ -1,0 +1,219 @@
+//! Whole models against llama.cpp's logits, on the CPU and on every Vulkan device of this machine, whole and split.
+//! A test that the machine cannot run is reported as ignored.
+
+use std::path::{Path, PathBuf};
+
+use libtest_mimic::{Arguments, Trial};
+use serde_json::{Value as Json, json};
+use vkinfer::{Engine, EngineBuilder, Kernels, Machine, Objective, Sampling};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)
+}
+
+fn manifest() -> Json {
+    serde_json::from_slice(&std::fs::read(fixture("models.json")).unwrap()).unwrap()
+}
+
+fn builder(name: &str) -> EngineBuilder {
+    Engine::builder(fixture(&format!("{name}.gguf")))
+}
+
+fn load(builder: EngineBuilder) -> Engine {
+    let engine = builder.load().unwrap();
+    for stage in engine.plan().stages() {
+        assert_eq!(stage.allocated_bytes, Some(stage.planned_bytes), "{}", stage.device);
+    }
+    engine
+}
+
+fn logits(builder: EngineBuilder) -> Vec<Vec<f32>> {
+    let (tokens, mut rows): (Vec<u32>, _) = (serde_json::from_value(manifest()["tokens"].take()).unwrap(), Vec::new());
+    load(builder).logits(&tokens, |_, logits| rows.push(logits.to_vec())).unwrap();
+    rows
+}
+
+/// Checks the mean KL divergence from the fixture's logits against the tolerance that came with them.
+fn assert_matches(name: &str, found: &[Vec<f32>]) {
+    let log_softmax = |row: &[f32]| {
+        let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        row.iter().map(|&logit| f64::from(logit) - total).collect::<Vec<_>>()
+    };
+    let bytes = std::fs::read(fixture(&format!("{name}.logits"))).unwrap();
+    let expected: Vec<_> = bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect();
+    assert_eq!((found.len(), found.concat().len()), (96, expected.len()));
+    let divergence = |(found, expected): (&Vec<f32>, &[f32])| {
+        log_softmax(expected).iter().zip(log_softmax(found)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>()
+    };
+    let mean = found.iter().zip(expected.chunks(found[0].len())).map(divergence).sum::<f64>() / 96.0;
+    let tolerance =
+        manifest()["models"].as_array().unwrap().iter().find(|model| model["name"] == name).unwrap()["tolerance"]
+            .as_f64()
+            .unwrap();
+    assert!(mean <= tolerance, "{name}: {mean:e} is over {tolerance:e}");
+}
+
+fn splits_change_no_bit(device: &str) {
+    for rows in [1, 40] {
+        let on = |layers: &[usize]| {
+            logits(
+                builder("llama")
+                    .devices(vec![device; layers.len()])
+                    .split(layers.to_vec())
+                    .context(128)
+                    .ubatch_size(rows)
+                    .threads(1),
+            )
+        };
+        let whole = on(&[8]);
+        assert!(on(&[3, 5]) == whole && on(&[1; 8]) == whole, "{rows} rows");
+    }
+}
+
+/// A prompt of several chunks flows through the stages at once, which `logits` does not exercise.
+fn overlapped_prefill_changes_nothing(device: &str) {
+    let answer = |layers: &[usize]| {
+        let engine = load(
+            builder("llama").devices(vec![device; layers.len()]).split(layers.to_vec()).context(256).ubatch_size(16),
+        );
+        engine
+            .generate(&(0..200).collect::<Vec<_>>(), &Sampling::greedy().ignore_end(true).max_tokens(20))
+            .unwrap()
+            .wait()
+            .unwrap()
+            .tokens
+    };
+    assert_eq!(answer(&[2, 3, 3]), answer(&[8]));
+}
+
+/// A software driver never pays as a streaming card, so a saved plan makes it one.
+fn streaming_matches(device: &str, name: &str, kernels: Kernels, host_units: usize) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    load(builder(name).devices([device]).context(128).ubatch_size(70)).plan().save(file.path()).unwrap();
+    let mut plan: Json = serde_json::from_slice(&std::fs::read(file.path()).unwrap()).unwrap();
+    let mut card = plan["stages"][0].take();
+    let units = if card["units"][1] == host_units { json!([0, 0]) } else { json!([host_units, card["units"][1]]) };
+    (card["units"], card["streams_from_rows"]) = (units, json!(16));
+    plan["stages"] = json!([{"device": "cpu", "name": "", "units": [0, host_units]}, card]);
+    std::fs::write(file.path(), plan.to_string()).unwrap();
+
+    let streaming = || builder(name).saved_plan(file.path()).kernels(kernels);
+    assert_matches(name, &logits(streaming()));
+    let (engine, trace) = (load(streaming().trace(true)), tempfile::NamedTempFile::new().unwrap());
+    engine.logits(&[1; 40], |_, _| ()).unwrap();
+    engine.save_trace(trace.path()).unwrap();
+    assert!(std::fs::read_to_string(trace.path()).unwrap().contains("matmul."), "the card multiplied nothing");
+}
+
+fn planned_bytes_are_allocated_bytes(device: &str) {
+    let mut rng = fastrand::Rng::with_seed(5);
+    for round in 0..6 {
+        let (name, first) = [("llama", rng.usize(1..8)), ("qwen3", 1), ("q3_k", 1)][round % 3];
+        let layers = [8, 2, 1][round % 3];
+        let (context, sequences) = (rng.usize(70..200), rng.usize(1..3));
+        let settings = builder(name)
+            .devices([device, device])
+            .split([first, layers - first])
+            .context(context)
+            .parallel(sequences)
+            .ubatch_size(rng.usize(1..100));
+        let planned: Vec<_> = load(settings.clone()).plan().stages().iter().map(|stage| stage.planned_bytes).collect();
+        let engine = load(settings.clone().vram(planned.clone()));
+        let answer =
+            engine.generate(&vec![7; context - 3], &Sampling::greedy().ignore_end(true)).unwrap().wait().unwrap();
+        assert_eq!((answer.tokens.len(), answer.finish_reason), (4, vkinfer::FinishReason::ContextFull));
+        let refusal = settings.vram([planned[0] - 1]).load().unwrap_err().to_string();
+        assert!(refusal.contains(&format!("({} bytes) and may use {} bytes", planned[0], planned[0] - 1)), "{refusal}");
+    }
+}
+
+fn a_longer_context_takes_more_cards(device: &str) {
+    let cap = load(builder("llama").devices([device]).context(512).ubatch_size(64)).plan().stages()[0].planned_bytes;
+    let capped =
+        |count| builder("llama").devices(vec![device; count]).vram(vec![cap; count]).objective(Objective::Context);
+    let (one, two) = (load(capped(1)), load(capped(2)));
+    assert!(two.plan().context() > one.plan().context() && two.plan().stages().len() == 2, "{one:?} {two:?}");
+    let full =
+        two.generate(&vec![9; two.plan().context()], &Sampling::greedy().ignore_end(true)).unwrap().wait().unwrap();
+    assert_eq!(full.finish_reason, vkinfer::FinishReason::ContextFull);
+}
+
+fn main() {
+    let cache = tempfile::tempdir().unwrap();
+    // SAFETY: no other thread has started yet.
+    unsafe { std::env::set_var("XDG_CACHE_HOME", cache.path()) };
+    let machine = Machine::detect();
+    let cards: Vec<_> = machine.devices().iter().filter(|device| device.id.starts_with("vk")).collect();
+    let has_int8 =
+        |id: &str| cards.iter().any(|card| card.id == id && !card.features.contains(&"no integer dot".into()));
+    let mut trials = Vec::new();
+    let mut add = |name: String, runnable: bool, test: Box<dyn FnOnce() + Send>| {
+        let run = move || {
+            test();
+            Ok(())
+        };
+        trials.push(Trial::test(name, run).with_ignored_flag(!runnable));
+    };
+
+    for device in (0..cards.len().max(1)).map(|index| format!("vk{index}")).chain(["cpu".into()]) {
+        let (device, is_card): (&'static str, _) = (device.clone().leak(), device != "cpu");
+        let present = !is_card || !cards.is_empty();
+        for model in manifest()["models"].as_array().unwrap() {
+            let name: &'static str = model["name"].as_str().unwrap().to_owned().leak();
+            let is_quantised = name.contains('_');
+            for kernels in [Kernels::Fp32, Kernels::Int8].into_iter().take(1 + usize::from(is_card && is_quantised)) {
+                let test = move || {
+                    [96, 1].into_iter().for_each(|rows| {
+                        assert_matches(
+                            name,
+                            &logits(builder(name).devices([device]).kernels(kernels).context(128).ubatch_size(rows)),
+                        );
+                    })
+                };
+                let family = if is_card { format!("::{kernels:?}") } else { String::new() };
+                add(
+                    format!("{device}::{name}{family}"),
+                    present && (kernels == Kernels::Fp32 || has_int8(device)),
+                    Box::new(test),
+                );
+            }
+        }
+        add(format!("{device}::splits_change_no_bit"), present, Box::new(|| splits_change_no_bit(device)));
+        add(
+            format!("{device}::overlapped_prefill_changes_nothing"),
+            present,
+            Box::new(|| overlapped_prefill_changes_nothing(device)),
+        );
+        add(
+            format!("{device}::planned_bytes_are_allocated_bytes"),
+            present,
+            Box::new(|| planned_bytes_are_allocated_bytes(device)),
+        );
+        if is_card {
+            add(
+                format!("{device}::a_longer_context_takes_more_cards"),
+                present,
+                Box::new(|| a_longer_context_takes_more_cards(device)),
+            );
+            add(
+                format!("{device}::streaming::with_biases"),
+                present,
+                Box::new(|| streaming_matches(device, "qwen2", Kernels::Fp32, 3)),
+            );
+            add(
+                format!("{device}::streaming::int8"),
+                has_int8(device),
+                Box::new(|| streaming_matches(device, "q5_k", Kernels::Int8, 3)),
+            );
+        }
+    }
+    let mixed: Vec<_> = cards.iter().take(7).map(|card| card.id.clone()).chain(["cpu".into()]).collect();
+    let test = move || {
+        let layers: Vec<_> = (0..mixed.len()).map(|index| (8 + index) / mixed.len()).collect();
+        assert_matches("llama", &logits(builder("llama").devices(&mixed).split(layers).context(128).ubatch_size(40)));
+    };
+    add("a_split_over_every_device_matches".into(), !cards.is_empty(), Box::new(test));
+    let conclusion = libtest_mimic::run(&Arguments::from_args(), trials);
+    drop(cache);
+    conclusion.exit();
+}
