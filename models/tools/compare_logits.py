@@ -1,4 +1,4 @@
-"""Compares vkinfer's logits with llama.cpp's for any models, in one batch and token by token. Exits with 1 on a mismatch."""
+"""Compares vkinfer's logits with llama.cpp's, in one batch and token by token. Exits with 1 on a mismatch."""
 
 import argparse
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+
 import oracle
 
 TEXT = (
@@ -31,14 +32,20 @@ def mismatches(model: Path, args: argparse.Namespace, scratch: Path) -> int:
             subprocess.run([*command, "-c", "128", "-ub", rows, *flags.split()], check=True, capture_output=True)
             found = oracle.divergence(expected, np.load(out))
             count += not found <= tolerance
-            print(f"{model.name} {flags} -ub {rows}: {found:.2e} of {tolerance:.2e}", "ok" if found <= tolerance else "WRONG", flush=True)
+            print(
+                f"{model.name} {flags} -ub {rows}: {found:.2e} of {tolerance:.2e}",
+                "ok" if found <= tolerance else "WRONG",
+                flush=True,
+            )
     return count
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--flags", action="append", required=True, help='a placement, such as "-dev vk0 --kernels int8"')
+    parser.add_argument(
+        "--flags", action="append", required=True, help='a placement, such as "-dev vk0 --kernels int8"'
+    )
     parser.add_argument("--vkinfer", default="target/release/vkinfer")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

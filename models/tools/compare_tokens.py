@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import gguf
+
 import oracle
 import strings
 from tiny_models import finish
@@ -29,7 +30,9 @@ def with_pretokenizer(source: gguf.GGUFReader, name: str, out: Path) -> Path:
 
 
 def differences(label: str, path: Path, texts: list[str]) -> int:
-    output = subprocess.run([*TOKENIZE_EACH, str(path)], input=json.dumps(texts).encode(), stdout=subprocess.PIPE, check=True)
+    output = subprocess.run(
+        [*TOKENIZE_EACH, str(path)], input=json.dumps(texts).encode(), stdout=subprocess.PIPE, check=True
+    )
     pairs = zip(texts, json.loads(output.stdout), oracle.tokenize(path, texts), strict=True)
     wrong = sorted((text for text, ours, theirs in pairs if ours != theirs), key=len)
     print(f"{label}: {len(wrong)} of {len(texts)} differ", *map(ascii, wrong[:3]), flush=True)

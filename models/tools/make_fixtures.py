@@ -7,6 +7,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+
 import oracle
 import strings
 import templates
@@ -37,7 +38,12 @@ def write_models(scratch: Path) -> None:
     scaled = {"factor": 4.0, "original_max_position_embeddings": 256}
     families = {
         "llama": Tiny("llama", pieces, layers=8, hidden=32, ffn=64, head=16, dtype=np.float32),
-        "llama3": Tiny("llama", pieces, tied=True, rope=scaled | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}),
+        "llama3": Tiny(
+            "llama",
+            pieces,
+            tied=True,
+            rope=scaled | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        ),
         "linear": Tiny("llama", pieces, kv_heads=4, rope=scaled | {"rope_type": "linear"}),
         "qwen2": Tiny("qwen2", bytes_, head=16),
         "qwen3": Tiny("qwen3", bytes_, tied=True),
@@ -50,7 +56,9 @@ def write_models(scratch: Path) -> None:
         models.append(describe(FIXTURES / f"{name}.gguf", tokens, True, scratch))
     for name in ("llama3", "qwen3", "yarn"):
         families[name].write_checkpoint(FIXTURES / f"{name}-checkpoint")
-    Tiny("llama", pieces, layers=1, hidden=256, ffn=256, kv_heads=1, head=64, tied=True).write_gguf(scratch / "wide.gguf")
+    Tiny("llama", pieces, layers=1, hidden=256, ffn=256, kv_heads=1, head=64, tied=True).write_gguf(
+        scratch / "wide.gguf"
+    )
     for form in FORMATS:
         path = FIXTURES / f"{form.lower()}.gguf"
         oracle.quantize(scratch / "wide.gguf", path, form)

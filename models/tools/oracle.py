@@ -29,7 +29,10 @@ def quantize(source: Path, out: Path, form: str) -> None:
 
 def divergence(reference: Floats, other: Floats) -> float:
     """Mean KL divergence over positions."""
-    p, q = (rows.astype(np.float64) - np.logaddexp.reduce(rows.astype(np.float64), 1, keepdims=True) for rows in (reference, other))
+    p, q = (
+        rows.astype(np.float64) - np.logaddexp.reduce(rows.astype(np.float64), 1, keepdims=True)
+        for rows in (reference, other)
+    )
     return float((np.exp(p) * (p - q)).sum(1).mean())
 
 

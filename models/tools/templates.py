@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
 from vocabularies import CHATML
 
 MESSAGES = [
@@ -50,7 +51,18 @@ def tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def cases() -> dict[str, Any]:
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
     environment.filters["tojson"] = tojson
-    variables = {"messages": MESSAGES, "tools": None, "bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
-    return {"messages": MESSAGES, "cases": [[source, environment.from_string(source).render(variables)] for source in TEMPLATES]}
+    variables = {
+        "messages": MESSAGES,
+        "tools": None,
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "add_generation_prompt": True,
+    }
+    return {
+        "messages": MESSAGES,
+        "cases": [[source, environment.from_string(source).render(variables)] for source in TEMPLATES],
+    }

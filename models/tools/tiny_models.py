@@ -8,8 +8,9 @@ from typing import Any
 
 import gguf
 import numpy as np
-from oracle import Floats
 from safetensors.numpy import save_file
+
+from oracle import Floats
 from vocabularies import CHATML, Vocabulary
 
 BASE, CONTEXT = 10000.0, 1024
@@ -60,7 +61,9 @@ class Tiny:
         gains = {"token_embd": 0.1, "output": 0.1, "output_norm": 20.0, "attn_q": 2.0, "attn_q_norm": 2.0}
         for name, shape in shapes.items():
             noise = rng.standard_normal(shape)
-            values = 1 + 0.2 * noise if "norm" in name else 0.3 * noise if "bias" in name else noise / math.sqrt(shape[-1])
+            values = (
+                1 + 0.2 * noise if "norm" in name else 0.3 * noise if "bias" in name else noise / math.sqrt(shape[-1])
+            )
             weights[name] = (values * gains.get(name.split(".")[-2], 1.0)).astype(self.dtype).astype(np.float32)
         return weights
 
@@ -106,10 +109,19 @@ class Tiny:
             "model_type": self.arch, "num_hidden_layers": self.layers, "max_position_embeddings": CONTEXT,
             "hidden_size": self.hidden, "intermediate_size": self.ffn, "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads, "head_dim": self.head, "rms_norm_eps": 1e-6, "rope_theta": BASE,
-            "rope_scaling": self.rope or None, "vocab_size": len(self.vocabulary.kinds), "tie_word_embeddings": self.tied,
+            "rope_scaling": self.rope or None, "vocab_size": len(self.vocabulary.kinds),
+            "tie_word_embeddings": self.tied,
         }  # fmt: skip
-        settings = {"eos_token": "<|im_end|>", "add_bos_token": not self.vocabulary.is_byte_level, "chat_template": CHATML}
-        for name, content in (("config", config), ("tokenizer", self.vocabulary.tokenizer_json()), ("tokenizer_config", settings)):
+        settings = {
+            "eos_token": "<|im_end|>",
+            "add_bos_token": not self.vocabulary.is_byte_level,
+            "chat_template": CHATML,
+        }
+        for name, content in (
+            ("config", config),
+            ("tokenizer", self.vocabulary.tokenizer_json()),
+            ("tokenizer_config", settings),
+        ):
             (folder / f"{name}.json").write_text(json.dumps(content) + "\n")
 
 

@@ -6,8 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 import gguf
-import strings
 from gguf.vocab import bytes_to_unicode
+
+import strings
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 ADDED = {"<|im_start|>": CONTROL, "<|im_end|>": CONTROL, "<think>": USER_DEFINED}
@@ -53,7 +54,9 @@ def learn(texts: list[str], kinds: dict[str, int], size: int) -> list[tuple[str,
     words, merges = [list(text) for text in texts], list[tuple[str, str]]()
     while len(kinds) < size:
         counts = Counter(pair for word in words for pair in pairwise(word))
-        left, right = next((a, b) for (a, b), _ in counts.most_common() if a in kinds and b in kinds and a + b not in kinds)
+        left, right = next(
+            (a, b) for (a, b), _ in counts.most_common() if a in kinds and b in kinds and a + b not in kinds
+        )
         merges.append((left, right))
         kinds[left + right] = NORMAL
         for word in words:
@@ -79,6 +82,8 @@ def byte_level(size: int) -> Vocabulary:
 
 def sentencepiece(size: int) -> Vocabulary:
     texts = [text.replace(" ", "▁") for text in training_texts()]
-    kinds = {"<unk>": UNKNOWN, "<s>": CONTROL, "</s>": CONTROL} | {f"<0x{byte:02X}>": BYTE for byte in range(256)} | ADDED
+    kinds = (
+        {"<unk>": UNKNOWN, "<s>": CONTROL, "</s>": CONTROL} | {f"<0x{byte:02X}>": BYTE for byte in range(256)} | ADDED
+    )
     kinds |= {character: NORMAL for character, _ in Counter("".join(texts)).most_common((size - len(kinds)) // 4)}
     return Vocabulary(kinds, learn(texts, kinds, size), False)

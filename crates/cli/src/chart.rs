@@ -4,14 +4,15 @@ use anyhow::Result;
 use plotters::prelude::*;
 
 /// Told apart by people with any common colour blindness.
-const COLOURS: [RGBColor; 7] = [
+const COLOURS: [RGBColor; 8] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
     RGBColor(213, 94, 0),
     RGBColor(204, 121, 167),
     RGBColor(86, 180, 233),
-    RGBColor(110, 110, 110),
+    RGBColor(150, 150, 150),
+    RGBColor(136, 34, 85),
 ];
 const PANEL: (u32, u32) = (480, 380);
 const LEGEND_LINE: u32 = 20;
@@ -50,10 +51,12 @@ pub fn draw(title: &str, names: &[String], panels: &[(&str, Vec<Curve>)]) -> Res
         mesh.x_desc("tokens cached").y_desc("tokens/s").label_style(("sans-serif", 15)).x_labels(6).y_labels(8);
         mesh.x_label_formatter(&|depth| format!("{depth:.0}")).max_light_lines(0).draw()?;
         for (index, curve) in curves.iter().enumerate() {
-            let colour = colour(index, curves.len());
-            chart.draw_series(DashedLineSeries::new(curve.predicted.clone(), 7, 5, colour.stroke_width(2)))?;
-            chart
-                .draw_series(LineSeries::new(curve.measured.clone(), colour.filled().stroke_width(2)).point_size(3))?;
+            // The planner's line is thin, so that it does not hide the one that it equals.
+            let (colour, width) = (colour(index, curves.len()), if index + 1 == curves.len() { 1 } else { 3 });
+            chart.draw_series(DashedLineSeries::new(curve.predicted.clone(), 7, 5, colour.stroke_width(width)))?;
+            chart.draw_series(
+                LineSeries::new(curve.measured.clone(), colour.filled().stroke_width(width)).point_size(3),
+            )?;
         }
     }
     for (index, name) in names.iter().enumerate() {

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use rayon::prelude::*;
-use vkinfer_gguf::blocks::{Block, MAX_LEN};
+use vkinfer_gguf::blocks::{Block, MAX_LEN, Scales};
 use vkinfer_gguf::{Gguf, with_block};
 use vkinfer_model::program::{Finish, Product};
 
@@ -123,16 +123,14 @@ impl<S: Simd, B: Block> Form for Blocks<S, B> {
         let mut quants = [0; MAX_LEN];
         for (block, unpacked) in bytes.chunks_exact(B::BYTES).zip(row.chunks_exact_mut(B::LEN / 32)) {
             B::quants(block, &mut quants[..B::LEN]);
-            // Written out so that each group's shifts are constants, and the block's factors are widened once.
-            let mut put = |index: usize| {
-                if index < B::LEN / 32 {
-                    let (low, high) =
-                        (B::scale(block, 32 * index / B::GROUP), B::scale(block, (32 * index + 16) / B::GROUP));
-                    let quants = quants.as_chunks::<32>().0[index];
-                    unpacked[index] = WeightBlock { quants, scales: [low.0, high.0], offsets: [low.1, high.1] };
+            let Scales { scales, offsets } = B::scales(block);
+            for (index, unpacked) in unpacked[..B::LEN / 32].iter_mut().enumerate() {
+                let (low, high) = (32 * index / B::GROUP, (32 * index + 16) / B::GROUP);
+                (unpacked.quants, unpacked.scales) = (quants.as_chunks().0[index], [scales[low], scales[high]]);
+                if B::HAS_OFFSET {
+                    unpacked.offsets = [offsets[low], offsets[high]];
                 }
-            };
-            let _ = (put(0), put(1), put(2), put(3), put(4), put(5), put(6), put(7));
+            }
         }
     }
 

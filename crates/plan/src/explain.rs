@@ -111,7 +111,10 @@ impl Planner<'_> {
         }
         let layers = self.model.layers.len();
         let layout = |on_host: usize| {
-            let counts = cards.iter().copied().zip(apportion(layers - on_host, &shares));
+            // The head is dealt out as one more layer, the last.
+            let mut counts = apportion(layers - on_host + 1, &shares);
+            counts.iter_mut().rfind(|count| **count > 0).into_iter().for_each(|count| *count -= 1);
+            let counts = cards.iter().copied().zip(counts);
             let route = route_of_layers(self.host().map(|host| (host, on_host)).into_iter().chain(counts));
             Layout { capacity: self.capacity(plan.layout.capacity.context, CHUNKS[0]), route, streaming: None }
         };

@@ -69,11 +69,12 @@ impl Plan {
             y += 20.0;
         }
         for (device, [weights, cache, scratch], note) in rows {
+            let cut = if device.memory as f64 * scale > BAR_WIDTH + 1.0 { ", not all shown" } else { "" };
             shapes.push(text(
                 MARGIN,
                 y + 16.0,
                 r#"font-weight="bold""#,
-                &format!("{} ({})", device.id, show(device.memory)),
+                &format!("{} ({}{cut})", device.id, show(device.memory)),
             ));
             shapes.push(text(WIDTH - MARGIN, y + 16.0, r#"text-anchor="end" font-size="12""#, &note));
             let free = device.budget().saturating_sub(weights + cache + scratch);

@@ -88,8 +88,10 @@ impl Plan {
                 streaming.from_rows, stage.device.id
             );
         }
-        facts
-            .extend(explanation.unused.iter().map(|(device, reason)| ("not used", format!("{}: {reason}", device.id))));
+        facts.extend(explanation.unused.chunk_by(|a, b| a.0.name == b.0.name && a.1 == b.1).map(|alike| {
+            let others = if alike.len() > 1 { format!(" and {} more like it", alike.len() - 1) } else { String::new() };
+            ("not used", format!("{}{others}: {}", alike[0].0.id, alike[0].1))
+        }));
         facts.extend(explanation.by_memory.map(|other| {
             let (decode, prefill) = (speed(other.decode_tps), speed(other.prefill_tps));
             ("by memory", format!("a split by memory would get decode {decode} tokens/s, prefill {prefill} tokens/s"))

@@ -129,9 +129,7 @@ impl Plan {
         let had_cards = self.situation.devices.iter().any(|device| !device.is_host());
         if let Some(host) = host.filter(|_| had_cards && matches!(self.situation.request.placement, Placement::Auto)) {
             let layers = host.holdings(self.inner.layer_count);
-            notes.push(format!(
-                "the CPU runs layers {layers}, since the cards are full or slower; `vkinfer plan` shows which"
-            ));
+            notes.push(format!("the CPU runs layers {layers}, because the cards are full, or slower than it"));
         }
         if self.paging {
             notes.push(
@@ -162,9 +160,13 @@ impl Plan {
         &self.stages
     }
 
-    /// The ids of the cards that the planner could choose from, used or not.
-    pub fn cards(&self) -> impl Iterator<Item = &str> {
-        self.situation.devices.iter().filter(|device| !device.is_host()).map(|device| device.id.as_str())
+    /// Each card that the planner could choose from, used or not: its id, and the bytes that it may use.
+    pub fn cards(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.situation
+            .devices
+            .iter()
+            .filter(|device| !device.is_host())
+            .map(|device| (device.id.as_str(), device.budget()))
     }
 
     /// Speeds for a prompt of `prompt_tokens` after `depth` cached ones.

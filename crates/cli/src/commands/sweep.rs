@@ -17,7 +17,7 @@ const DEFAULT_CONTEXT: usize = 4096;
 
 #[derive(Args)]
 #[command(
-    after_help = "It compares even splits over 1 to N cards, each --split given, and the planner's own placement."
+    after_help = "It compares splits by memory over 1 to N cards, each --split given, and the planner's own placement."
 )]
 pub struct Sweep {
     #[command(flatten)]
@@ -94,15 +94,19 @@ impl Sweep {
             self.placement.builder_without_split(&self.model, &Progress::default())?.workload(0, self.lengths().0);
         base = set(base, self.placement.context_unless_given(DEFAULT_CONTEXT), EngineBuilder::context);
         base = set(base, self.rig.clone(), EngineBuilder::rig);
-        let cards = if self.placement.is_fixed() { 0 } else { base.plan()?.cards().count() };
-        let even = (1..=cards).map(|count| {
-            (format!("{count} card{}", if count == 1 { "" } else { "s" }), base.clone().tensor_split(vec![1.0; count]))
+        let memories: Vec<_> = match self.placement.is_fixed() {
+            true => Vec::new(),
+            false => base.plan()?.cards().map(|(_, bytes)| bytes as f64).collect(),
+        };
+        let by_memory = (1..=memories.len()).map(|count| {
+            let name = if count == 1 { "1 card".into() } else { format!("{count} cards by memory") };
+            (name, base.clone().tensor_split(memories[..count].to_vec()))
         });
         let given = self.placement.split.iter().map(|split| {
             let counts: Vec<_> = split.0.iter().map(ToString::to_string).collect();
             (format!("split {}", counts.join(",")), base.clone().split(split.0.clone()))
         });
-        Ok(even
+        Ok(by_memory
             .chain(given)
             .chain([(if self.placement.is_fixed() { "as given" } else { "planner" }.into(), base.clone())])
             .collect())

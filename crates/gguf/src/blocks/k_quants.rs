@@ -3,7 +3,9 @@
 
 use std::ops::Range;
 
-use super::{Block, f16_at};
+use bytemuck::cast;
+
+use super::{Block, Scales, f16_at};
 
 /// Fills the block 32 quants at a time; `run(r)` gives the quants of values `32 r..32 r + 32`.
 #[inline(always)]
@@ -32,6 +34,20 @@ fn join(mut low: [u8; 32], high: [u8; 32], shift: usize) -> [u8; 32] {
     }
     low
 }
+
+/// `N` words from `at` on, for working on four small fields at once.
+#[inline(always)]
+fn words<const N: usize>(block: &[u8], at: usize) -> [u32; N] {
+    let mut words = [0; N];
+    for (word, &bytes) in words.iter_mut().zip(block[at..at + 4 * N].as_chunks().0) {
+        *word = u32::from_le_bytes(bytes);
+    }
+    words
+}
+
+const NIBBLES: u32 = 0x0f0f_0f0f;
+/// The top two bits of a six-bit field in each byte.
+const TOPS: u32 = 0x3030_3030;
 
 /// Run `r` of the 64 bytes of two-bit fields at `at`.
 #[inline(always)]
@@ -62,8 +78,9 @@ impl Block for Q2_K {
     }
 
     #[inline(always)]
-    fn scale(block: &[u8], group: usize) -> (f32, f32) {
-        (f16_at(block, 80) * f32::from(block[group] & 15), -f16_at(block, 82) * f32::from(block[group] >> 4))
+    fn scales(block: &[u8]) -> Scales {
+        let [scales, minimums] = [0, 4].map(|shift| words::<4>(block, 0).map(|word| (word >> shift & NIBBLES).to_le()));
+        Scales::factored::<16>((f16_at(block, 80), cast(scales)), (f16_at(block, 82), cast(minimums)))
     }
 }
 
@@ -90,10 +107,11 @@ impl Block for Q3_K {
     }
 
     #[inline(always)]
-    fn scale(block: &[u8], group: usize) -> (f32, f32) {
-        let low = (block[96 + group % 8] >> (group / 8 * 4)) & 15;
-        let high = (block[104 + group % 4] >> (group / 4 * 2)) & 3;
-        (f16_at(block, 108) * f32::from((low | high << 4) as i8 - 32), 0.0)
+    fn scales(block: &[u8]) -> Scales {
+        let [a, b, tops] = words(block, 96);
+        let fields = [(a, tops << 4), (b, tops << 2), (a >> 4, tops), (b >> 4, tops >> 2)];
+        let scales: [i8; 16] = cast(fields.map(|(low, top)| (low & NIBBLES | top & TOPS).to_le()));
+        Scales::factored((f16_at(block, 108), scales.map(|scale| scale - 32)), (0.0, [0; 16]))
     }
 }
 
@@ -126,14 +144,14 @@ impl<const BITS: usize> Block for SuperNibbles<BITS> {
     }
 
     #[inline(always)]
-    fn scale(block: &[u8], group: usize) -> (f32, f32) {
-        let [first, second, third] = [4, 8, 12].map(|at| block[at + group % 4]);
-        let (scale, minimum) = if group < 4 {
-            (first & 63, second & 63)
-        } else {
-            (third & 15 | first >> 6 << 4, third >> 4 | second >> 6 << 4)
-        };
-        (f16_at(block, 0) * f32::from(scale), -f16_at(block, 2) * f32::from(minimum))
+    fn scales(block: &[u8]) -> Scales {
+        let [scales, minimums, late] = words(block, 4);
+        let eight =
+            |early: u32, late: u32| [early & (NIBBLES | TOPS), late & NIBBLES | early >> 2 & TOPS].map(u32::to_le);
+        Scales::factored::<8>(
+            (f16_at(block, 0), cast(eight(scales, late))),
+            (f16_at(block, 2), cast(eight(minimums, late >> 4))),
+        )
     }
 }
 
@@ -160,7 +178,7 @@ impl Block for Q6_K {
     }
 
     #[inline(always)]
-    fn scale(block: &[u8], group: usize) -> (f32, f32) {
-        (f16_at(block, 208) * f32::from(block[192 + group] as i8), 0.0)
+    fn scales(block: &[u8]) -> Scales {
+        Scales::factored::<16>((f16_at(block, 208), cast(words::<4>(block, 192).map(u32::to_le))), (0.0, [0; 16]))
     }
 }

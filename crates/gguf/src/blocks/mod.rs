@@ -13,6 +13,33 @@ pub use simple::{Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 /// The most values in a block of any format.
 pub const MAX_LEN: usize = 256;
 
+/// The scale and the offset of each of a block's groups. Entries past the last group are zero.
+#[derive(Default)]
+pub struct Scales {
+    pub scales: [f32; MAX_LEN / 16],
+    pub offsets: [f32; MAX_LEN / 16],
+}
+
+impl Scales {
+    #[inline(always)]
+    fn single(scale: f32, offset: f32) -> Scales {
+        let mut all = Scales::default();
+        (all.scales[0], all.offsets[0]) = (scale, offset);
+        all
+    }
+
+    /// Small integers under a factor each. Minimums are subtracted.
+    #[inline(always)]
+    fn factored<const N: usize>((scale, scales): (f32, [i8; N]), (minimum, minimums): (f32, [u8; N])) -> Scales {
+        let mut all = Scales::default();
+        for group in 0..N {
+            all.scales[group] = scale * f32::from(scales[group]);
+            all.offsets[group] = -minimum * f32::from(minimums[group]);
+        }
+        all
+    }
+}
+
 pub trait Block {
     /// Values in a block.
     const LEN: usize;
@@ -31,8 +58,7 @@ pub trait Block {
     /// Writes the block's `LEN` quants.
     fn quants(block: &[u8], quants: &mut [i8]);
 
-    /// The scale and the offset of one group.
-    fn scale(block: &[u8], group: usize) -> (f32, f32);
+    fn scales(block: &[u8]) -> Scales;
 }
 
 /// Branch-free, so that it inlines into SIMD loops, which `half`'s run-time dispatch does not.
@@ -57,10 +83,10 @@ pub(crate) fn decode<B: Block>(bytes: &[u8], values: &mut [f32]) {
     let mut quants = [0; MAX_LEN];
     for (block, values) in bytes.chunks_exact(B::BYTES).zip(values.chunks_exact_mut(B::LEN)) {
         B::quants(block, &mut quants[..B::LEN]);
+        let Scales { scales, offsets } = B::scales(block);
         for (group, (values, quants)) in values.chunks_mut(B::GROUP).zip(quants.chunks(B::GROUP)).enumerate() {
-            let (scale, offset) = B::scale(block, group);
             for (value, &quant) in values.iter_mut().zip(quants) {
-                *value = scale * f32::from(quant) + offset;
+                *value = scales[group] * f32::from(quant) + offsets[group];
             }
         }
     }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Block, f16_at};
+use super::{Block, Scales, f16_at};
 
 /// `[scale: f16] [offset: f16]? [fifth bits: u32]? [nibbles: 16]`. Byte `i` holds values `i` and `i + 16`.
 pub struct Nibbles<const BITS: usize, const HAS_OFFSET: bool>;
@@ -44,8 +44,8 @@ impl<const BITS: usize, const HAS_OFFSET: bool> Block for Nibbles<BITS, HAS_OFFS
     }
 
     #[inline(always)]
-    fn scale(block: &[u8], _group: usize) -> (f32, f32) {
-        (f16_at(block, 0), if HAS_OFFSET { f16_at(block, 2) } else { 0.0 })
+    fn scales(block: &[u8]) -> Scales {
+        Scales::single(f16_at(block, 0), if HAS_OFFSET { f16_at(block, 2) } else { 0.0 })
     }
 }
 
@@ -77,7 +77,7 @@ impl Block for Q8_0 {
     }
 
     #[inline(always)]
-    fn scale(block: &[u8], _group: usize) -> (f32, f32) {
-        (f16_at(block, 0), 0.0)
+    fn scales(block: &[u8]) -> Scales {
+        Scales::single(f16_at(block, 0), 0.0)
     }
 }
