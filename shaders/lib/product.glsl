@@ -1,5 +1,5 @@
 // What both product kernels share. A lane owns one row in each of ROWS tiles, and a sum for each of TOKENS tokens.
-// Lanes side by side read the same activations, which AMD cards therefore hold in scalar registers.
+// Lanes side by side read the same activations, which AMD cards can therefore hold in scalar registers.
 
 #if INT8
 #extension GL_EXT_integer_dot_product : require

@@ -23,6 +23,7 @@ layout(constant_id = 6) const bool STAGED = false;
 layout(push_constant) uniform Shape {
     uint query_heads;
     uint kv_heads;
+    uint first_row_group;
 };
 
 layout(binding = 1) readonly restrict buffer Queries { vec4 queries[]; };
@@ -202,8 +203,8 @@ void main() {
     own_first_slot = thread / CHUNKS % SLOT_GROUPS * OWN_SLOTS;
     own_key_group = thread / (CHUNKS * SLOT_GROUPS);
 
-    uint end_row = min((gl_WorkGroupID.z + 1) * ROWS, row_count);
-    LOOP for (first_row = gl_WorkGroupID.z * ROWS; first_row < end_row; first_row = last_row + 1) {
+    uint start_row = (first_row_group + gl_WorkGroupID.z) * ROWS, end_row = min(start_row + ROWS, row_count);
+    LOOP for (first_row = start_row; first_row < end_row; first_row = last_row + 1) {
         last_row = first_row;
         if (ROWS > 1) {
             while (last_row + 1 < end_row && table_of(last_row + 1) == table_of(first_row)) last_row++;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -14,6 +15,16 @@ pub fn print(text: impl Display) -> io::Result<()> {
 pub fn tell(text: impl Display) {
     // With standard error gone there is nobody left to tell.
     let _ = writeln!(io::stderr().lock(), "{text}");
+}
+
+/// Finds a mistyped folder before a long run rather than after it.
+pub fn check_folders<'a>(outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
+    let missing =
+        |path: &&PathBuf| path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir());
+    outputs
+        .into_iter()
+        .find(missing)
+        .map_or(Ok(()), |path| anyhow::bail!("{}: its folder does not exist", path.display()))
 }
 
 pub fn note(text: impl Display) {

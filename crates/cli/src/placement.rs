@@ -63,6 +63,19 @@ fn parse_split(text: &str) -> std::result::Result<Split, String> {
     counts.map(Split).map_err(|_| "write layer counts, as in 20,12".into())
 }
 
+#[derive(Clone)]
+struct Shares(Vec<f64>);
+
+fn parse_shares(text: &str) -> std::result::Result<Shares, String> {
+    let shares = text.split([',', '/']).map(|share| share.trim().parse()).collect::<std::result::Result<_, _>>();
+    shares.map(Shares).map_err(|_| "write proportions, as in 3,1".into())
+}
+
+/// As in llama.cpp, a negative number means all.
+fn parse_layers(text: &str) -> std::result::Result<usize, std::num::ParseIntError> {
+    Ok(if text == "all" { usize::MAX } else { text.parse::<i64>()?.try_into().unwrap_or(usize::MAX) })
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Placement")]
 pub struct Placement {
@@ -76,11 +89,11 @@ pub struct Placement {
     #[arg(long, value_parser = parse_split, value_name = "COUNTS")]
     pub split: Vec<Split>,
     /// The cards' shares of the layers, as in 3,1 (-ts)
-    #[arg(long, value_delimiter = ',', value_name = "SHARES")]
-    tensor_split: Vec<f64>,
-    /// Layers on the cards; the rest run on the CPU. Negative means all (-ngl)
-    #[arg(long, alias = "gpu-layers", allow_negative_numbers = true, value_name = "N")]
-    n_gpu_layers: Option<i64>,
+    #[arg(long, value_parser = parse_shares, value_name = "SHARES")]
+    tensor_split: Option<Shares>,
+    /// Layers on the cards; the rest run on the CPU. Also `all` (-ngl)
+    #[arg(long, alias = "gpu-layers", value_parser = parse_layers, allow_negative_numbers = true, value_name = "N")]
+    n_gpu_layers: Option<usize>,
     /// How the model may be divided (-sm)
     #[arg(long, value_enum, default_value = "auto")]
     split_mode: SplitMode,
@@ -130,7 +143,7 @@ impl Placement {
 
     /// Whether any flag but `--split` fixes the placement.
     pub fn is_fixed(&self) -> bool {
-        self.plan.is_some() || !self.tensor_split.is_empty() || self.n_gpu_layers.is_some()
+        self.plan.is_some() || self.tensor_split.is_some() || self.n_gpu_layers.is_some()
     }
 
     pub fn builder(&self, model: &Model, progress: &Progress) -> Result<EngineBuilder> {
@@ -164,16 +177,8 @@ impl Placement {
         };
         let mut builder = Engine::builder(&model.model).devices(&self.device).vram(self.vram.clone());
         builder = builder.split_mode(split_mode).objective(objective).kernels(kernels).on_progress(progress.reporter());
-        builder = set(
-            builder,
-            Some(self.tensor_split.clone()).filter(|shares| !shares.is_empty()),
-            EngineBuilder::tensor_split,
-        );
-        builder = set(
-            builder,
-            self.n_gpu_layers.map(|layers| layers.try_into().unwrap_or(usize::MAX)),
-            EngineBuilder::gpu_layers,
-        );
+        builder = set(builder, self.tensor_split.clone().map(|shares| shares.0), EngineBuilder::tensor_split);
+        builder = set(builder, self.n_gpu_layers, EngineBuilder::gpu_layers);
         builder = set(builder, self.plan.clone(), EngineBuilder::saved_plan);
         builder = set(builder, self.context(), EngineBuilder::context);
         builder = set(builder, self.ubatch_size, EngineBuilder::ubatch_size);

@@ -20,8 +20,8 @@ impl Memory {
                 words
             } else {
                 // Zeroed pages are not resident until written, so a long context costs only as it fills.
-                let bytes = buffer.bytes;
-                bytemuck::try_zeroed_vec(bytes as usize / 4).map_err(|()| Fault::OutOfMemory { bytes })?
+                bytemuck::try_zeroed_vec(buffer.bytes as usize / 4)
+                    .map_err(|()| Fault::OutOfMemory { doing: "allocating" })?
             };
             memory.buffers.push(words);
         }

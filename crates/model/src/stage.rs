@@ -7,8 +7,8 @@ use crate::program::Matrix;
 /// A device's failure. The caller adds the device's name.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Fault {
-    #[error("out of memory while allocating {bytes} bytes")]
-    OutOfMemory { bytes: u64 },
+    #[error("out of memory while {doing}")]
+    OutOfMemory { doing: &'static str },
     #[error("{0}")]
     Device(String),
 }

@@ -58,7 +58,24 @@ pub(crate) struct Times {
     pub first_hop: Nanos,
 }
 
+/// One device's share of a token and of a chunk.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Visit {
+    pub decode: Nanos,
+    pub prefill: Nanos,
+    prompt_terms: (Nanos, Nanos),
+}
+
 impl Times {
+    fn scaled(&self, factor: f64) -> Times {
+        let scale = |time: &Nanos| (*time as f64 * factor).min(1e17) as Nanos;
+        Times {
+            before: self.before.iter().map(scale).collect(),
+            hop: scale(&self.hop),
+            first_hop: scale(&self.first_hop),
+        }
+    }
+
     pub fn visit(&self, units: &std::ops::Range<usize>) -> Nanos {
         self.before[units.end] - self.before[units.start] + if units.start == 0 { self.first_hop } else { self.hop }
     }
@@ -172,24 +189,48 @@ impl Workload {
         (4..=chunk.ilog2()).map(|power| 1 << power).find(pays)
     }
 
-    /// The decode time and the prefill time of each entry of the route.
-    pub fn visits(&self, devices: &[Device], layout: &Layout) -> Vec<(Nanos, Nanos)> {
-        let helper = layout.streaming.map(|Streaming { device, from_rows }| (&devices[device], from_rows));
+    /// What a device adds to a prompt's time, and what it contributes to the slowest stage.
+    ///
+    /// A host that streams keeps a card from its own layers, so none of its chunks is taken to overlap anything.
+    pub fn prompt_terms(&self, device: &Device, chunk: usize, helper: Option<(&Device, usize)>) -> (Times, Times) {
+        let (times, (rows, more_passes)) = (self.prefill(device, chunk, helper), self.chunking(chunk));
+        if device.is_host() && helper.is_some_and(|(_, from_rows)| rows >= from_rows) {
+            return (times.scaled(1.0 + more_passes), times.scaled(0.0));
+        }
+        (times.scaled(1.0), times)
+    }
+
+    /// One for each entry of the route.
+    pub fn visits(&self, devices: &[Device], layout: &Layout) -> Vec<Visit> {
+        let (chunk, helper) = (
+            layout.capacity.rows,
+            layout.streaming.map(|Streaming { device, from_rows }| (&devices[device], from_rows)),
+        );
         let visit = |(device, units): &(usize, _)| {
             let device = &devices[*device];
-            (self.decode(device).visit(units), self.prefill(device, layout.capacity.rows, helper).visit(units))
+            let (cost, load) = self.prompt_terms(device, chunk, helper);
+            let (decode, prefill) =
+                (self.decode(device).visit(units), self.prefill(device, chunk, helper).visit(units));
+            Visit { decode, prefill, prompt_terms: (cost.visit(units), load.visit(units)) }
         };
         layout.route.iter().map(visit).collect()
     }
 
+    pub fn prompt_time(&self, visits: &[Visit], chunk: usize) -> f64 {
+        pipelined(visits.iter().map(|visit| visit.prompt_terms), self.chunking(chunk).1)
+    }
+
     pub fn predict(&self, devices: &[Device], layout: &Layout) -> Prediction {
-        let (decode, prefill): (Vec<_>, Vec<_>) = self.visits(devices, layout).into_iter().unzip();
-        let prefill = pipelined(&prefill, self.chunking(layout.capacity.rows).1);
-        Prediction { decode_tps: 1e9 / pipelined(&decode, 0.0), prefill_tps: self.prompt as f64 * 1e9 / prefill }
+        let visits = self.visits(devices, layout);
+        Prediction {
+            decode_tps: 1e9 / visits.iter().map(|visit| visit.decode).sum::<Nanos>() as f64,
+            prefill_tps: self.prompt as f64 * 1e9 / self.prompt_time(&visits, layout.capacity.rows),
+        }
     }
 }
 
-/// The first pass crosses every stage; each further one adds the time of the slowest.
-pub(crate) fn pipelined(visits: &[Nanos], more_passes: f64) -> f64 {
-    visits.iter().sum::<Nanos>() as f64 + more_passes * visits.iter().copied().max().unwrap_or(0) as f64
+/// Takes each stage's cost and load. The first pass crosses every stage; each further one adds the heaviest load.
+pub(crate) fn pipelined(stages: impl IntoIterator<Item = (Nanos, Nanos)>, more_passes: f64) -> f64 {
+    let (cost, heaviest) = stages.into_iter().fold((0, 0), |all, (cost, load)| (all.0 + cost, all.1.max(load)));
+    cost as f64 + more_passes * heaviest as f64
 }

@@ -83,6 +83,7 @@ impl Planner<'_> {
                 "the placement that was given leaves it out".into()
             }
             (Placement::Cards { .. }, _) if device.is_host() => "--n-gpu-layers puts every layer on the cards".into(),
+            (Placement::Cards { layers: Some(0), .. }, _) => "--n-gpu-layers puts no layer on the cards".into(),
             (_, Err(problem)) => problem,
             (_, Ok(bytes)) if bytes > device.budget() => {
                 format!(
@@ -102,7 +103,7 @@ impl Planner<'_> {
         }
     }
 
-    /// As many of the last layers as fit are shared among the cards by memory. The rest stay on the host.
+    /// As many of the last layers as fit are shared among the cards by memory. The rest stay on the host, and stream.
     fn by_memory(&self, plan: &Plan) -> Option<Layout> {
         let cards: Vec<_> = (0..self.devices.len()).filter(|&device| !self.devices[device].is_host()).collect();
         let shares: Vec<_> = cards.iter().map(|&card| self.devices[card].budget() as f64).collect();
@@ -116,7 +117,8 @@ impl Planner<'_> {
             counts.iter_mut().rfind(|count| **count > 0).into_iter().for_each(|count| *count -= 1);
             let counts = cards.iter().copied().zip(counts);
             let route = route_of_layers(self.host().map(|host| (host, on_host)).into_iter().chain(counts));
-            Layout { capacity: self.capacity(plan.layout.capacity.context, CHUNKS[0]), route, streaming: None }
+            let capacity = self.capacity(plan.layout.capacity.context, CHUNKS[0]);
+            self.without_idle_streaming(Layout { capacity, route, streaming: self.streaming(capacity, &cards) })
         };
         (0..=if self.host().is_some() { layers } else { 0 }).map(layout).find(|layout| self.check_fit(layout).is_ok())
     }
@@ -167,6 +169,9 @@ impl Planner<'_> {
         let fits_with = |extra: u64| {
             let mut devices = self.devices.to_vec();
             devices[largest].memory += extra;
+            if devices[largest].pool.is_some() {
+                devices.iter_mut().filter_map(|device| device.pool.as_mut()).for_each(|pool| *pool += extra);
+            }
             Planner::new(self.model, &devices, self.request).is_ok_and(|other| other.fits(None, context))
         };
         let (mut too_little, mut enough) =
@@ -175,7 +180,10 @@ impl Planner<'_> {
             let middle = too_little.midpoint(enough);
             *if fits_with(middle) { &mut enough } else { &mut too_little } = middle;
         }
-        let total: u64 = (0..self.devices.len()).filter(allowed).map(|index| self.devices[index].budget()).sum();
+        let usable = || (0..self.devices.len()).filter(allowed).map(|index| &self.devices[index]);
+        let sum =
+            |pooled: bool| usable().filter(|device| device.pool.is_some() == pooled).map(Device::budget).sum::<u64>();
+        let total = sum(false) + sum(true).min(usable().filter_map(|device| device.pool).max().unwrap_or(0));
         Some(format!(
             "at a context of {context} its weights and cache take {}, the devices may use {} in all, and {} would need {} more",
             show(footprint.before[self.model.unit_count()]),

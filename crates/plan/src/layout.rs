@@ -5,12 +5,15 @@ use vkinfer_model::{Capacity, Model};
 
 use crate::Device;
 
+/// Which device runs which units, in order.
+pub(crate) type Route = Vec<(usize, Range<usize>)>;
+
 /// Every decision of a plan. Devices are indices into the planner's list.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub capacity: Capacity,
-    /// Which device runs which units, in order. Each device appears at most once.
-    pub route: Vec<(usize, Range<usize>)>,
+    /// Each device appears at most once.
+    pub route: Route,
     pub streaming: Option<Streaming>,
 }
 
@@ -23,7 +26,7 @@ pub struct Streaming {
 
 impl Layout {
     /// Each device to open with its units, in order of first use. A card that only streams has no units.
-    pub fn stages(&self) -> Vec<(usize, Range<usize>)> {
+    pub fn stages(&self) -> Route {
         let mut stages = self.route.clone();
         let streamer = self.streaming.map(|streaming| streaming.device);
         stages.extend(
@@ -41,8 +44,8 @@ impl Layout {
 }
 
 /// Turns a count of whole layers for each of these devices into a route. The head follows the last layer.
-pub(crate) fn route_of_layers(counts: impl Iterator<Item = (usize, usize)>) -> Vec<(usize, Range<usize>)> {
-    let mut route: Vec<(usize, Range<usize>)> = Vec::new();
+pub(crate) fn route_of_layers(counts: impl Iterator<Item = (usize, usize)>) -> Route {
+    let mut route: Route = Vec::new();
     for (device, layers) in counts.filter(|(_, layers)| *layers > 0) {
         let start = route.last().map_or(0, |(_, units)| units.end);
         route.push((device, start..start + 2 * layers));

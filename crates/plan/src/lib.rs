@@ -3,13 +3,16 @@
 mod cost;
 mod error;
 mod explain;
+mod footprint;
 mod layout;
+mod manual;
 mod plan;
 mod planner;
 mod request;
 mod rig;
 pub mod rig_file;
 pub mod saved;
+mod scenario;
 mod search;
 pub mod size;
 mod svg;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::cost::Visit;
 use crate::error::{Error, Result};
 use crate::size::show;
 use crate::{Device, Layout, Planner, Prediction};
@@ -89,14 +90,27 @@ impl Planner<'_> {
 
     /// Says which device a layout overfills, and by how much.
     pub fn check_fit(&self, layout: &Layout) -> Result<()> {
+        let mut in_pool = Vec::new();
         for (device, units) in layout.stages() {
             let (bytes, _) = self.stage_bytes(layout, device, &units)?;
+            in_pool.extend(self.devices[device].pool.map(|pool| (&self.devices[device], pool, bytes)));
             let (id, budget, context) =
                 (&self.devices[device].id, self.devices[device].budget(), layout.capacity.context);
             if bytes > budget {
                 let (needed, short) = (show(bytes), show(bytes - budget));
                 return Err(Error::NoFit(format!(
                     "at a context of {context}, {id} would need {needed} ({bytes} bytes) and may use {budget} bytes: {short} too little"
+                )));
+            }
+        }
+        for (device, pool, _) in in_pool.iter().filter(|_| in_pool.iter().any(|(device, ..)| !device.is_host())) {
+            // The host's weights can be dropped and read again, so they need not crowd out an integrated GPU.
+            let sharers = in_pool.iter().filter(|(other, ..)| device.is_host() || !other.is_host());
+            let taken: u64 = sharers.map(|(.., bytes)| bytes).sum();
+            if taken > *pool {
+                let (taken, pool) = (show(taken), show(*pool));
+                return Err(Error::NoFit(format!(
+                    "an integrated GPU uses the host's memory, so {taken} of that would be needed, and there is {pool}"
                 )));
             }
         }
@@ -108,7 +122,7 @@ impl Planner<'_> {
         let mut stages = Vec::new();
         for (index, (device, units)) in layout.stages().into_iter().enumerate() {
             let (bytes, scratch_bytes) = self.stage_bytes(&layout, device, &units)?;
-            let (decode, prefill) = visits.get(index).copied().unwrap_or_default();
+            let Visit { decode, prefill, .. } = visits.get(index).copied().unwrap_or_default();
             stages.push(StagePlan {
                 device: self.devices[device].clone(),
                 streams: layout.streaming.is_some_and(|streaming| streaming.device == device),

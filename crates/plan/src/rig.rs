@@ -25,6 +25,8 @@ pub struct Device {
     pub memory: u64,
     /// Left to the driver, the desktop and other programs.
     pub reserve: u64,
+    /// For the host and integrated GPUs: what all of them together may take of the host's memory.
+    pub pool: Option<u64>,
     pub target: Target,
     pub speeds: Speeds,
 }
@@ -46,6 +48,12 @@ impl Device {
             _ if display => 768 << 20,
             _ => 192 << 20,
         }
+    }
+
+    /// Tells the host and the integrated GPUs of a machine how much they have between them.
+    pub fn share_host_memory(devices: &mut [Device]) {
+        let pool = devices.iter().find(|device| device.is_host()).map(Device::budget);
+        devices.iter_mut().filter(|device| device.kind != DeviceKind::Card).for_each(|device| device.pool = pool);
     }
 
     /// Gives repeated ids their `#2`, `#3` and so on.

@@ -120,6 +120,7 @@ impl Entry {
             name: name.into(),
             pci_address: self.pci_address.clone().filter(|_| self.count.unwrap_or(1) == 1),
             driver: None,
+            pool: None,
             kind,
             memory: self.memory.0,
             reserve: self.reserve.map_or(Device::default_reserve(kind, self.display == Some(true)), |size| size.0),
@@ -198,6 +199,7 @@ pub fn parse(text: &str) -> Result<Vec<Device>> {
     }
     let host = file.host.device(file.host.name.as_deref().unwrap_or("cpu"), DeviceKind::Host);
     devices.push(host.map_err(|problem| Error::File(format!("host: {problem}")))?);
+    Device::share_host_memory(&mut devices);
     Device::number_repeats(&mut devices);
     Ok(devices)
 }

@@ -107,7 +107,7 @@ impl Search {
     ///
     /// The least cost only falls as the limit rises, which bounds the total over a whole interval of limits.
     pub fn cheapest_pipelined(&self, more_passes: f64, mut to_beat: f64) -> Option<Found> {
-        let total = |found: &Found| pipelined(&[found.cost], 0.0) + more_passes * found.heaviest as f64;
+        let total = |found: &Found| pipelined([(found.cost, found.heaviest)], more_passes);
         let mut best = None;
         // Limits not yet ruled out, a bound on their cost, and whether to try their middle or their top next.
         let mut open = vec![(0..Nanos::MAX, 0, false)];

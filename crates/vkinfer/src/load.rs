@@ -149,14 +149,12 @@ mod tests {
                 .iter()
                 .zip(plan.stages())
                 .position(|(program, stage)| stage.device == "card" && program.bytes() > REALLY_FREE);
-            overfull.map_or(Ok(()), |stage| Err((stage, Fault::OutOfMemory { bytes: 1 })))
+            overfull.map_or(Ok(()), |stage| Err((stage, Fault::OutOfMemory { doing: "allocating" })))
         };
         let (plan, ()) = plan_and_open(&settings, &model, situation(), refusing).unwrap();
         let card = plan.stages().iter().find(|stage| stage.device == "card").unwrap();
         assert!(card.layers > 0 && card.planned_bytes <= REALLY_FREE && plan.stages().len() == 2);
-        assert!(
-            notes.lock().unwrap()[0].contains("card (card): out of memory while allocating 1 bytes; planning again")
-        );
+        assert!(notes.lock().unwrap()[0].contains("card (card): out of memory while allocating; planning again"));
 
         let lost =
             plan_and_open(&settings, &model, situation(), |_, _| Err::<(), _>((0, Fault::Device("lost".into()))));

@@ -59,7 +59,7 @@ fn splits_change_no_bit(device: &str) {
             logits(
                 builder("llama")
                     .devices(vec![device; layers.len()])
-                    .split(layers.to_vec())
+                    .split(layers.iter().copied())
                     .context(128)
                     .ubatch_size(rows)
                     .threads(1),
@@ -74,7 +74,11 @@ fn splits_change_no_bit(device: &str) {
 fn overlapped_prefill_changes_nothing(device: &str) {
     let answer = |layers: &[usize]| {
         let engine = load(
-            builder("llama").devices(vec![device; layers.len()]).split(layers.to_vec()).context(256).ubatch_size(16),
+            builder("llama")
+                .devices(vec![device; layers.len()])
+                .split(layers.iter().copied())
+                .context(256)
+                .ubatch_size(16),
         );
         engine
             .generate(&(0..200).collect::<Vec<_>>(), &Sampling::greedy().ignore_end(true).max_tokens(20))

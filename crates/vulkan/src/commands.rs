@@ -19,7 +19,7 @@ const HANG_AFTER: Duration = Duration::from_secs(60);
 const SOFTWARE_HANG_AFTER: Duration = Duration::from_secs(3600);
 /// Waking from a sleep takes tens of microseconds, so the wait polls for this long around the expected end.
 const POLL_WINDOW: Duration = Duration::from_micros(600);
-const SETS_PER_POOL: u32 = 256;
+const SETS_PER_POOL: u32 = 16;
 
 /// One command buffer, recorded once, with the descriptors that it binds.
 ///

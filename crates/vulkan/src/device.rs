@@ -17,13 +17,13 @@ pub(crate) struct Device {
 
 /// Describes a failed call.
 pub(crate) fn fault(doing: &'static str) -> impl Fn(vk::Result) -> Fault {
-    move |result| {
-        Fault::Device(match result {
-            vk::Result::ERROR_DEVICE_LOST => {
-                format!("the device was lost while {doing}; the kernel log (dmesg) may say why it was reset")
-            }
-            other => format!("the driver reported {other:?} while {doing}"),
-        })
+    move |result| match result {
+        // A driver that overcommits refuses at the first submit, not at the allocation.
+        vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => Fault::OutOfMemory { doing },
+        vk::Result::ERROR_DEVICE_LOST => {
+            Fault::Device(format!("the device was lost while {doing}; the kernel log (dmesg) may say why it was reset"))
+        }
+        other => Fault::Device(format!("the driver reported {other:?} while {doing}")),
     }
 }
 

@@ -40,12 +40,7 @@ fn memory_type(types: &[vk::MemoryType], allowed: u32, heap: u32, home: Home) ->
 impl Block {
     pub fn new(device: &Arc<Device>, Allocation { home, bytes }: Allocation) -> Result<Block, Fault> {
         use vk::BufferUsageFlags as Usage;
-        let refused = |result| match result {
-            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => {
-                Fault::OutOfMemory { bytes }
-            }
-            other => fault("allocating memory")(other),
-        };
+        let refused = &fault("allocating");
         let (raw, card) = (&device.raw, &device.card);
         let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
         // SAFETY: the size is not zero.

@@ -11,6 +11,9 @@ use crate::kernels::Bucket;
 use crate::memory::Memory;
 use crate::pipelines::Pipelines;
 
+/// Up to here a pass reads the weights once, so its time is bounded by the card's memory over its bandwidth.
+const MAX_DECODING_ROWS: usize = 8;
+
 /// Where things lie in the transfer buffer once loading is over, in bytes. The step is at its start.
 #[derive(Clone, Copy)]
 pub(crate) struct Mailbox {
@@ -42,13 +45,13 @@ impl Workbench {
 
     /// Returns command buffers to submit in turn. A batch that is being decoded always gets exactly one.
     pub fn record(&mut self, segment: &Segment, bucket: Bucket) -> Result<Vec<Commands>, Fault> {
-        let Program { scratch, hidden, vocabulary, capacity, .. } = *bucket.program;
+        let Program { scratch, hidden, vocabulary, .. } = *bucket.program;
         let (mailbox, memory) = (Mailbox::of(bucket.program), &self.memory);
         let whole = |offset, id| (memory.transfer_region(offset), memory.region(id), memory.region(id).range);
         let (values, row_bytes) = (memory.transfer_region(mailbox.values), |width| (bucket.rows * width * 4) as u64);
         let ops = if bucket.picked { &segment.head } else { &segment.layers };
         let dispatches: Vec<_> = ops.iter().flat_map(|op| bucket.dispatches(op)).collect();
-        let decoding = bucket.rows <= capacity.sequences.next_power_of_two();
+        let decoding = bucket.rows <= MAX_DECODING_ROWS;
 
         let (mut finished, mut recorder, mut work) = (Vec::new(), self.recorder(dispatches.len())?, 0);
         if bucket.picked {

@@ -116,6 +116,8 @@ fn cases() -> Vec<Case> {
         let mixed = Shape { second_format: Format::Q8_0, ..Shape::awkward(Format::Q4_0) };
         add(format!("mixed_formats::{family}"), mixed, Tuning::amd(family), &FEW_PASSES);
     }
+    let cut_up = Tuning { submit_work: 1, ..Tuning::amd(Family::Fp32) };
+    add("a_submit_for_each_dispatch".into(), Shape::awkward(Format::F16), cut_up, &FEW_PASSES);
     let mixed = Shape { second_format: Format::F16, ..Shape::awkward(Format::Q8_0) };
     add("a_float_matrix_beside_int8".into(), mixed, Tuning::amd(Family::Int8), &FEW_PASSES);
     let qwen = Shape { architecture: "qwen3", biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F16) };
@@ -125,8 +127,8 @@ fn cases() -> Vec<Case> {
         let tuning = if size % 128 == 0 { Tuning::generic(Family::Fp32) } else { Tuning::amd(Family::Fp32) };
         add(format!("heads::{query}_over_{kv}_of_{size}"), shape, tuning, &[[1, 0], [70, 0], [21, 46], [1, 0]]);
     }
-    let others: [(&str, fn(&Card)); 4] = [
-        ("matrices_larger_than_a_binding", matrices_larger_than_a_binding),
+    let others = [
+        ("matrices_larger_than_a_binding", matrices_larger_than_a_binding as fn(&Card)),
         ("head_of_more_than_128_mib", head_of_more_than_128_mib),
         ("decoding_only_replays", decoding_only_replays),
         ("steps_beyond_the_plan_are_refused", steps_beyond_the_plan_are_refused),

@@ -39,6 +39,9 @@ pub(super) fn chat(answerer: &Answerer, opening: Vec<Message>, raw: bool) -> Res
             "/exit" | "/quit" | "/bye" => break,
             "/help" | "/?" => console::tell(HELP),
             "/clear" => messages = opening.clone(),
+            word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
+                console::note(format_args!("there is no command {word}. {HELP}"));
+            }
             _ => {
                 let asked = [&messages[..], &[Message::user(&text)]].concat();
                 match if raw { engine.complete(&text, sampling) } else { engine.chat(&asked, sampling) } {

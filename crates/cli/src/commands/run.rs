@@ -99,6 +99,7 @@ pub(super) struct Answerer<'a> {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
+        console::check_folders(&self.trace)?;
         let (sampling, stdin) = (self.sampling.sampling()?, io::stdin());
         let prompt = match (self.prompt.clone().or(self.prompt_flag.clone()), &self.file) {
             (Some(prompt), _) => Some(prompt),

@@ -137,6 +137,7 @@ impl Sweep {
     }
 
     pub fn execute(self) -> Result<()> {
+        console::check_folders(self.csv.iter().chain(&self.svg))?;
         let (mut rows, mut names) = (Vec::new(), Vec::new());
         for (name, builder) in self.placements()? {
             match builder.plan() {

@@ -29,6 +29,19 @@ fn a_slow_card_is_left_out_until_it_is_needed() {
 }
 
 #[test]
+fn a_card_that_streams_is_not_counted_as_in_two_places() {
+    let request = Request {
+        placement: Placement::Layers(vec![48, 0, 16]),
+        context: Some(1024),
+        chunk: Some(128),
+        ..Request::default()
+    };
+    let plan = plan(&qwen_32b(), &rig("mi50-w7000"), &request).unwrap();
+    let one_chunk: f64 = plan.stages.iter().map(|stage| stage.prefill_seconds).sum();
+    assert!(plan.stages[0].streams && (plan.predicted.prefill_tps * one_chunk / 128.0 - 1.0).abs() < 1e-6);
+}
+
+#[test]
 fn twenty_gigabytes_fill_twenty_two() {
     let request = Request { context: Some(10240), ..Request::default() };
     let plan = plan(&qwen_32b(), &rig("pascal-trio"), &request).unwrap();
@@ -77,8 +90,13 @@ fn an_integrated_gpu_is_no_card_and_its_memory_counts_once() {
     let mut devices = rig("mi50-w7000");
     devices[1] = Device { id: "iGPU".into(), kind: DeviceKind::Integrated, memory: 32 << 30, ..devices[1].clone() };
     assert_eq!(ids(&plan(&qwen_7b(), &devices, &Request::default()).unwrap()), ["Instinct MI50"]);
-    devices[2].memory = 12 << 30;
-    assert!(plan(&qwen_32b(), &devices[1..], &Request::default()).unwrap_err().contains("does not fit"));
+    devices[2].memory = 16 << 30;
+    Device::share_host_memory(&mut devices);
+    assert!(plan(&qwen_32b(), &devices[1..], &Request::default()).unwrap_err().contains("may use 15.5 GiB in all"));
+    let halves = Request { placement: Placement::Layers(vec![32, 32]), ..Request::default() };
+    for refusal in [plan(&qwen_32b(), &devices[1..], &halves), plan(&qwen_32b(), &devices[1..2], &Request::default())] {
+        assert!(refusal.unwrap_err().contains("uses the host's memory"));
+    }
 }
 
 #[test]

@@ -15,12 +15,13 @@ use crate::backend::Backend;
 /// What most downloads mostly are.
 const USUAL_FORMAT: Format = Format::Q4_K;
 /// A test grows until it takes this long, or reaches its largest size.
-const LONG_ENOUGH: f64 = 0.012;
-/// More than any processor's or card's last cache.
+const LONG_ENOUGH: f64 = 0.04;
+/// More than most processors' last cache, and more than any card's.
+const MIDDLE_WEIGHTS: u64 = 80 << 20;
 const LARGEST_WEIGHTS: u64 = 320 << 20;
 /// Hidden and feed-forward widths, from a software driver's to a real card's.
 const WIDTHS: [(usize, usize); 3] = [(768, 2048), (2048, 5632), (4096, 11008)];
-const REPEAT_FOR: Duration = Duration::from_millis(200);
+const REPEAT_FOR: Duration = Duration::from_millis(400);
 
 type Measurement<T> = Result<T, Fault>;
 
@@ -44,7 +45,7 @@ fn feed_forward_shape(format: Format, layers: usize, widths: (usize, usize)) -> 
 }
 
 impl Trial {
-    /// The median seconds of a pass through these segments.
+    /// The mean seconds of a pass through these segments: a median would hide the stalls that real passes suffer.
     fn time(&self, segments: Range<usize>, rows: usize, depth: usize) -> Measurement<f64> {
         let mut step = Step::default();
         step.push(&vec![0; rows], depth, &(0..self.program.capacity.pages() as u32).collect::<Vec<_>>(), 0);
@@ -60,8 +61,7 @@ impl Trial {
         while times.len() < 3 || start.elapsed() < REPEAT_FOR {
             times.push(pass()?);
         }
-        times.sort();
-        Ok(times[times.len() / 2].as_secs_f64())
+        Ok(times.iter().sum::<Duration>().as_secs_f64() / times.len() as f64)
     }
 
     fn dispatches(&self, segments: Range<usize>) -> f64 {
@@ -112,6 +112,11 @@ impl Stopwatch<'_> {
         sizes.into_iter().enumerate().filter(fits).map(|(_, size)| size).collect()
     }
 
+    /// Whether other programs have left too little room for the full tests, so that the result should not be kept.
+    pub fn is_crowded(&self) -> bool {
+        self.device.budget() < (2 * LARGEST_WEIGHTS).min(self.device.memory / 4)
+    }
+
     pub fn speeds(&self) -> Measurement<Speeds> {
         let mut speeds = self.device.speeds.clone();
         (speeds.hop_us, speeds.dispatch_us) = self.overheads()?;
@@ -140,14 +145,23 @@ impl Stopwatch<'_> {
 
     /// GB/s of weights while decoding. `speeds` already has the overheads.
     pub fn reading(&self, format: Format, speeds: &Speeds) -> Measurement<f64> {
-        let bytes =
-            |&(layers, (hidden, inner)): &(usize, (usize, usize))| (layers * format.bytes(3 * hidden * inner)) as u64;
-        let widest = WIDTHS.into_iter().rfind(|&widths| bytes(&(1, widths)) <= LARGEST_WEIGHTS).unwrap_or(WIDTHS[0]);
-        let sizes = [(2, WIDTHS[0]), (1, WIDTHS[1]), ((LARGEST_WEIGHTS / bytes(&(1, widest))) as usize, widest)];
-        self.growing(self.affordable(sizes, bytes), |size @ (layers, widths)| {
-            let ranges: Vec<_> = (0..layers).map(|layer| 2 * layer + 1..2 * layer + 2).collect();
-            let trial = self.open(&feed_forward_shape(format, layers, widths), 1, 64, &ranges)?;
-            Ok((bytes(&size) as f64 / 1e9, trial.work_time(1, speeds)?))
+        // Whole layers in a real model's proportions, since small matrices are read more slowly than large ones.
+        let layers_of = |layers, widths @ (hidden, _): (usize, usize)| {
+            shape(format, layers, widths, Heads { query: hidden / 64, kv: hidden / 256, size: 64 })
+        };
+        let bytes = |Shape { layers, hidden, feed_forward, heads, .. }: &Shape| {
+            (layers * format.bytes(hidden * (3 * feed_forward + heads.projected_width() + heads.query_width()))) as u64
+        };
+        let filling = |target: u64, widths| layers_of((target / bytes(&layers_of(1, widths))).max(1) as usize, widths);
+        let widest = WIDTHS.into_iter().rfind(|&widths| bytes(&layers_of(1, widths)) <= LARGEST_WEIGHTS);
+        let sizes = [
+            layers_of(1, WIDTHS[0]),
+            filling(MIDDLE_WEIGHTS, WIDTHS[0]),
+            filling(LARGEST_WEIGHTS, widest.unwrap_or(WIDTHS[0])),
+        ];
+        self.growing(self.affordable(sizes, bytes), |shape| {
+            let trial = self.open(&shape, 1, 64, std::slice::from_ref(&(0..2 * shape.layers)))?;
+            Ok((bytes(&shape) as f64 / 1e9, trial.work_time(1, speeds)?))
         })
     }
 

@@ -36,9 +36,11 @@ impl Situation {
     /// Lets the host hold the whole model's weights beyond its memory. Returns whether there is such a host.
     pub fn let_host_page(&mut self, model: &Model) -> bool {
         let hosts = std::mem::take(&mut self.pageable);
-        hosts
-            .iter()
-            .for_each(|&host| self.devices[host].memory += model.matrices().map(|matrix| matrix.bytes).sum::<u64>());
+        let weights: u64 = model.matrices().map(|matrix| matrix.bytes).sum();
+        for &host in &hosts {
+            let Device { memory, pool, .. } = &mut self.devices[host];
+            (*memory, *pool) = (*memory + weights, pool.map(|pool| pool + weights));
+        }
         !hosts.is_empty()
     }
 }
@@ -77,6 +79,7 @@ impl Machine {
             pci_address: info.pci_address.clone(),
             driver: info.driver.clone(),
             kind,
+            pool: None,
             memory,
             reserve: in_use + Device::default_reserve(kind, info.display),
             target: card.map_or(Target::Host, |card| card.target()),
@@ -99,7 +102,10 @@ impl Machine {
 
     /// The cards that Vulkan sees, then the processor, with each one's index among the infos.
     fn present(&self) -> (Vec<Device>, Vec<usize>) {
-        (0..self.cards.len()).chain([self.host_index()]).map(|index| (self.device(index), index)).unzip()
+        let indices: Vec<_> = (0..self.cards.len()).chain([self.host_index()]).collect();
+        let mut devices: Vec<_> = indices.iter().map(|&index| self.device(index)).collect();
+        Device::share_host_memory(&mut devices);
+        (devices, indices)
     }
 
     /// What to say when the default devices are the processor alone, or leave out a card that needs a fix.
@@ -159,12 +165,24 @@ impl EngineBuilder {
             Placement::Auto | Placement::Cards { .. } => devices.len() > 1,
         };
         let has_speeds = predicting || speeds_decide;
-        for (device, backend) in devices.iter_mut().zip(&backends).filter(|_| has_speeds) {
-            let formats: Vec<_> = model.matrices().map(|matrix| matrix.format).collect();
-            device.speeds = speeds::of(device, backend, &formats, &self.reporter, false)?;
+        let by_default = self.devices.is_empty() && saved.is_none();
+        let mut notes = if by_default { machine.default_notes() } else { Vec::new() };
+        if hosts == devices.len() && !by_default && self.gpu_layers.is_some_and(|layers| layers > 0) {
+            notes.push("--n-gpu-layers does nothing, because no card is named".into());
+        }
+        let formats: Vec<_> = model.matrices().map(|matrix| matrix.format).collect();
+        for ((device, backend), &at) in devices.iter_mut().zip(&backends).zip(&chosen).filter(|_| has_speeds) {
+            // Measured without its cap, which would cut the tests short.
+            match speeds::of(&present[at], backend, &formats, &self.reporter, false) {
+                Ok(speeds) => device.speeds = speeds,
+                Err(error) if by_default && !device.is_host() => {
+                    notes.push(format!("leaving out {error}"));
+                    device.reserve = device.memory;
+                }
+                Err(error) => return Err(error),
+            }
         }
         let pageable = (self.vram.len()..devices.len()).filter(|&at| devices[at].is_host()).collect();
-        let notes = if self.devices.is_empty() && saved.is_none() { machine.default_notes() } else { Vec::new() };
         Ok(Situation { devices, backends, request, has_speeds, pageable, notes })
     }
 

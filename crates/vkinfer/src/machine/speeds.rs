@@ -43,6 +43,9 @@ pub(super) fn of(
             speeds.format_gbs.insert(*format, stopwatch.reading(*format, &speeds).map_err(failed)?);
         }
     }
+    if stopwatch.is_crowded() {
+        return Ok(speeds);
+    }
     // Stored as the host of a rig file, whose one required table that is. Its memory is never read back.
     let entry = Device {
         memory: 1 << 30,

@@ -11,6 +11,8 @@ const MAX_OWN_SLOTS: usize = 8;
 const MAX_STAGED_VALUES: usize = 2048;
 /// Smaller batches are taken for decoding, where each row has a sequence of its own.
 const MIN_PREFILL_ROWS: usize = 32;
+/// At a full context one dispatch does at most this many submits' work. Cutting finer would leave a card half idle.
+const MAX_SUBMITS_WORTH: u64 = 5;
 
 impl Bucket<'_> {
     pub(super) fn rotate(self, op: &Rotate) -> Dispatch {
@@ -28,7 +30,7 @@ impl Bucket<'_> {
         }
     }
 
-    pub(super) fn attend(self, op: &Attend) -> [Dispatch; 2] {
+    pub(super) fn attend(self, op: &Attend) -> Vec<Dispatch> {
         let (heads, scratch, context) = (op.heads, self.program.scratch, self.program.capacity.context);
         let chunks = heads.size / 8;
         let thread_groups: usize = 1 << (THREADS / chunks).ilog2();
@@ -49,13 +51,20 @@ impl Bucket<'_> {
         // A workgroup here is a quarter the size of the others.
         let parts = (4 * self.tuning.busy_groups).div_ceil(head_groups * row_groups).min(most_parts).max(1);
         let constants = words([chunks, own_heads, rows, slot_groups, key_groups, shares, self.tuning.staged.into()]);
-        let attend = Dispatch {
-            kernel: Kernel { module: "attend".into(), constants },
-            buffers: vec![scratch.step, scratch.queries, op.keys, op.values, scratch.wide],
-            push: words([heads.query, heads.kv]),
-            groups: grid([parts, head_groups, row_groups]),
-            work: 2 * (self.rows * heads.query_width()) as u64 * context as u64,
-        };
-        [attend, self.prepare("merge", heads.query_width(), op.exact, &[scratch.wide], &words([heads.size / 4, parts]))]
+        let group_work = 2 * (rows * heads.query_width()) as u64 * context as u64;
+        let groups_at_once = (MAX_SUBMITS_WORTH * self.tuning.submit_work / group_work).max(1) as usize;
+        let attend = (0..row_groups).step_by(groups_at_once).map(|first| {
+            let count = groups_at_once.min(row_groups - first);
+            Dispatch {
+                kernel: Kernel { module: "attend".into(), constants: constants.clone() },
+                buffers: vec![scratch.step, scratch.queries, op.keys, op.values, scratch.wide],
+                push: words([heads.query, heads.kv, first]),
+                groups: grid([parts, head_groups, count]),
+                work: group_work * count as u64,
+            }
+        });
+        let merge =
+            self.prepare("merge", heads.query_width(), op.exact, &[scratch.wide], &words([heads.size / 4, parts]));
+        attend.chain([merge]).collect()
     }
 }

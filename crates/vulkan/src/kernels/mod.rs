@@ -53,7 +53,7 @@ impl Bucket<'_> {
             }
             Op::Product(op) => vec![self.product(op)],
             Op::Rotate(op) => vec![self.rotate(op)],
-            Op::Attend(op) => self.attend(op).into(),
+            Op::Attend(op) => self.attend(op),
         }
     }
 

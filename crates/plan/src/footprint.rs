@@ -1,0 +1,43 @@
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use vkinfer_model::Capacity;
+use vkinfer_model::program::{Blueprint, Target};
+
+use crate::Planner;
+
+/// The bytes of a model on one kind of device at one capacity.
+pub(crate) struct Footprint {
+    /// The sum of all units before each index.
+    pub before: Vec<u64>,
+    /// By whether the device streams, then whether it has the head.
+    pub scratch: [[u64; 2]; 2],
+}
+
+impl Footprint {
+    pub fn bytes(&self, units: &Range<usize>, streams: bool) -> u64 {
+        let has_head = units.end == self.before.len() - 1;
+        self.scratch[usize::from(streams)][usize::from(has_head)] + self.before[units.end] - self.before[units.start]
+    }
+}
+
+pub(crate) type Footprints = HashMap<(Capacity, Target), Result<Rc<Footprint>, String>>;
+
+impl Planner<'_> {
+    pub(crate) fn footprint(&self, capacity: Capacity, target: Target) -> Result<Rc<Footprint>, String> {
+        let measure = || -> Result<_, vkinfer_model::Error> {
+            let blueprint = Blueprint::new(self.model, capacity, target);
+            let mut before = vec![0];
+            for unit in 0..self.model.unit_count() {
+                before.push(before[unit] + blueprint.unit_bytes(unit)?);
+            }
+            let scratch = |streams, has_head| Blueprint { streams, ..blueprint }.scratch_bytes(has_head);
+            let scratch =
+                [[scratch(false, false)?, scratch(false, true)?], [scratch(true, false)?, scratch(true, true)?]];
+            Ok(Rc::new(Footprint { before, scratch }))
+        };
+        let mut footprints = self.footprints.borrow_mut();
+        footprints.entry((capacity, target)).or_insert_with(|| measure().map_err(|error| error.to_string())).clone()
+    }
+}

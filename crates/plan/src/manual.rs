@@ -1,0 +1,62 @@
+//! Placements that the user gives.
+
+use crate::error::{Error, Result};
+use crate::layout::{Route, apportion, route_of_layers};
+use crate::{Placement, Planner};
+
+impl Planner<'_> {
+    /// The layers that the request keeps on the host, if it says.
+    pub(crate) fn host_layers(&self) -> Option<usize> {
+        match self.request.placement {
+            Placement::Cards { layers, .. } => {
+                Some(self.model.layers.len().saturating_sub(layers.unwrap_or(usize::MAX)))
+            }
+            _ => None,
+        }
+    }
+
+    /// The route, where the request leaves no choice of one.
+    pub(crate) fn fixed_route(&self) -> Result<Option<Route>> {
+        let (layers, cards) = (self.model.layers.len(), self.cards());
+        let host =
+            self.host().map(|host| (host, if cards.is_empty() { layers } else { self.host_layers().unwrap_or(0) }));
+        let counts: Vec<_> = match &self.request.placement {
+            Placement::Layers(counts) if counts.len() > self.devices.len() => {
+                let ids: Vec<_> = self.devices.iter().map(|device| device.id.as_str()).collect();
+                let problem = format!("--split has {} counts, but the devices are {}", counts.len(), ids.join(", "));
+                return Err(Error::Request(format!("{problem}; name one for each with --device")));
+            }
+            Placement::Layers(counts) => {
+                let sum = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
+                if sum != layers {
+                    return Err(Error::Request(format!("--split adds up to {sum} layers, but the model has {layers}")));
+                }
+                counts.iter().copied().enumerate().collect()
+            }
+            Placement::Cards { shares: Some(shares), .. } => {
+                if shares.len() > cards.len() {
+                    return Err(Error::Request(format!(
+                        "--tensor-split has {} shares for {} cards",
+                        shares.len(),
+                        cards.len()
+                    )));
+                }
+                if !shares.iter().all(|share| (0.0..=1e15).contains(share)) || shares.iter().all(|&share| share == 0.0)
+                {
+                    return Err(Error::Request(
+                        "--tensor-split needs shares that are not negative, and not all zero".into(),
+                    ));
+                }
+                let on_cards = layers - host.map_or(0, |(_, layers)| layers);
+                host.into_iter().chain(cards.into_iter().zip(apportion(on_cards, shares))).collect()
+            }
+            Placement::Cards { .. } if host.is_some_and(|(_, on_host)| on_host == layers) => host.into_iter().collect(),
+            Placement::Auto | Placement::Cards { .. } | Placement::Saved(_) => return Ok(None),
+        };
+        let route = route_of_layers(counts.into_iter());
+        if self.request.one_card && route.iter().filter(|(device, _)| !self.devices[*device].is_host()).count() > 1 {
+            return Err(Error::Request("--split-mode none keeps to one card, but the split uses several".into()));
+        }
+        Ok(Some(route))
+    }
+}

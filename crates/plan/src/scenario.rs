@@ -1,0 +1,151 @@
+//! Sets up one search: which devices take part, in which classes, and which card streams.
+
+use vkinfer_model::Capacity;
+
+use crate::search::{Class, Search};
+use crate::{Device, DeviceKind, Layout, Objective, Planner, Streaming};
+
+/// The search is exact for this many different cards. Any more are taken to be as bad as the worst of them.
+const EXACT_CLASSES: usize = 8;
+
+/// One set of choices within which the search is exact.
+#[derive(Clone, Copy)]
+pub(crate) struct Scenario {
+    pub capacity: Capacity,
+    pub with_host: bool,
+    with_integrated: bool,
+}
+
+impl Planner<'_> {
+    pub(crate) fn scenarios(&self, capacity: Capacity) -> impl Iterator<Item = Scenario> {
+        let has = |kind| self.devices.iter().any(|device| device.kind == kind);
+        let allowed = move |scenario: &Scenario| {
+            (!scenario.with_integrated || has(DeviceKind::Integrated))
+                && self
+                    .host_layers()
+                    .map_or(!scenario.with_host || has(DeviceKind::Host), |layers| scenario.with_host == (layers > 0))
+        };
+        let all = [(false, false), (true, false), (false, true), (true, true)];
+        all.map(|(with_host, with_integrated)| Scenario { capacity, with_host, with_integrated })
+            .into_iter()
+            .filter(allowed)
+    }
+
+    pub(crate) fn takes_part(&self, device: usize, scenario: Scenario) -> bool {
+        match self.devices[device].kind {
+            DeviceKind::Card => true,
+            DeviceKind::Integrated => scenario.with_integrated,
+            DeviceKind::Host => scenario.with_host && self.host_layers().is_none(),
+        }
+    }
+
+    /// The card among `candidates` that would stream the host's layers fastest, if that pays.
+    pub(crate) fn streaming(&self, capacity: Capacity, candidates: &[usize]) -> Option<Streaming> {
+        let host = &self.devices[self.host()?];
+        let usable = candidates.iter().filter_map(|&device| {
+            let card = Some(&self.devices[device]).filter(|card| card.kind == DeviceKind::Card)?;
+            let fits = self.footprint(capacity, card.target).ok()?.bytes(&(0..0), true) <= card.budget();
+            let from_rows = self.workload.streaming_pays_from(capacity.rows, host, card).filter(|_| fits)?;
+            Some((
+                (self.workload.host_products(capacity.rows, host, Some(card)), rank(card)),
+                Streaming { device, from_rows },
+            ))
+        });
+        usable.reduce(|best, other| if other.0 < best.0 { other } else { best }).map(|(_, streaming)| streaming)
+    }
+
+    pub(crate) fn without_idle_streaming(&self, mut layout: Layout) -> Layout {
+        let head = self.model.unit_count() - 1;
+        let host_has_layers =
+            layout.route.iter().any(|(device, units)| self.devices[*device].is_host() && units.start < head);
+        let is_second_card = |streaming: &Streaming| {
+            layout.route.iter().any(|(device, _)| !self.devices[*device].is_host() && *device != streaming.device)
+        };
+        layout.streaming = layout
+            .streaming
+            .filter(|streaming| host_has_layers && !(self.request.one_card && is_second_card(streaming)));
+        layout
+    }
+
+    /// A device as the scenario sees it: integrated GPUs and the host get shares of the memory that they have in common.
+    fn within(&self, device: usize, scenario: Scenario) -> Device {
+        let mut device = self.devices[device].clone();
+        let integrated = || self.devices.iter().filter(|other| other.kind == DeviceKind::Integrated);
+        if let Some(pool) = device.pool.filter(|_| scenario.with_integrated) {
+            let sharers = integrated().count() as u64 + u64::from(scenario.with_host);
+            let share = |device: &Device| device.budget().min(device.pool.unwrap_or(pool) / sharers);
+            let budget =
+                if device.is_host() { pool.saturating_sub(integrated().map(share).sum()) } else { share(&device) };
+            device.reserve = device.memory - budget.min(device.budget());
+        }
+        device
+    }
+
+    /// Returns the search, and the devices of each of its classes.
+    pub(crate) fn search(&self, scenario: Scenario, streaming: Option<Streaming>) -> (Search, Vec<Vec<usize>>) {
+        let streams = |device: usize| streaming.is_some_and(|streaming| streaming.device == device);
+        let taking_part = (0..self.devices.len()).filter(|&device| self.takes_part(device, scenario));
+        let mut sorted: Vec<_> = taking_part.map(|index| (index, self.within(index, scenario))).collect();
+        // An order that the listing does not affect, best first.
+        let key = |(index, device): &(usize, Device)| (!streams(*index), rank(device));
+        sorted.sort_by(|a, b| key(a).partial_cmp(&key(b)).unwrap_or(std::cmp::Ordering::Equal));
+        let mut groups: Vec<(Device, Vec<usize>)> = Vec::new();
+        for equal in sorted.chunk_by(|a, b| key(a) == key(b)) {
+            let (device, members) = (&equal[0].1, equal.iter().map(|(index, _)| *index));
+            let cards = groups.iter().filter(|(other, _)| !other.is_host()).count();
+            match groups.iter_mut().rfind(|(other, _)| !other.is_host()) {
+                Some((rest, others))
+                    if cards > EXACT_CLASSES + usize::from(streaming.is_some()) && !device.is_host() =>
+                {
+                    (rest.memory, rest.reserve) = (rest.budget().min(device.budget()), 0);
+                    (rest.speeds, rest.target) = (rest.speeds.worst(&device.speeds), rest.target.min(device.target));
+                    others.extend(members);
+                }
+                _ => groups.push((device.clone(), members.collect())),
+            }
+        }
+
+        let (capacity, unit_count) = (scenario.capacity, self.model.unit_count());
+        let helper = streaming.map(|streaming| (&self.devices[streaming.device], streaming.from_rows));
+        let class = |(device, members): (Device, Vec<usize>)| {
+            let footprint = self.footprint(capacity, device.target).ok()?;
+            let too_large = |start: usize, end| footprint.bytes(&(start..end), streams(members[0])) > device.budget();
+            let starts: Vec<_> = (0..=unit_count).collect();
+            let earliest =
+                starts.iter().map(|&end| starts[..end].partition_point(|&start| too_large(start, end))).collect();
+            let (decode, prefill) =
+                (|| self.workload.decode(&device), || self.workload.prefill(&device, capacity.rows, helper));
+            let (cost, load) = match self.request.objective {
+                Objective::Latency | Objective::Context => (decode(), prefill()),
+                Objective::Prefill => self.workload.prompt_terms(&device, capacity.rows, helper),
+                Objective::Throughput => (decode(), decode()),
+            };
+            Some((
+                Class { count: members.len().min(unit_count), is_card: !device.is_host(), earliest, cost, load },
+                members,
+            ))
+        };
+        let (classes, members) = groups.into_iter().filter_map(class).unzip();
+        let units = 2 * self.host_layers().unwrap_or(0)..unit_count;
+        (Search { classes, units, max_cards: if self.request.one_card { 1 } else { usize::MAX } }, members)
+    }
+
+    pub(crate) fn solve(&self, scenario: Scenario, streaming: Option<Streaming>, to_beat: f64) -> Option<Layout> {
+        let (search, mut members) = self.search(scenario, streaming);
+        let mut found = search.cheapest_pipelined(self.more_passes(scenario.capacity), to_beat)?;
+        if matches!(self.request.objective, Objective::Latency | Objective::Context) {
+            found = search.balance(found);
+        }
+        let on_host = self.host().filter(|_| search.units.start > 0).map(|host| (host, 0..search.units.start));
+        let route =
+            on_host.into_iter().chain(found.route.into_iter().map(|(class, units)| (members[class].remove(0), units)));
+        let layout =
+            self.without_idle_streaming(Layout { capacity: scenario.capacity, route: route.collect(), streaming });
+        self.check_fit(&layout).ok().map(|()| layout)
+    }
+}
+
+/// Sorts faster devices first, and is equal only for interchangeable ones.
+fn rank(device: &Device) -> impl PartialOrd + use<> {
+    (-device.speeds.weights_gbs, u64::MAX - device.budget(), device.kind, device.target, device.speeds.clone())
+}
