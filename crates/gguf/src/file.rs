@@ -76,18 +76,16 @@ impl Gguf {
         values
     }
 
-    /// Drops rows from this process's resident memory, so that uploading a model does not grow it.
-    pub fn release(&self, tensor: &Tensor, rows: Range<usize>) {
+    /// Drops the file's pages from this process's resident memory, so that uploading a model does not grow it.
+    ///
+    /// It drops all of them because reading one page maps its neighbours too.
+    pub fn release(&self) {
         #[cfg(unix)]
         if let Storage::Mapped(map) = &self.storage {
-            let start = tensor.offset as usize + rows.start * tensor.row_bytes();
-            let len = self.rows(tensor, rows).len();
             // SAFETY: the mapping is of a file and is never written, so dropped pages read back the same.
             // A failure only means that the pages stay.
-            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
+            let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
         }
-        #[cfg(not(unix))]
-        let _ = (tensor, rows);
     }
 
     /// Every key and value, in file order.

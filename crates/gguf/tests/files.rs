@@ -109,3 +109,18 @@ fn a_damaged_header_never_panics_or_points_outside_the_file() {
         }
     }
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn released_pages_leave_memory_and_read_back_the_same() {
+    let resident_kib = || {
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let line = maps.split("vocabulary-gpt-2.gguf").nth(1).unwrap().lines().find(|line| line.starts_with("Rss:"));
+        line.unwrap().split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+    };
+    let file = Gguf::open(&fixture("vocabulary-gpt-2.gguf")).unwrap();
+    assert!(resident_kib() > 0);
+    file.release();
+    assert_eq!(resident_kib(), 0);
+    assert_eq!(file.string("tokenizer.ggml.pre").unwrap(), Some("gpt-2"));
+}

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use vkinfer_gguf::Gguf;
 use vkinfer_model::Fault;
-use vkinfer_model::layout::{Span, TILE_ROWS};
-use vkinfer_model::program::{BufferId, Content, Matrix, Program};
+use vkinfer_model::layout::Span;
+use vkinfer_model::program::{BufferId, Content, Program};
 
 use crate::commands::{Queue, Recorder};
 use crate::device::Device;
 use crate::memory::{Memory, Region};
-use crate::repack::{repack, spans};
+use crate::repack::repack;
 
 /// Whole pieces of one buffer: repacked ones for a matrix, otherwise words.
 struct Chunk<'a> {
@@ -28,19 +28,8 @@ impl Chunk<'_> {
     fn write(&self, file: &Gguf, out: &mut [u8]) {
         if let Content::Matrix(matrix) = self.content {
             repack(file, matrix, self.pieces.clone(), out);
-            release(file, matrix, self.pieces.start / spans(matrix)..self.pieces.end / spans(matrix));
         } else if let Some(words) = self.content.words(file) {
             out.copy_from_slice(bytemuck::cast_slice(&words[self.pieces.clone()]));
-        }
-    }
-}
-
-/// Lets go of the file's pages behind finished tiles.
-fn release(file: &Gguf, matrix: &Matrix, tiles: std::ops::Range<usize>) {
-    for tile in tiles {
-        let rows: Vec<_> = (0..TILE_ROWS).filter_map(|lane| matrix.source(tile, lane)).collect();
-        for run in rows.chunk_by(|(a, _), (b, _)| a.offset == b.offset) {
-            file.release(run[0].0, run[0].1..run[0].1 + run.len());
         }
     }
 }
@@ -87,6 +76,7 @@ pub(crate) fn upload(
             chunk.write(file, unsafe { memory.transfer().host(at..at + chunk.bytes()) });
             at += chunk.bytes();
         }
+        file.release();
     };
     write(memory, 0);
     for (index, batch) in batches.iter().enumerate() {

@@ -7,7 +7,7 @@ use libtest_mimic::{Arguments, Trial};
 use vkinfer_cpu::Reference;
 use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, INT8_TOLERANCE, PASSES};
 use vkinfer_gguf::{Format, Gguf};
-use vkinfer_model::program::{Blueprint, Op, Program, Target};
+use vkinfer_model::program::{Blueprint, Matrix, Op, Program, Target};
 use vkinfer_model::synthetic::Shape;
 use vkinfer_model::{Capacity, Heads, Stage, Step};
 use vkinfer_vulkan::kernels::{Family, Tuning};
@@ -76,6 +76,28 @@ fn decoding_only_replays(card: &Card) {
     assert!(pass(&[5; 40], 70).submits > 20, "a prefill is cut up to stay under the watchdog");
 }
 
+fn a_matrix_streams_in_several_pieces(card: &Card) {
+    let (file, model) = Shape { hidden: 1020, feed_forward: 4500, ..Shape::awkward(Format::F32) }.build(1).unwrap();
+    let blueprint = Blueprint { streams: true, ..Blueprint::new(&model, CAPACITY, card.target()) };
+    let mut stage = open(card, &file, &blueprint.program(&[]).unwrap(), Tuning::for_card(card, None).unwrap());
+    let (up, tokens) = (&model.layers[0].feed_forward.up.weight, 3);
+    let (weights, input) = (file.decode(up), &file.decode(&model.embedding)[..tokens * 1020]);
+    let mut runs = Vec::new();
+    let mut check = |run: std::ops::Range<usize>, sums: &[f32]| {
+        assert_eq!(sums.len(), tokens * run.len());
+        for (index, sum) in sums.iter().enumerate() {
+            let (row, input) =
+                (&weights[(run.start + index % run.len()) * 1020..][..1020], &input[index / run.len() * 1020..]);
+            assert!((sum - row.iter().zip(input).map(|(a, b)| a * b).sum::<f32>()).abs() < 1e-5, "{run:?}");
+        }
+        runs.push(run);
+    };
+    stage
+        .multiply(&file, &Matrix { sources: vec![up.clone()], paired: false, rows: 0..4500 }, input, &mut check)
+        .unwrap();
+    assert_eq!(runs, [0..2048, 2048..4096, 4096..4500]);
+}
+
 fn steps_beyond_the_plan_are_refused(card: &Card) {
     let (file, model) = Shape::awkward(Format::F16).build(1).unwrap();
     let program = Blueprint::new(&model, CAPACITY, card.target()).program(&[0..1, 1..2]).unwrap();
@@ -130,6 +152,7 @@ fn cases() -> Vec<Case> {
     let others = [
         ("matrices_larger_than_a_binding", matrices_larger_than_a_binding as fn(&Card)),
         ("head_of_more_than_128_mib", head_of_more_than_128_mib),
+        ("a_matrix_streams_in_several_pieces", a_matrix_streams_in_several_pieces),
         ("decoding_only_replays", decoding_only_replays),
         ("steps_beyond_the_plan_are_refused", steps_beyond_the_plan_are_refused),
     ];

@@ -159,9 +159,12 @@ impl EngineBuilder {
         let backends =
             chosen.iter().map(|&at| machine.backend(indices[at], self.kernels, threads)).collect::<Result<Vec<_>>>()?;
 
+        // Under a given split, speeds decide only the chunk and streaming, which matter on real cards.
+        let has_real_card =
+            chosen.iter().any(|&at| !present[at].is_host() && machine.infos[indices[at]].kind != "software");
         let speeds_decide = match request.placement {
             Placement::Saved(_) => false,
-            Placement::Layers(_) => 0 < hosts && hosts < devices.len(),
+            Placement::Layers(_) | Placement::Cards { shares: Some(_), .. } => devices.len() > 1 && has_real_card,
             Placement::Auto | Placement::Cards { .. } => devices.len() > 1,
         };
         let has_speeds = predicting || speeds_decide;
