@@ -6,7 +6,7 @@ use vkinfer_gguf::{Format, Gguf, Value};
 
 fn same(ours: &Value, theirs: &Json) -> bool {
     match ours {
-        Value::Integer(number) => theirs.to_string() == number.to_string(),
+        Value::Integer(number) => theirs.as_i64().map(i128::from) == Some(*number),
         Value::Float(number) => theirs.as_f64().map(|theirs| theirs as f32) == Some(*number as f32),
         Value::Bool(flag) => theirs == flag,
         Value::String(bytes) => theirs.as_str().map(str::as_bytes) == Some(bytes),
