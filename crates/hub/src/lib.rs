@@ -14,7 +14,7 @@ mod settings;
 pub use atomic::write_atomically;
 pub use convert::{convert, parse_format};
 pub use error::Error;
-pub use resolve::{Outline, Source, locate, outline, resolve};
+pub use resolve::{DEFAULT_FORMAT, Outline, Source, locate, outline, resolve};
 pub use settings::{Settings, cache_folder};
 
 /// What slow work reports as it goes.

@@ -18,7 +18,8 @@ use crate::{Progress, Report, Settings};
 
 /// Raised whenever the converter's output changes, so that old conversions are not reused.
 const CONVERTER_VERSION: u32 = 1;
-const DEFAULT_FORMAT: Format = Format::Q8_0;
+/// What safetensors become when no format is named.
+pub const DEFAULT_FORMAT: Format = Format::Q8_0;
 /// Holds most GGUF headers, and any safetensors header.
 const FIRST_READ_BYTES: u64 = 1 << 20;
 const MAX_HEADER_BYTES: u64 = 256 << 20;

@@ -105,7 +105,7 @@ impl Planner<'_> {
 
     /// As many of the last layers as fit are shared among the cards by memory. The rest stay on the host, and stream.
     fn by_memory(&self, plan: &Plan) -> Option<Layout> {
-        let cards: Vec<_> = (0..self.devices.len()).filter(|&device| !self.devices[device].is_host()).collect();
+        let cards = self.cards();
         let shares: Vec<_> = cards.iter().map(|&card| self.devices[card].budget() as f64).collect();
         if cards.len() < 2 || shares.iter().all(|&share| share == 0.0) {
             return None;
@@ -126,7 +126,7 @@ impl Planner<'_> {
     /// Says by how much the request misses, and what would fit.
     pub(crate) fn refusal(&self, route: Option<&[(usize, Range<usize>)]>) -> Error {
         let context = self.smallest_context();
-        let capacity = self.capacity(context, CHUNKS[CHUNKS.len() - 1]);
+        let capacity = self.least_capacity(context);
         let only_device = [(0, 0..self.model.unit_count())];
         let problem = match route.or((self.devices.len() == 1).then_some(&only_device)) {
             Some(route) => self
@@ -161,11 +161,10 @@ impl Planner<'_> {
         let allowed =
             |index: &usize| matches!(self.request.placement, Placement::Auto) || !self.devices[*index].is_host();
         let largest = (0..self.devices.len()).filter(allowed).max_by_key(|&index| self.devices[index].budget())?;
-        let footprint =
-            match self.footprint(self.capacity(context, CHUNKS[CHUNKS.len() - 1]), self.devices[largest].target) {
-                Ok(footprint) => footprint,
-                Err(problem) => return Some(problem),
-            };
+        let footprint = match self.footprint(self.least_capacity(context), self.devices[largest].target) {
+            Ok(footprint) => footprint,
+            Err(problem) => return Some(problem),
+        };
         let fits_with = |extra: u64| {
             let mut devices = self.devices.to_vec();
             devices[largest].memory += extra;

@@ -138,8 +138,13 @@ impl<'a> Planner<'a> {
         Capacity { rows: self.request.chunk.unwrap_or(chunk).min(context), context, sequences: self.request.sequences }
     }
 
+    /// With the smallest chunk: if this does not fit, nothing at this context does.
+    pub(crate) fn least_capacity(&self, context: usize) -> Capacity {
+        self.capacity(context, CHUNKS[CHUNKS.len() - 1])
+    }
+
     pub(crate) fn fits(&self, route: Option<&[(usize, Range<usize>)]>, context: usize) -> bool {
-        let capacity = self.capacity(context, CHUNKS[CHUNKS.len() - 1]);
+        let capacity = self.least_capacity(context);
         match route {
             Some(route) => self.check_fit(&Layout { capacity, route: route.into(), streaming: None }).is_ok(),
             None => {
@@ -184,8 +189,11 @@ impl<'a> Planner<'a> {
                 }
                 let candidates: Vec<_> =
                     self.cards().into_iter().filter(|&card| self.takes_part(card, scenario)).collect();
-                let streaming =
-                    self.streaming(scenario.capacity, &candidates).filter(|_| scenario.with_host && !last_resort);
+                let streaming = if scenario.with_host && !last_resort {
+                    self.streaming(scenario.capacity, &candidates)
+                } else {
+                    None
+                };
                 let also_without = streaming.is_some() && self.request.objective == Objective::Prefill;
                 for streaming in [streaming].into_iter().chain(also_without.then_some(None)) {
                     if let Some(layout) = self.solve(scenario, streaming, best.as_ref().map_or(to_beat, |best| best.0))

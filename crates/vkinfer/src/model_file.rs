@@ -130,7 +130,7 @@ pub fn convert(
     let report = from_hub(&on_progress);
     match vkinfer_hub::locate(model.as_ref(), &Settings::from_environment(), &report).map_err(Error::hub)? {
         Source::Safetensors(folder, named) => {
-            let format = format.or(named).unwrap_or(vkinfer_gguf::Format::Q8_0);
+            let format = format.or(named).unwrap_or(vkinfer_hub::DEFAULT_FORMAT);
             vkinfer_hub::convert(&folder, out.as_ref(), format, &report).map_err(Error::hub)
         }
         Source::Gguf(path) => {
