@@ -10,6 +10,13 @@ use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage,
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+/// Each product's source, and its families with the form of their activations, as in `lib/prepared.glsl`.
+const PRODUCTS: [(&str, &[(&str, &str)]); 3] = [
+    ("matvec", &[("fp32", "1"), ("int8", "4")]),
+    ("matmul", &[("fp32", "1"), ("fp16", "2"), ("int8", "4")]),
+    ("matmul.coopmat", &[("coopmat", "2")]),
+];
+
 /// Resolves includes from the crate's root. `quant/FORMAT.glsl` stands for the variant's format.
 struct Includes<'a> {
     format: &'a str,
@@ -22,11 +29,11 @@ impl IncludeHandler for Includes<'_> {
     }
 }
 
-fn compile(source: &str, format: &str, int8: bool) -> Result<Vec<u8>> {
+fn compile(source: &str, format: &str, form: Option<&str>) -> Result<Vec<u8>> {
     let target = Target::Vulkan { version: VulkanVersion::Vulkan1_1, spirv_version: SpirvVersion::SPIRV1_3 };
     let options = CompilerOptions { target, ..Default::default() };
     let source = ShaderSource::from(source.to_owned());
-    let defines = [("INT8", Some(if int8 { "1" } else { "0" }))];
+    let defines = Vec::from_iter(form.map(|form| ("FORM", Some(form))));
     let mut includes = Includes { format };
     let input = ShaderInput::new(&source, ShaderStage::Compute, &options, Some(&defines), Some(&mut includes))?;
     let words = Compiler::acquire().ok_or("glslang did not start")?.create_shader(input)?.compile()?;
@@ -49,23 +56,23 @@ fn build(out: &Path) -> Result<()> {
     println!("cargo::rerun-if-changed=lib");
     let formats = read_folder("quant")?;
     let mut table = String::new();
-    for (op, source) in read_folder("ops")? {
+    for (stem, source) in read_folder("ops")? {
         let mut variants = Vec::new();
-        if source.contains("lib/product.glsl") {
-            for (format, include) in &formats {
-                variants.push((format!("{op}.{format}.fp32"), format.as_str(), false));
-                if !include.contains("FLOAT_WEIGHTS") {
-                    variants.push((format!("{op}.{format}.int8"), format.as_str(), true));
+        match PRODUCTS.iter().find(|(product, _)| *product == stem) {
+            None => variants.push((stem, "", None)),
+            Some((_, families)) => {
+                let op = stem.split('.').next().unwrap_or_default();
+                for ((format, include), (family, form)) in formats.iter().flat_map(|format| families.iter().map(move |family| (format, family))) {
+                    let is_float = include.contains("FLOAT_WEIGHTS");
+                    if !is_float || *family == "fp32" || (format.as_str(), *family) == ("f16", "coopmat") {
+                        variants.push((format!("{op}.{format}.{family}"), format.as_str(), Some(*form)));
+                    }
                 }
             }
-        } else if source.contains("lib/prepare.glsl") {
-            variants.extend([(format!("{op}.fp32"), "", false), (format!("{op}.int8"), "", true)]);
-        } else {
-            variants.push((op, "", false));
         }
-        for (name, format, int8) in variants {
+        for (name, format, form) in variants {
             let path = out.join(format!("{name}.spv"));
-            fs::write(&path, compile(&source, format, int8).map_err(|error| format!("{name}: {error}"))?)?;
+            fs::write(&path, compile(&source, format, form).map_err(|error| format!("{name}: {error}"))?)?;
             writeln!(table, "({name:?}, include_bytes!({path:?})),")?;
         }
     }

@@ -5,5 +5,36 @@
 
 const uint TILE_ROWS = 64;
 const uint PAGE_TOKENS = 64;
+const float HALF_MAX = 65504.0;
 
 uint div_ceil(uint count, uint size) { return (count + size - 1) / size; }
+
+vec4 unsigned_bytes(uint word) { return vec4(uvec4(word, word >> 8, word >> 16, word >> 24) & 255u); }
+
+vec4 signed_bytes(uint word) {
+    int bits = int(word);
+    return vec4(bitfieldExtract(bits, 0, 8), bitfieldExtract(bits, 8, 8), bitfieldExtract(bits, 16, 8), bits >> 24);
+}
+
+// `values` are whole, from -127 to 127.
+uint pack_bytes(vec4 values) {
+    uvec4 bytes = uvec4(ivec4(values)) & 255u;
+    return bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
+}
+
+// Rounds to nearest first, because packHalf2x16 may truncate.
+uvec2 pack_halves(vec4 values) {
+    uvec4 bits = floatBitsToUint(values);
+    values = uintBitsToFloat((bits + 0xfffu + (bits >> 13 & 1u)) & 0xffffe000u);
+    return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
+}
+
+vec4 unpack_halves(uvec2 words) { return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y)); }
+
+// The largest magnitude, as bits. Among integers a NaN wins, so it reaches the logits instead of being rounded away.
+uint largest_bits(vec4 values) {
+    uvec4 sizes = floatBitsToUint(values) & 0x7fffffffu;
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+}
+
+float inverse_or_zero(float scale) { return scale > 1e-30 ? 1.0 / scale : 0.0; }

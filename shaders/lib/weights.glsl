@@ -10,13 +10,6 @@ uvec2 load8(uint place, uint lane) { return weights8[place * 8 + lane]; }
 uint load4(uint place, uint lane) { return weights4[place * 16 + lane]; }
 float load_half(uint place, uint lane) { return unpackHalf2x16(load4(place, lane / 2) >> lane % 2 * 16).x; }
 
-vec4 unsigned_bytes(uint word) { return vec4(uvec4(word, word >> 8, word >> 16, word >> 24) & 255u); }
-
-vec4 signed_bytes(uint word) {
-    int bits = int(word);
-    return vec4(bitfieldExtract(bits, 0, 8), bitfieldExtract(bits, 8, 8), bitfieldExtract(bits, 16, 8), bits >> 24);
-}
-
 // A step's 64 weights are scale * quant + offset, with one component for each group of the step.
 struct Factors {
     vec4 scale;
@@ -41,7 +34,6 @@ struct Step {
 
 Scales load_scales(uint span, uint lane) { return 0; }
 Step load_step(uint span, uint lane, Scales scales, uint index) { return Step(span, lane); }
-vec4 step_values(Step step, uint word) { return load_values(step.place, step.lane, word); }
 
 #else
 
@@ -56,6 +48,14 @@ vec4 step_values(Step step, uint word) { return load_values(step.place, step.lan
 #endif
 #define LOWER_BITS (BITS - UPPER_BITS)
 
+// Floats are made from unsigned bytes, which takes GCN 1 one instruction instead of two. Flipping each quant's top bit
+// adds 128 to its byte.
+#if FORM == 4
+const uint FLIP = 0;
+#else
+const uint FLIP = 0xffffffffu / ((1u << UPPER_BITS) - 1u) << (UPPER_BITS - 1);
+#endif
+
 struct Step {
     uvec4 upper[UPPER_BITS / 2];
     uvec4 lower;
@@ -65,14 +65,15 @@ struct Step {
 Step load_step(uint span, uint lane, Scales scales, uint index) {
     uint place = span + SCALE_BYTES + index * 8 * BITS;
     Step step;
-    UNROLL for (uint i = 0; i < UPPER_BITS / 2; i++) step.upper[i] = load16(place + 16 * i, lane);
+    UNROLL for (uint i = 0; i < UPPER_BITS / 2; i++) step.upper[i] = load16(place + 16 * i, lane) ^ FLIP;
 #if LOWER_BITS == 2
     step.lower = load16(place + 8 * UPPER_BITS, lane);
 #elif LOWER_BITS == 1
     step.lower = load8(place + 8 * UPPER_BITS, lane).xyxy;
 #endif
     step.factors = step_factors(scales, index);
-    if (HAS_OFFSET) step.factors.offset += step.factors.scale * float(1 << (BITS - 1));
+    // Floats stay unsigned, as are the file's quants where it has an offset. The other forms are centred.
+    if (HAS_OFFSET != (FORM == FLOATS)) step.factors.offset += step.factors.scale * float((HAS_OFFSET ? 1 : -1) << (BITS - 1));
     step.factors.scale *= 1.0 / float(1 << (8 - BITS));
     return step;
 }
@@ -93,8 +94,19 @@ uint step_quants(Step step, uint word) {
     return quants;
 }
 
-vec4 step_values(Step step, uint word) { return signed_bytes(step_quants(step, word)); }
+vec4 step_values(Step step, uint word) { return unsigned_bytes(step_quants(step, word)) - (FORM == FLOATS ? 0.0 : 128.0); }
+
+uint group_of(uint word) { return word / (GROUP / 4); }
 
 #endif
+
+// Weights 4 word to 4 word + 3 of a step.
+vec4 step_weights(Step step, uint word) {
+#ifdef FLOAT_WEIGHTS
+    return load_values(step.place, step.lane, word);
+#else
+    return step_values(step, word) * step.factors.scale[group_of(word)] + step.factors.offset[group_of(word)];
+#endif
+}
 
 #define SPAN_BYTES (SCALE_BYTES + SPAN_STEPS * 8 * BITS)

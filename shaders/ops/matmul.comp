@@ -1,19 +1,44 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
+#if FORM == 4
+#extension GL_EXT_integer_dot_product : require
+#elif FORM == 2
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#endif
 
 // Products for many tokens. Each lane keeps a ROWS by TOKENS tile of sums in registers, and unpacks a weight once for
 // all of those tokens. Tokens vary fastest across workgroups, so that they meet the same weights in the cache.
 
 #include "lib/product.glsl"
+#include "lib/lane_sums.glsl"
 
 // Whether activations pass through shared memory. Cards with scalar loads do better without.
 layout(constant_id = 3) const bool STAGED = false;
 
-const uint TILE_VECTORS = TOKENS * STEP_VECTORS;
+const uint TILE_VECTORS = TOKENS * ENTRY_VECTORS;
 // Two steps alternate, so that one barrier a step is enough.
 shared uvec4 staged[STAGED ? 2 * TILE_VECTORS : 1];
 
 uvec4 activations(uint first, uint index) { return STAGED ? staged[first + index] : prepared[first + index]; }
+
+vec4 four_sums(uint row, uint token) {
+    uint at = row * TOKENS + token;
+    return vec4(sums[at], sums[at + 1], sums[at + 2], sums[at + 3]);
+}
+
+// Four tokens of one of the lane's rows. A paired matrix keeps its partners in the odd tiles.
+void finish_tokens(uint tile, uint lane, uint token, vec4 own, vec4 partners) {
+    uint row = (finish == GATE_PAIR ? tile / 2 : tile) * TILE_ROWS + lane;
+    if (row >= rows || token >= token_count || finish == GATE_PAIR && tile % 2 == 1) return;
+    uvec4 tokens = min(token + uvec4(0, 1, 2, 3), token_count - 1), places = tokens * stride + column + row;
+    vec4 scales = vec4(token_scale(tokens.x), token_scale(tokens.y), token_scale(tokens.z), token_scale(tokens.w));
+    own *= scales;
+    if (has_bias != 0) own += bias[row];
+    vec4 values = finished(own, partners * scales, places);
+    UNROLL for (uint i = 0; i < 4; i++) {
+        if (token + i < token_count) outputs[places[i]] = values[i];
+    }
+}
 
 void main() {
     uint first_token = gl_WorkGroupID.x * TOKENS;
@@ -21,29 +46,32 @@ void main() {
     uint thread = gl_LocalInvocationID.x;
     uint lane = thread % TILE_ROWS;
     uint first_tile = (gl_WorkGroupID.y * gl_WorkGroupSize.x + thread) / TILE_ROWS * ROWS;
+    uint row_places[ROWS];
+    UNROLL for (uint row = 0; row < ROWS; row++) row_places[row] = tile_place(first_tile + row);
 
     clear_sums();
     LOOP for (uint span = 0; span < spans; span++) {
         Scales scales[ROWS];
-        UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(span_place(first_tile + row, span), lane);
-        LOOP for (uint index = 0; index < SPAN_STEPS; index++) {
+        UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(row_places[row] + span * SPAN_BYTES, lane);
+        uint index = 0;
+        LOOP do {
             Step steps[ROWS];
             UNROLL for (uint row = 0; row < ROWS; row++)
-                steps[row] = load_step(span_place(first_tile + row, span), lane, scales[row], index);
+                steps[row] = load_step(row_places[row] + span * SPAN_BYTES, lane, scales[row], index);
             uint step = span * SPAN_STEPS + index;
-            uint first = (step * pitch + first_token) * STEP_VECTORS;
+            uint first = (step * pitch + first_token) * ENTRY_VECTORS;
             if (STAGED) {
                 uint home = step % 2 * TILE_VECTORS;
                 for (uint i = thread; i < TILE_VECTORS; i += gl_WorkGroupSize.x) staged[home + i] = prepared[first + i];
                 barrier();
                 first = home;
             }
-            accumulate_block(steps, 0, first);
-            accumulate_block(steps, 1, first);
-        }
+            accumulate_step(steps, first);
+        } while (SPAN_STEPS > 1 && ++index < SPAN_STEPS);
     }
 
-    const uint SUMS = ROWS * TOKENS;
-    UNROLL for (uint i = 0; i < SUMS; i++)
-        store(first_tile + i / TOKENS, lane, first_token + i % TOKENS, sums[i], sums[(i + TOKENS) % SUMS]);
+    UNROLL for (uint i = 0; i < ROWS * TOKENS; i += 4) {
+        uint row = i / TOKENS, token = i % TOKENS;
+        finish_tokens(first_tile + row, lane, first_token + token, four_sums(row, token), four_sums(row | 1, token));
+    }
 }

@@ -1,53 +1,142 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
+#extension GL_KHR_shader_subgroup_basic : require
+#if FORM == 4
+#extension GL_EXT_integer_dot_product : require
+#endif
 
-// Products for a few tokens. A workgroup is LANES rows wide, and its slices share out the length of those rows,
+// Products for a few tokens. A workgroup is LANES lanes wide, and its slices share out the length of their rows,
 // because a matrix alone has too few rows to keep a card's memory busy.
+//
+// It can also prepare its output for the next product, and finish the norm of its input, which saves three dispatches
+// a layer. Dividing by the root mean square can wait, because it commutes with the product and with rounding to bytes.
 
 #include "lib/product.glsl"
+#include "lib/lane_sums.glsl"
 
 layout(constant_id = 3) const uint LANES = 64;
 layout(constant_id = 4) const uint SLICES = 1;
+layout(constant_id = 5) const uint DEPTH = 1; // 2 for a paired matrix
+layout(constant_id = 6) const bool NORMALIZES = false;
+// The size of the pipeline's full subgroups, which divides LANES, or 0. With it the compiler can see that a subgroup
+// has one slice, and so one address for its activations.
+layout(constant_id = 7) const uint SUBGROUP = 0;
 
-const uint SUMS = ROWS * TOKENS;
-shared float slice_sums[SLICES * SUMS * LANES];
+layout(binding = 5) readonly buffer NextNorm { vec4 next_norm[]; };
+layout(binding = 6) writeonly buffer Emitted { uint emitted[]; };
+
+#include "lib/write_prepared.glsl"
+
+// Rows of output in a workgroup: a power of two, and at least a block.
+const uint WIDTH = LANES * ROWS / DEPTH;
+
+shared float slice_sums[SLICES * TOKENS * DEPTH * WIDTH];
+shared float slice_squares[SLICES * TOKENS];
+
+uint first_token, first_row;
+uint row_places[ROWS], row_lanes[ROWS];
+float squares[TOKENS];
 
 uvec4 activations(uint first, uint index) { return prepared[first + index]; }
 
+// `place` is the span's within a row, and `first` is where its activations start.
+void accumulate_span(uint place, uint first) {
+    Scales scales[ROWS];
+    UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(row_places[row] + place, row_lanes[row]);
+    // One token unrolls the span, to have all of its loads in flight. More tokens have work to hide them behind.
+    const uint TOGETHER = TOKENS == 1 ? SPAN_STEPS : 1;
+    UNROLL for (uint index = 0; index < TOGETHER; index++) {
+        // Written so that either this loop or the one around it runs once.
+        uint step = index;
+        do {
+            Step steps[ROWS];
+            UNROLL for (uint row = 0; row < ROWS; row++)
+                steps[row] = load_step(row_places[row] + place, row_lanes[row], scales[row], step);
+            accumulate_step(steps, first);
+            if (NORMALIZES) {
+                UNROLL for (uint token = 0; token < TOKENS; token++) {
+                    vec2 own = entry_scales(first, token).zw;
+                    squares[token] += own.x + own.y;
+                }
+            }
+            first += pitch * ENTRY_VECTORS;
+        } while (TOGETHER < SPAN_STEPS && ++step < SPAN_STEPS);
+    }
+}
+
+void accumulate_slice(uint slice) {
+    const uint PLACE_STRIDE = SLICES * SPAN_BYTES;
+    uint place = slice * SPAN_BYTES, end = spans * SPAN_BYTES;
+    uint first = (slice * SPAN_STEPS * pitch + first_token) * ENTRY_VECTORS, first_stride = SLICES * SPAN_STEPS * pitch * ENTRY_VECTORS;
+    // Short spans go two at a time, for the same reason.
+    if (SPAN_BYTES * ROWS * TOKENS * TOKENS <= 68) {
+        LOOP for (; place + PLACE_STRIDE < end; place += 2 * PLACE_STRIDE, first += 2 * first_stride) {
+            accumulate_span(place, first);
+            accumulate_span(place + PLACE_STRIDE, first + first_stride);
+        }
+    }
+    LOOP for (; place < end; place += PLACE_STRIDE, first += first_stride) accumulate_span(place, first);
+}
+
+vec4 four_sums(uint token, uint side, uint row) {
+    vec4 total = vec4(0);
+    UNROLL for (uint slice = 0; slice < SLICES; slice++) {
+        uint at = ((slice * TOKENS + token) * DEPTH + side) * WIDTH + row;
+        total += vec4(slice_sums[at], slice_sums[at + 1], slice_sums[at + 2], slice_sums[at + 3]);
+    }
+    return total;
+}
+
+float inverse_size(uint token) {
+    if (!NORMALIZES) return 1.0;
+    float total = 0.0;
+    UNROLL for (uint slice = 0; slice < SLICES; slice++) total += slice_squares[slice * TOKENS + token];
+    return inversesqrt(total * inverse_columns + epsilon);
+}
+
+// A thread takes four rows of a token.
+void finish_workgroup() {
+    LOOP for (uint start = 0; start < TOKENS * WIDTH / 4; start += gl_WorkGroupSize.x) {
+        uint item = start + gl_LocalInvocationID.x, token = item / (WIDTH / 4), own_row = item % (WIDTH / 4) * 4;
+        uint row = first_row + own_row, vector = (column + row) / 4;
+        bool real = token < TOKENS && first_token + token < token_count && row < tiles / DEPTH * TILE_ROWS;
+        vec4 values = vec4(0), weights = vec4(1);
+        if (real && row < rows) {
+            if (emit != 0 && finish == ADD) weights = next_norm[vector];
+            float factor = inverse_size(token);
+            vec4 own = four_sums(token, 0, own_row) * factor, partners = four_sums(token, DEPTH - 1, own_row) * factor;
+            values = finish_rows(first_token + token, row, own, partners, emit == 0 || finish == ADD);
+        }
+        if (emit != 0) write_prepared(emit == BYTES ? BYTES : FLOATS, pitch, first_token + token, vector, real, values, weights, 1.0);
+    }
+}
+
 void main() {
-    uint first_token = gl_WorkGroupID.y * TOKENS;
+    first_token = gl_WorkGroupID.y * TOKENS;
     if (first_token >= token_count) return;
-    uint local_lane = gl_LocalInvocationID.x % LANES;
-    uint slice = SLICES == 1 ? 0 : gl_LocalInvocationID.x / LANES;
-    uint lane = gl_WorkGroupID.x * LANES % TILE_ROWS + local_lane;
-    uint first_tile = gl_WorkGroupID.x * LANES / TILE_ROWS * ROWS;
+    first_row = gl_WorkGroupID.x * WIDTH;
+    uint lane = gl_LocalInvocationID.x % LANES, slice = SLICES == 1 ? 0 : gl_LocalInvocationID.x / LANES;
+    if (SUBGROUP != 0) {
+        lane = (gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID) % LANES;
+        slice = gl_SubgroupID * SUBGROUP / LANES;
+    }
+    UNROLL for (uint row = 0; row < ROWS; row++) {
+        uint offset = row / DEPTH * LANES;
+        row_places[row] = tile_place((first_row / TILE_ROWS + offset / TILE_ROWS) * DEPTH + row % DEPTH);
+        row_lanes[row] = first_row % TILE_ROWS + lane + offset % TILE_ROWS;
+    }
 
     clear_sums();
-    LOOP for (uint span = slice; span < spans; span += SLICES) {
-        Scales scales[ROWS];
-        UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(span_place(first_tile + row, span), lane);
-        // One token unrolls the span, to have all of its loads in flight. More tokens have work to hide them behind.
-        const uint TOGETHER = TOKENS == 1 ? SPAN_STEPS : 1;
-        LOOP for (uint start = 0; start < SPAN_STEPS; start += TOGETHER) {
-            UNROLL for (uint i = 0; i < TOGETHER; i++) {
-                Step steps[ROWS];
-                UNROLL for (uint row = 0; row < ROWS; row++)
-                    steps[row] = load_step(span_place(first_tile + row, span), lane, scales[row], start + i);
-                uint first = ((span * SPAN_STEPS + start + i) * pitch + first_token) * STEP_VECTORS;
-                accumulate_block(steps, 0, first);
-                accumulate_block(steps, 1, first);
-            }
-        }
-    }
+    UNROLL for (uint token = 0; token < TOKENS; token++) squares[token] = 0.0;
+    accumulate_slice(slice);
 
-    if (SLICES > 1) {
-        UNROLL for (uint i = 0; i < SUMS; i++) slice_sums[(slice * SUMS + i) * LANES + local_lane] = sums[i];
-        barrier();
-        if (slice != 0) return;
-        LOOP for (uint other = 1; other < SLICES; other++) {
-            UNROLL for (uint i = 0; i < SUMS; i++) sums[i] += slice_sums[(other * SUMS + i) * LANES + local_lane];
-        }
+    UNROLL for (uint i = 0; i < ROWS * TOKENS; i++) {
+        uint row = i / TOKENS, token = i % TOKENS;
+        slice_sums[((slice * TOKENS + token) * DEPTH + row % DEPTH) * WIDTH + row / DEPTH * LANES + lane] = sums[i];
     }
-    UNROLL for (uint i = 0; i < SUMS; i++)
-        store(first_tile + i / TOKENS, lane, first_token + i % TOKENS, sums[i], sums[(i + TOKENS) % SUMS]);
+    if (NORMALIZES && lane == 0) {
+        UNROLL for (uint token = 0; token < TOKENS; token++) slice_squares[slice * TOKENS + token] = squares[token];
+    }
+    barrier();
+    finish_workgroup();
 }

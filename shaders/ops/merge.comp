@@ -6,6 +6,9 @@
 #include "lib/prepare.glsl"
 #include "lib/step.glsl"
 
+// Parts whose loads go out together. One after another, their latency would rival the attention itself.
+layout(constant_id = 2) const uint TOGETHER = 1;
+
 layout(push_constant) uniform Shape {
     uint vectors;
     uint pitch;
@@ -22,19 +25,33 @@ vec4 source(uint vector) {
     uint part_vectors = vectors / head_vectors * (head_vectors + 1);
     uint head = row * most_parts * part_vectors + vector / head_vectors * (head_vectors + 1);
 
-    float top = parts[head + head_vectors].x;
-    for (uint part = 1; part < count; part++) top = max(top, parts[head + part * part_vectors + head_vectors].x);
     vec4 sum = vec4(0);
-    float total = 0.0;
-    for (uint part = 0; part < count; part++) {
-        vec2 softmax = parts[head + part * part_vectors + head_vectors].xy;
-        float weight = exp(softmax.x - top);
-        sum += weight * parts[head + part * part_vectors + vector % head_vectors];
-        total += weight * softmax.y;
+    float top = LOWEST, total = 0.0;
+    LOOP for (uint start = 0; start < count; start += TOGETHER) {
+        vec4 values[TOGETHER];
+        vec2 softmaxes[TOGETHER];
+        float largest = top;
+        UNROLL for (uint i = 0; i < TOGETHER; i++) {
+            uint first = head + min(start + i, count - 1) * part_vectors;
+            values[i] = parts[first + vector % head_vectors];
+            softmaxes[i] = parts[first + head_vectors].xy;
+            largest = max(largest, softmaxes[i].x);
+        }
+        float shrink = weight_of(top, largest);
+        top = largest;
+        sum *= shrink;
+        total *= shrink;
+        UNROLL for (uint i = 0; i < TOGETHER; i++) {
+            float weight = start + i < count ? weight_of(softmaxes[i].x, top) : 0.0;
+            sum += weight * values[i];
+            total += weight * softmaxes[i].y;
+        }
     }
     return sum / total;
 }
 
+vec4 factors(uint vector) { return vec4(1); }
+
 void main() {
-    if (gl_WorkGroupID.y < row_count) write_prepared(vectors, pitch);
+    if (gl_WorkGroupID.y < row_count) prepare_token(vectors, pitch);
 }

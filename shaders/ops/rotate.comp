@@ -1,7 +1,8 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// Normalises and rotates queries and keys, and stores keys and values in the cache. A thread takes one pair.
+// Normalises and rotates queries and keys, and stores keys and values in the cache. A thread takes one chunk, and a
+// workgroup as many whole heads as fit.
 // A rotated pair is always written side by side: queries and keys then differ from the model's order in the same way,
 // which their product does not notice.
 
@@ -9,33 +10,31 @@
 #include "lib/step.glsl"
 
 layout(local_size_x = 64) in;
+layout(constant_id = 0) const uint CHUNKS = 16;
+layout(constant_id = 1) const bool Q8 = false;
+layout(constant_id = 2) const bool HAS_NORMS = false;
+
+#include "lib/cache.glsl"
 
 layout(push_constant) uniform Shape {
     uint query_heads;
     uint kv_heads;
-    uint head_pairs;
     uint turning_pairs;
     uint halves; // pair i is values i and i + turning_pairs
-    uint has_norms;
     float epsilon;
     float magnitude;
     float query_scale;
 };
 
 layout(binding = 1) readonly restrict buffer Projected { float projected[]; };
-layout(binding = 2) readonly restrict buffer Turns { uint turns[]; };
-layout(binding = 3) readonly restrict buffer Norms { float norms[]; };
-layout(binding = 4) writeonly restrict buffer Queries { vec2 queries[]; };
-// [page][head][eight values][token]: attention's lanes each take a key.
+layout(binding = 2) readonly buffer Turns { uint turns[]; };
+layout(binding = 3) readonly buffer Norms { float norms[]; };
+layout(binding = 4) writeonly restrict buffer Queries { vec4 queries[]; };
 layout(binding = 5) writeonly restrict buffer Keys { uint keys[]; };
-// [page][head][token][eight values]: attention's lanes each take eight values.
 layout(binding = 6) writeonly restrict buffer Values { uint values[]; };
 
-// Rounds to nearest first, because packHalf2x16 may truncate.
-uint pack(vec2 pair) {
-    uvec2 bits = floatBitsToUint(clamp(pair, -65504.0, 65504.0));
-    return packHalf2x16(uintBitsToFloat((bits + 0xfffu + (bits >> 13 & 1u)) & 0xffffe000u));
-}
+shared float chunk_squares[64];
+shared uint chunk_sizes[64];
 
 // `angle` is in units of 2^-32 of a turn. Vulkan's own sin and cos may be wrong by 2^-11, so this takes whole quarter
 // turns exactly and sums a series for the rest.
@@ -49,32 +48,84 @@ vec2 turn(vec2 pair, uint angle) {
     return pair * cosine + vec2(-pair.y, pair.x) * sine;
 }
 
+void store(bool is_key, uint at, uint word) {
+    if (is_key) keys[at] = word;
+    else values[at] = word;
+}
+
+// The scale of the block whose chunks belong to the four threads from this one.
+float block_scale(uint thread) {
+    uint largest = max(max(chunk_sizes[thread], chunk_sizes[thread + 1]), max(chunk_sizes[thread + 2], chunk_sizes[thread + 3]));
+    return uintBitsToFloat(largest) / 127.0;
+}
+
+void store_bytes(bool is_key, uvec2 place, uint chunk, vec4 low, vec4 high) {
+    uint first = gl_LocalInvocationID.x - chunk % 8;
+    vec2 scales = vec2(block_scale(first), block_scale(chunk / 8 * 8 + 4 < CHUNKS ? first + 4 : first));
+    uint word = pack_halves(scales.xyxy).x;
+    if (chunk % 8 == 0) store(is_key, place.y, word);
+    float inverse = inverse_or_zero(unpackHalf2x16(word >> chunk / 4 % 2 * 16).x);
+    store(is_key, 2 * place.x, pack_bytes(clamp(roundEven(low * inverse), -127.0, 127.0)));
+    store(is_key, 2 * place.x + 1, pack_bytes(clamp(roundEven(high * inverse), -127.0, 127.0)));
+}
+
 void main() {
-    uint row = gl_WorkGroupID.y, all_heads = query_heads + 2 * kv_heads;
-    uint head = gl_GlobalInvocationID.x / head_pairs, pair = gl_GlobalInvocationID.x % head_pairs;
-    if (row >= row_count || head >= all_heads) return;
+    const uint HEADS = 64 / CHUNKS;
+    uint row = gl_WorkGroupID.y, thread = gl_LocalInvocationID.x, all_heads = query_heads + 2 * kv_heads;
+    if (row >= row_count) return;
+    uint head = gl_WorkGroupID.x * HEADS + thread / CHUNKS, chunk = thread % CHUNKS;
+    // Spare threads repeat a head as far as the barriers, and write nothing.
+    bool real = thread < HEADS * CHUNKS && head < all_heads;
+    head = min(head, all_heads - 1);
     bool is_query = head < query_heads, is_value = head >= query_heads + kv_heads;
-    bool turning = !is_value && pair < turning_pairs;
-    uint position = position_of(row), start = (row * all_heads + head) * 2 * head_pairs;
-    uvec2 places = turning && halves != 0 ? uvec2(pair, pair + turning_pairs) : uvec2(2 * pair, 2 * pair + 1);
-    vec2 both = vec2(projected[start + places.x], projected[start + places.y]);
+    uint position = position_of(row), start = (row * all_heads + head) * 8 * CHUNKS;
+    uint own_turning = is_value ? 0 : turning_pairs;
 
-    if (has_norms != 0 && !is_value) {
-        float squares = 0.0;
-        for (uint at = start; at < start + 2 * head_pairs; at += 8) {
-            UNROLL for (uint i = 0; i < 8; i++) squares += projected[at + i] * projected[at + i];
+    vec2 pairs[4];
+    uvec2 places[4];
+    float squares = 0.0;
+    UNROLL for (uint i = 0; i < 4; i++) {
+        uint pair = 4 * chunk + i;
+        places[i] = pair < own_turning && halves != 0 ? uvec2(pair, pair + turning_pairs) : uvec2(2 * pair, 2 * pair + 1);
+        pairs[i] = vec2(projected[start + places[i].x], projected[start + places[i].y]);
+        squares += dot(pairs[i], pairs[i]);
+    }
+    if (HAS_NORMS) {
+        chunk_squares[thread] = squares;
+        barrier();
+        if (real && !is_value) {
+            squares = 0.0;
+            UNROLL for (uint i = 0; i < CHUNKS; i++) squares += chunk_squares[thread - chunk + i];
+            float inverse_size = inversesqrt(squares / float(8 * CHUNKS) + epsilon);
+            uint first = is_query ? 0 : 8 * CHUNKS;
+            UNROLL for (uint i = 0; i < 4; i++) pairs[i] *= inverse_size * vec2(norms[first + places[i].x], norms[first + places[i].y]);
         }
-        places += is_query ? 0 : 2 * head_pairs;
-        both *= inversesqrt(squares / float(2 * head_pairs) + epsilon) * vec2(norms[places.x], norms[places.y]);
     }
-    if (turning) both = magnitude * turn(both, turns[pair] * position);
+    UNROLL for (uint i = 0; i < 4; i++) {
+        uint pair = 4 * chunk + i;
+        vec2 turned = magnitude * turn(pairs[i], turns[min(pair, turning_pairs - 1)] * position);
+        if (pair < own_turning) pairs[i] = turned;
+    }
 
-    if (is_query) {
-        queries[(row * query_heads + head) * head_pairs + pair] = both * query_scale;
-        return;
+    vec4 low = vec4(pairs[0], pairs[1]), high = vec4(pairs[2], pairs[3]);
+    if (real && is_query) {
+        uint at = ((row * query_heads + head) * CHUNKS + chunk) * 2;
+        queries[at] = low * query_scale;
+        queries[at + 1] = high * query_scale;
     }
-    uint page = page_of(table_of(row), position / PAGE_TOKENS), token = position % PAGE_TOKENS;
-    uint page_start = (page * kv_heads + (head - query_heads) % kv_heads) * PAGE_TOKENS * head_pairs;
-    if (is_value) values[page_start + token * head_pairs + pair] = pack(both);
-    else keys[page_start + (pair / 4 * PAGE_TOKENS + token) * 4 + pair % 4] = pack(both);
+    low = clamp(low, -HALF_MAX, HALF_MAX);
+    high = clamp(high, -HALF_MAX, HALF_MAX);
+    if (Q8) {
+        chunk_sizes[thread] = max(largest_bits(low), largest_bits(high));
+        barrier();
+    }
+    if (!real || is_query) return;
+    uint slab = page_of(table_of(row), position / PAGE_TOKENS) * kv_heads + (head - query_heads) % kv_heads;
+    uvec2 place = chunk_place(!is_value, slab, position % PAGE_TOKENS, chunk);
+    if (Q8) {
+        store_bytes(!is_value, place, chunk, low, high);
+    } else {
+        uvec4 words = uvec4(pack_halves(low), pack_halves(high));
+        UNROLL for (uint i = 0; i < 4; i++) store(!is_value, 4 * place.x + i, words[i]);
+    }
 }

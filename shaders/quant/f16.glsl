@@ -3,6 +3,5 @@
 
 vec4 load_values(uint place, uint lane, uint word) {
     uvec4 eight = load16(place + word / 2 * 16, lane);
-    uvec2 four = word % 2 == 0 ? eight.xy : eight.zw;
-    return vec4(unpackHalf2x16(four.x), unpackHalf2x16(four.y));
+    return unpack_halves(word % 2 == 0 ? eight.xy : eight.zw);
 }

@@ -32,6 +32,8 @@ enum Command {
     Plan(commands::plan::Plan),
     /// List every card, used or not, and why
     Devices(commands::devices::Devices),
+    /// Check every kernel on each device against the reference
+    Doctor(commands::doctor::Doctor),
     /// Measure prefill and decode speed, as llama-bench does
     Bench(commands::bench::Bench),
     /// Measure speed against context depth for several placements
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
         Command::Run(command) => command.execute(),
         Command::Plan(command) => command.execute(),
         Command::Devices(command) => command.execute(),
+        Command::Doctor(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Sweep(command) => command.execute(),
         Command::Eval(command) => command.execute(),

@@ -39,19 +39,31 @@ enum Objective {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Kernels {
+pub enum Kernels {
     Auto,
     Fp32,
-    Int8,
-    #[value(hide = true)]
     Fp16,
-    #[value(hide = true)]
+    Int8,
     Coopmat,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+impl From<Kernels> for vkinfer::Kernels {
+    fn from(kernels: Kernels) -> Self {
+        match kernels {
+            Kernels::Auto => vkinfer::Kernels::Auto,
+            Kernels::Fp32 => vkinfer::Kernels::Fp32,
+            Kernels::Fp16 => vkinfer::Kernels::Fp16,
+            Kernels::Int8 => vkinfer::Kernels::Int8,
+            Kernels::Coopmat => vkinfer::Kernels::Coopmat,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum CacheFormat {
     F16,
+    #[value(name = "q8_0")]
+    Q8_0,
 }
 
 /// Layer counts, kept whole so that `sweep` can take several.
@@ -112,7 +124,7 @@ pub struct Placement {
     /// Sequences that run at once (-np) [default: 1]
     #[arg(long, value_name = "N")]
     parallel: Option<usize>,
-    /// The cache's format (-ctk, -ctv)
+    /// The format of both keys and values in the cache (-ctk, -ctv) [default: f16]
     #[arg(long, value_enum, ignore_case = true, aliases = ["cache-type-k", "cache-type-v"])]
     kv: Vec<CacheFormat>,
     /// Threads for each CPU stage [default: the physical cores]
@@ -161,14 +173,13 @@ impl Placement {
             SplitMode::Layer => vkinfer::SplitMode::Layer,
             SplitMode::Tensor => anyhow::bail!("this version splits models only by layers; use --split-mode layer"),
         };
-        let kernels = match self.kernels {
-            Kernels::Auto => vkinfer::Kernels::Auto,
-            Kernels::Fp32 => vkinfer::Kernels::Fp32,
-            Kernels::Int8 => vkinfer::Kernels::Int8,
-            Kernels::Fp16 | Kernels::Coopmat => {
-                anyhow::bail!("this version has no such kernels; use --kernels fp32 or int8")
-            }
-        };
+        if self.kv.iter().any(|format| *format != self.kv[0]) {
+            return Err(Usage("keys and values share one format, so give --kv, -ctk and -ctv the same".into()).into());
+        }
+        let cache_format = self.kv.first().map(|format| match format {
+            CacheFormat::F16 => vkinfer::CacheFormat::F16,
+            CacheFormat::Q8_0 => vkinfer::CacheFormat::Q8_0,
+        });
         let objective = match self.objective {
             Objective::Latency => vkinfer::Objective::Latency,
             Objective::Prefill => vkinfer::Objective::Prefill,
@@ -176,13 +187,14 @@ impl Placement {
             Objective::Context => vkinfer::Objective::Context,
         };
         let mut builder = Engine::builder(&model.model).devices(&self.device).vram(self.vram.clone());
-        builder = builder.split_mode(split_mode).objective(objective).kernels(kernels).on_progress(progress.reporter());
+        builder = builder.split_mode(split_mode).objective(objective).kernels(self.kernels.into()).on_progress(progress.reporter());
         builder = set(builder, self.tensor_split.clone().map(|shares| shares.0), EngineBuilder::tensor_split);
         builder = set(builder, self.n_gpu_layers, EngineBuilder::gpu_layers);
         builder = set(builder, self.plan.clone(), EngineBuilder::saved_plan);
         builder = set(builder, self.context(), EngineBuilder::context);
         builder = set(builder, self.ubatch_size, EngineBuilder::ubatch_size);
         builder = set(builder, self.parallel, EngineBuilder::parallel);
+        builder = set(builder, cache_format, EngineBuilder::cache_format);
         Ok(set(builder, self.threads, EngineBuilder::threads))
     }
 }

@@ -1,12 +1,10 @@
-//! Rotation, the cache, and attention a page at a time. The cache is `[page, kv head, token, head size]` of `f16`.
+//! Rotation, and attention a page at a time.
 
-use half::f16;
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use rayon::prelude::*;
-use vkinfer_gguf::Format;
 use vkinfer_model::program::Rotate;
-use vkinfer_model::{Heads, PAGE_TOKENS, Row, Step};
+use vkinfer_model::{CacheFormat, Heads, PAGE_TOKENS, Row, Step};
 
+use crate::cache;
 use crate::columns::Columns;
 use crate::simd::{Simd, exp};
 use crate::stage::normalize;
@@ -35,29 +33,13 @@ pub(crate) fn rotate(op: &Rotate, turns: &[u32], norms: Option<(&[f32], f32)>, s
     });
 }
 
-/// Where a head's values for a cache slot start.
-fn cache_index(heads: Heads, slot: usize, head: usize) -> usize {
-    ((slot / PAGE_TOKENS * heads.kv + head) * PAGE_TOKENS + slot % PAGE_TOKENS) * heads.size
-}
-
-/// Stores the keys or the values that start at `column` of each projected row.
-pub(crate) fn store(heads: Heads, step: &Step, projected: &mut [f32], column: usize, cache: &mut [u16]) {
-    let cache: &mut [f16] = cache.reinterpret_cast_mut();
-    for (values, &row) in projected.chunks_mut(heads.projected_width()).zip(&step.rows) {
-        let slot = step.slot(row, row.position as usize);
-        for (head, values) in values[column..][..heads.kv_width()].chunks_mut(heads.size).enumerate() {
-            values.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
-            cache[cache_index(heads, slot, head)..][..heads.size].convert_from_f32_slice(values);
-        }
-    }
-}
-
 pub(crate) struct Attention<'a, S> {
     pub simd: S,
     pub heads: Heads,
     pub step: &'a Step,
-    pub keys: &'a [u16],
-    pub values: &'a [u16],
+    pub format: CacheFormat,
+    pub keys: &'a [u8],
+    pub values: &'a [u8],
 }
 
 /// The running softmax of one query.
@@ -99,10 +81,10 @@ impl<S: Simd> Attention<'_, S> {
         let (mut keys, mut values) = (vec![0.0; PAGE_TOKENS * size], vec![0.0; PAGE_TOKENS * size]);
         let end = rows[rows.len() - 1].position as usize + 1;
         for start in (0..end).step_by(PAGE_TOKENS) {
-            let (at, len) =
-                (cache_index(self.heads, self.step.slot(rows[0], start), kv_head), PAGE_TOKENS.min(end - start) * size);
-            self.simd.widen(Format::F16, bytemuck::cast_slice(&self.keys[at..at + len]), &mut keys[..len]);
-            self.simd.widen(Format::F16, bytemuck::cast_slice(&self.values[at..at + len]), &mut values[..len]);
+            let at = cache::start(self.format, self.heads, self.step.slot(rows[0], start), kv_head);
+            let len = PAGE_TOKENS.min(end - start) * size;
+            cache::widen(self.simd, self.format, size, &self.keys[at..], &mut keys[..len]);
+            cache::widen(self.simd, self.format, size, &self.values[at..], &mut values[..len]);
             for (index, (softmax, sums)) in softmaxes.iter_mut().zip(sums.chunks_exact_mut(size)).enumerate() {
                 let (row, head) = (index / group, index % group);
                 let visible = (rows[row].position as usize + 1).saturating_sub(start).min(PAGE_TOKENS);

@@ -1,70 +1,109 @@
-//! Compares a backend with the reference, one unit at a time, so that a failure names the kernel.
+//! Compares a backend with the reference, a few units at a time, so that a failure points at the kernel.
 
 use std::ops::Range;
 
 use vkinfer_gguf::Gguf;
-use vkinfer_model::{Capacity, Fault, Model, PAGE_TOKENS, Stage, Step, Unit};
+use vkinfer_model::{Capacity, Fault, Model, PAGE_TOKENS, Shortlist, Stage, Step};
 
 use crate::Reference;
 
 /// Rounding to `f32` leaves about 1e-6. A key or value that lands on the other side of an `f16` tie adds the rest.
 pub const EXACT_TOLERANCE: f64 = 5e-4;
-/// Rounding a product's input to 8 bits leaves about 0.5%, and a unit has up to three in a row.
+/// Rounding to `f16` leaves 2e-4, and summing 16 products in it about 7e-4.
+pub const HALF_TOLERANCE: f64 = 5e-3;
+/// Rounding a product's input or the cache to 8 bits leaves about 0.5%, and a segment has several in a row.
 pub const INT8_TOLERANCE: f64 = 3e-2;
 
-/// Holds the passes of [`worst_error`].
-pub const CAPACITY: Capacity = Capacity { rows: 75, context: 200, sequences: 2 };
+/// Holds [`PASSES`].
+pub const CAPACITY: Capacity = Capacity::new(75, 200, 2);
 
-/// Tokens that each of two sequences adds in each pass: single rows, every small batch shape, a full batch,
-/// mixed batches, and pages entered midway.
-pub const PASSES: [[usize; 2]; 9] = [[1, 0], [2, 0], [0, 3], [75, 0], [1, 1], [6, 1], [21, 46], [30, 0], [1, 0]];
+/// Tokens that each of two sequences adds.
+pub type Pass = [usize; 2];
 
-/// One segment for each unit.
-pub fn ranges(model: &Model) -> Vec<Range<usize>> {
-    (0..model.unit_count()).map(|unit| unit..unit + 1).collect()
+/// Single rows, every small batch shape, a full batch, mixed batches, and pages entered midway.
+pub const PASSES: [Pass; 9] = [[1, 0], [2, 0], [0, 3], [75, 0], [1, 1], [6, 1], [21, 46], [30, 0], [1, 0]];
+
+const TOP: usize = 40;
+
+/// The first attention alone, since it adds little beside a feed-forward; the other units together; the head.
+pub fn ranges(model: &Model) -> [Range<usize>; 3] {
+    let head = model.unit_count() - 1;
+    [0..1, 1..head, head..head + 1]
+}
+
+/// What the segments of [`ranges`] are called.
+pub const SEGMENTS: [&str; 3] = ["attention", "layers", "head"];
+
+/// Feeds random activations to a stage that was built from [`ranges`], and to the reference.
+pub struct Exam<'a> {
+    reference: Reference<'a>,
+    model: &'a Model,
+    rng: fastrand::Rng,
+    tables: Vec<Vec<u32>>,
+    /// Of each sequence in each segment.
+    lengths: [Pass; 3],
+}
+
+impl<'a> Exam<'a> {
+    pub fn new(file: &'a Gguf, model: &'a Model, capacity: Capacity) -> Self {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut pages: Vec<u32> = (0..capacity.pages() as u32).collect();
+        rng.shuffle(&mut pages);
+        let tables = pages.chunks(capacity.context.div_ceil(PAGE_TOKENS)).map(Vec::from).collect();
+        Exam { reference: Reference::new(file, model), model, rng, tables, lengths: Default::default() }
+    }
+
+    /// Continues the segment's sequences. Returns the root-mean-square error of the worst row, as a share of what the
+    /// segment adds to that row. In the head every row is picked.
+    pub fn error(&mut self, stage: &mut dyn Stage, segment: usize, pass: Pass) -> Result<f64, Fault> {
+        let (model, mut step) = (self.model, Step::default());
+        for ((count, length), table) in pass.into_iter().zip(&mut self.lengths[segment]).zip(&self.tables) {
+            if count > 0 {
+                step.push(&vec![0; count], *length, table, count);
+                *length += count;
+            }
+        }
+        step.picks.reverse();
+        let input: Vec<f32> = (0..step.rows.len() * model.hidden).map(|_| 4.0 * self.rng.f32() - 2.0).collect();
+        let units = ranges(model)[segment].clone();
+        let (is_head, expected) = (units.end == model.unit_count(), self.reference.run(units, &step, &input));
+        let mut found = input.clone();
+        stage.run(segment, &step, &mut found)?;
+        if found.len() != expected.len() {
+            return Ok(f64::INFINITY);
+        }
+        if !is_head {
+            return Ok(row_error(&found, &expected, &input, model.hidden));
+        }
+        let shortlists = stage.run(segment, &Step { top: Some(TOP), ..step }, &mut input.clone())?;
+        if !shortlists.iter().zip(found.chunks(model.vocabulary)).all(|(list, logits)| holds_the_top(list, logits)) {
+            return Ok(f64::INFINITY);
+        }
+        Ok(row_error(&found, &expected, &vec![0.0; expected.len()], model.vocabulary))
+    }
+}
+
+fn holds_the_top(list: &Shortlist, logits: &[f32]) -> bool {
+    let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
+    tokens.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+    list.iter().all(|&(token, logit)| logits.get(token as usize) == Some(&logit))
+        && tokens.iter().take(TOP).all(|token| list.iter().filter(|(listed, _)| listed == token).count() == 1)
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Deviation {
-    /// The root-mean-square error of the worst row, as a share of what the unit adds to that row.
     pub error: f64,
     pub place: String,
 }
 
-/// Feeds random activations to a stage that was built from [`ranges`] and [`CAPACITY`].
-pub fn worst_error(
-    stage: &mut dyn Stage,
-    file: &Gguf,
-    model: &Model,
-    passes: &[[usize; 2]],
-) -> Result<Deviation, Fault> {
-    let mut reference = Reference::new(file, model);
-    let mut rng = fastrand::Rng::with_seed(1);
-    let mut pages: Vec<u32> = (0..CAPACITY.pages() as u32).collect();
-    rng.shuffle(&mut pages);
-    let tables: Vec<_> = pages.chunks(CAPACITY.context.div_ceil(PAGE_TOKENS)).collect();
-    let (mut lengths, mut worst) = ([0; 2], Deviation::default());
-
-    for counts in passes {
-        let mut step = Step::default();
-        for (sequence, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
-            step.push(&vec![0; count], lengths[sequence], tables[sequence], count.min(11));
-            lengths[sequence] += count;
-        }
-        let input: Vec<f32> = (0..step.rows.len() * model.hidden).map(|_| 4.0 * rng.f32() - 2.0).collect();
-        for unit in 0..model.unit_count() {
-            let expected = reference.run(unit..unit + 1, &step, &input);
-            let mut found = input.clone();
-            stage.run(unit, &step, &mut found)?;
-            let (name, width, base) = match model.unit(unit) {
-                Unit::Mixer(_) => ("attention", model.hidden, &input),
-                Unit::FeedForward(_) => ("feed-forward", model.hidden, &input),
-                Unit::Head(_) => ("head", model.vocabulary, &vec![0.0; expected.len()]),
-            };
-            let error =
-                if found.len() == expected.len() { row_error(&found, &expected, base, width) } else { f64::INFINITY };
+/// Over every segment and pass.
+pub fn worst_error(stage: &mut dyn Stage, mut exam: Exam, passes: &[Pass]) -> Result<Deviation, Fault> {
+    let mut worst = Deviation::default();
+    for &pass in passes {
+        for (segment, name) in SEGMENTS.iter().enumerate() {
+            let error = exam.error(stage, segment, pass)?;
             if error > worst.error {
-                worst = Deviation { error, place: format!("{name}, {counts:?} rows at lengths {lengths:?}") };
+                worst = Deviation { error, place: format!("{name}, {pass:?} rows") };
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Runs programs on the processor. Internal to vkinfer: nothing here is a stable API.
 
 mod attention;
+mod cache;
 mod columns;
 pub mod conformance;
 mod memory;

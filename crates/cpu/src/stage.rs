@@ -4,9 +4,10 @@ use std::time::Instant;
 use rayon::prelude::*;
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{Attend, Finish, Normalize, Op, Product, Program, Rotate};
-use vkinfer_model::{Activity, Fault, Multiplier, Span, Stage, Step};
+use vkinfer_model::{Activity, Fault, Multiplier, Shortlist, Span, Stage, Step};
 
 use crate::attention::{self, Attention};
+use crate::cache;
 use crate::memory::Memory;
 use crate::product::{finish, multiply, prepare, prepared_words};
 use crate::simd::{Isa, Simd};
@@ -46,7 +47,7 @@ impl CpuStage {
 }
 
 impl Stage for CpuStage {
-    fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<(), Fault> {
+    fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault> {
         let CpuStage { file, program, memory, pool, isa, helper, spans } = self;
         let helper =
             helper.as_ref().filter(|helper| step.rows.len() >= helper.from_rows).map(|helper| &*helper.multiplier);
@@ -55,7 +56,8 @@ impl Stage for CpuStage {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2(simd) => Pass { simd, file, program, step, helper }.run(memory, spans, segment, values),
             Isa::Portable(simd) => Pass { simd, file, program, step, helper }.run(memory, spans, segment, values),
-        })
+        })?;
+        Ok(Vec::new())
     }
 
     fn allocated_bytes(&self) -> u64 {
@@ -179,7 +181,7 @@ impl<S: Simd> Pass<'_, S> {
             attention::rotate(op, memory.get(op.turns), norms, step, projected);
             for (cache, column) in [(op.keys, heads.query_width()), (op.values, heads.query_width() + heads.kv_width())]
             {
-                memory.write(cache, |cache, _| attention::store(heads, step, projected, column, cache));
+                memory.write(cache, |cache, _| cache::store(self.program.capacity.cache, heads, step, projected, column, cache));
             }
             memory.write::<f32, _>(self.program.scratch.queries, |queries, _| {
                 for (query, row) in
@@ -195,7 +197,7 @@ impl<S: Simd> Pass<'_, S> {
         let (rows, width) = (self.step.rows.len(), op.heads.query_width());
         memory.write(self.program.scratch.wide, |mixed, memory| {
             let (keys, values) = (memory.get(op.keys), memory.get(op.values));
-            let attention = Attention { simd: self.simd, heads: op.heads, step: self.step, keys, values };
+            let attention = Attention { simd: self.simd, heads: op.heads, step: self.step, format: self.program.capacity.cache, keys, values };
             attention.run(&memory.get(self.program.scratch.queries)[..rows * width], &mut mixed[..rows * width]);
         });
         self.prepare(memory, rows, width, op.exact);

@@ -10,6 +10,8 @@ pub const TILE_ROWS: usize = 64;
 pub const STEP_LEN: usize = 64;
 /// The most tokens that a kernel handles together. Buffers of prepared activations are padded to it.
 pub const TOKEN_TILE: usize = 32;
+/// Batches up to this size use the matrix-vector kernel, which also prepares the next product's input.
+pub const MATVEC_ROWS: usize = 32;
 /// Activations that share a scale.
 pub const BLOCK_LEN: usize = 32;
 
@@ -53,3 +55,10 @@ pub const ATTENTION_PARTS: usize = 64;
 pub fn parts_bytes(rows: usize, heads: crate::Heads) -> u64 {
     (rows.max(ATTENTION_PARTS) * heads.query * (heads.size + 4) * 4) as u64
 }
+
+/// A pick's shortlist comes in this many parts, each a count and then tokens with their logits, in pairs of words.
+pub const SHORTLIST_PARTS: usize = 4;
+pub const SHORTLIST_ROOM: usize = 256;
+pub const SHORTLIST_WORDS: usize = 2 * SHORTLIST_PARTS * SHORTLIST_ROOM;
+/// The most logits that a shortlist can be asked for. For this many, a part holds about 180.
+pub const MAX_TOP: usize = 128;

@@ -13,5 +13,5 @@ pub mod synthetic;
 pub use error::Error;
 pub use model::{Attention, FeedForward, Head, Heads, Layer, Linear, Model, Norm, Unit};
 pub use rope::{Pairing, Rope, Scaling};
-pub use stage::{Activity, Fault, Multiplier, Span, Stage};
-pub use step::{Capacity, PAGE_TOKENS, Row, Step};
+pub use stage::{Activity, Fault, Multiplier, Shortlist, Span, Stage};
+pub use step::{CacheFormat, Capacity, PAGE_TOKENS, Row, Step};

@@ -9,9 +9,15 @@ use crate::program::Matrix;
 pub enum Fault {
     #[error("out of memory while {doing}")]
     OutOfMemory { doing: &'static str },
+    /// The driver refused a kernel. The device still works.
+    #[error("the driver could not compile {0}")]
+    Compile(String),
     #[error("{0}")]
     Device(String),
 }
+
+/// Tokens with their logits, in no order.
+pub type Shortlist = Vec<(u32, f32)>;
 
 /// A device that holds the weights and the cache of a [`Program`](crate::program::Program).
 pub trait Stage: Send {
@@ -19,7 +25,10 @@ pub trait Stage: Send {
     ///
     /// `values` arrives as `[rows, hidden]` activations. It leaves as the same, or as `[picks, vocabulary]` logits
     /// if the segment ends with the head.
-    fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<(), Fault>;
+    ///
+    /// Given [`Step::top`], a stage may instead leave `values` empty and return a shortlist for each pick. That holds
+    /// at least so many of the largest logits, all that tie with them, and one that is not finite if there is any.
+    fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault>;
 
     /// Counted where memory is taken, not read from the program.
     fn allocated_bytes(&self) -> u64;

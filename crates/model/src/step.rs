@@ -1,6 +1,30 @@
 /// Tokens in one page of the cache.
 pub const PAGE_TOKENS: usize = 64;
 
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum CacheFormat {
+    #[default]
+    F16,
+    /// Bytes, with an `f16` scale for every 32. Only for heads whose size is a multiple of 32.
+    Q8_0,
+}
+
+impl CacheFormat {
+    /// For one key or one value. Scales fill whole words.
+    pub fn head_bytes(self, size: usize) -> usize {
+        match self {
+            CacheFormat::F16 => 2 * size,
+            CacheFormat::Q8_0 => size + 4 * size.div_ceil(64),
+        }
+    }
+
+    /// For one token's keys and values.
+    pub fn token_bytes(self, heads: crate::Heads) -> usize {
+        2 * heads.kv * self.head_bytes(heads.size)
+    }
+}
+
 /// The most that a loaded model can be asked to do. Every buffer is sized from this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Capacity {
@@ -9,9 +33,14 @@ pub struct Capacity {
     /// Tokens in one sequence.
     pub context: usize,
     pub sequences: usize,
+    pub cache: CacheFormat,
 }
 
 impl Capacity {
+    pub const fn new(rows: usize, context: usize, sequences: usize) -> Capacity {
+        Capacity { rows, context, sequences, cache: CacheFormat::F16 }
+    }
+
     /// Pages in the cache of each layer.
     pub fn pages(self) -> usize {
         self.sequences * self.context.div_ceil(PAGE_TOKENS)
@@ -33,6 +62,8 @@ pub struct Step {
     pub pages: Vec<u32>,
     /// The rows that want logits.
     pub picks: Vec<u32>,
+    /// Set where the picks need only this many of their largest logits.
+    pub top: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

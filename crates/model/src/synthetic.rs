@@ -48,7 +48,15 @@ impl Shape {
     }
 
     pub fn build(&self, seed: u64) -> Result<(Gguf, Model)> {
-        let tensors = self.tensors();
+        self.generate(self.tensors(), seed)
+    }
+
+    /// With a head of its own, and each matrix in the format that `format_of` gives for its name.
+    pub fn build_mixed(&self, seed: u64, format_of: impl Fn(&str) -> Format) -> Result<(Gguf, Model)> {
+        self.generate(self.mixed_tensors(format_of), seed)
+    }
+
+    fn generate(&self, tensors: Vec<(String, Vec<usize>, Format)>, seed: u64) -> Result<(Gguf, Model)> {
         let writer = self.writer(&tensors);
         let (mut bytes, mut rng) = (Vec::new(), fastrand::Rng::with_seed(seed));
         let written = writer.write(&mut bytes, |index, out| {
@@ -61,16 +69,20 @@ impl Shape {
         Ok((file, model))
     }
 
-    /// The model without its weights, with each matrix in the format that `format_of` gives for its name.
+    /// As [`Shape::build_mixed`], without the weights.
     pub fn outline(&self, format_of: impl Fn(&str) -> Format) -> Result<Model> {
+        let (header, file_bytes) = self.writer(&self.mixed_tensors(format_of)).header();
+        Model::from_header(&Gguf::from_header(header, file_bytes)?)
+    }
+
+    fn mixed_tensors(&self, format_of: impl Fn(&str) -> Format) -> Vec<(String, Vec<usize>, Format)> {
         let mut tensors = self.tensors();
         tensors.push(("output.weight".into(), vec![self.hidden, self.vocabulary], self.format));
         tensors
             .iter_mut()
             .filter(|(_, shape, _)| shape.len() == 2)
             .for_each(|(name, _, format)| *format = format_of(name));
-        let (header, file_bytes) = self.writer(&tensors).header();
-        Model::from_header(&Gguf::from_header(header, file_bytes)?)
+        tensors
     }
 
     fn writer(&self, tensors: &[(String, Vec<usize>, Format)]) -> Writer {

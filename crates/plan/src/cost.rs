@@ -1,8 +1,9 @@
 //! The cost model. Times are whole nanoseconds, so that equal plans tie exactly, in whatever order they are summed.
 
 use vkinfer_gguf::Format;
-use vkinfer_model::program::{Blueprint, Op, Target};
-use vkinfer_model::{Capacity, Model};
+use vkinfer_model::layout::SHORTLIST_WORDS;
+use vkinfer_model::program::{Blueprint, Op, STREAMED_PIECE_BYTES, Target};
+use vkinfer_model::{CacheFormat, Capacity, Model};
 
 use crate::{Device, Layout, Speeds, Streaming};
 
@@ -82,9 +83,8 @@ impl Times {
 }
 
 impl Workload {
-    pub fn new(model: &Model, depth: usize, prompt: usize) -> Workload {
-        let capacity = Capacity { rows: 1, context: 1, sequences: 1 };
-        let blueprint = Blueprint::new(model, capacity, Target::Device { max_binding: u64::MAX });
+    pub fn new(model: &Model, cache: CacheFormat, depth: usize, prompt: usize) -> Workload {
+        let blueprint = Blueprint::new(model, Capacity::new(1, 1, 1), Target::Device { max_binding: u64::MAX });
         let unit = |unit| {
             let mut work = UnitWork::default();
             // Nothing is too large for this target.
@@ -99,7 +99,7 @@ impl Workload {
                     }
                     Op::Attend(op) => {
                         work.attention += 2.0 * op.heads.query_width() as f64;
-                        work.cache_bytes += 4.0 * op.heads.kv_width() as f64;
+                        work.cache_bytes += cache.token_bytes(op.heads) as f64;
                     }
                     Op::Normalize(_) | Op::Prepare { .. } | Op::Rotate(_) => {}
                 }
@@ -135,7 +135,7 @@ impl Workload {
         let Some(card) = card else { return own(home) };
         let bytes: f64 = work.weight_bytes.iter().map(|(_, bytes)| bytes).sum();
         let carrying = bytes / card.link_gbs.min(REPACK_SHARE * home.weights_gbs);
-        let submits = 2.0 * work.weight_bytes.len() as f64 + bytes / f64::from(8 << 20);
+        let submits = 2.0 * work.weight_bytes.len() as f64 + bytes / STREAMED_PIECE_BYTES as f64;
         carrying.max(own(card)) + rows as f64 * work.product_traffic / card.link_gbs + submits * card.hop_us * 1e3
     }
 
@@ -145,7 +145,7 @@ impl Workload {
         let mut before = vec![0];
         for (index, work) in self.units.iter().enumerate() {
             let is_head = index == self.units.len() - 1;
-            let logits = if is_head { carrying(self.vocabulary) } else { 0.0 };
+            let logits = if is_head { carrying(self.vocabulary.min(SHORTLIST_WORDS)) } else { 0.0 };
             before.push(
                 before[index] + nanos(unit_time(work, is_head) + work.dispatches * speeds.dispatch_us * 1e3 + logits),
             );

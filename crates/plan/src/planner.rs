@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use vkinfer_model::{Capacity, Model};
+use vkinfer_model::layout::BLOCK_LEN;
+use vkinfer_model::{CacheFormat, Capacity, Model};
 
 use crate::cost::{Nanos, Workload, pipelined};
 use crate::error::{Error, Result};
@@ -53,7 +54,12 @@ impl<'a> Planner<'a> {
         if let Some(context) = request.context.filter(|&context| request.depth > context) {
             return Err(Error::Request(format!("a depth of {} cannot occur in a context of {context}", request.depth)));
         }
-        let workload = Workload::new(model, request.depth, request.prompt);
+        let cache = if let Placement::Saved(layout) = &request.placement { layout.capacity.cache } else { request.cache };
+        let odd_size = model.layers.iter().map(|layer| layer.mixer.heads.size).find(|size| !size.is_multiple_of(BLOCK_LEN));
+        if let Some(size) = odd_size.filter(|_| cache == CacheFormat::Q8_0) {
+            return Err(Error::Request(format!("a q8_0 cache needs heads whose size is a multiple of {BLOCK_LEN}, and this model's is {size}; use --kv f16")));
+        }
+        let workload = Workload::new(model, cache, request.depth, request.prompt);
         Ok(Planner { model, devices, request, workload, footprints: RefCell::default() })
     }
 
@@ -135,7 +141,8 @@ impl<'a> Planner<'a> {
     }
 
     pub(crate) fn capacity(&self, context: usize, chunk: usize) -> Capacity {
-        Capacity { rows: self.request.chunk.unwrap_or(chunk).min(context), context, sequences: self.request.sequences }
+        let Request { sequences, cache, .. } = *self.request;
+        Capacity { rows: self.request.chunk.unwrap_or(chunk).min(context), context, sequences, cache }
     }
 
     /// With the smallest chunk: if this does not fit, nothing at this context does.

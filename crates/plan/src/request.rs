@@ -1,3 +1,5 @@
+use vkinfer_model::CacheFormat;
+
 use crate::Layout;
 
 /// What the planner maximises.
@@ -35,6 +37,7 @@ pub struct Request {
     /// Tokens in one pass.
     pub chunk: Option<usize>,
     pub sequences: usize,
+    pub cache: CacheFormat,
     /// Speeds are predicted with this many tokens cached.
     pub depth: usize,
     /// And prefill for a prompt this long.
@@ -50,6 +53,7 @@ impl Default for Request {
             context: None,
             chunk: None,
             sequences: 1,
+            cache: CacheFormat::F16,
             depth: 0,
             prompt: 512,
         }

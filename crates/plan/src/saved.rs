@@ -1,7 +1,7 @@
 //! The saved plan: a layout whose devices are named by what they are, so that it survives renumbering.
 
 use serde::{Deserialize, Serialize};
-use vkinfer_model::{Capacity, Model};
+use vkinfer_model::{CacheFormat, Capacity, Model};
 
 use crate::error::{Error, Result};
 use crate::planner::check_capacity;
@@ -16,7 +16,17 @@ pub struct SavedPlan {
     context: usize,
     ubatch_size: usize,
     parallel: usize,
+    #[serde(default)]
+    kv: Cache,
     pub stages: Vec<SavedStage>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Cache {
+    #[default]
+    F16,
+    Q8_0,
 }
 
 #[derive(Debug, PartialEq, Deserialize, Serialize)]
@@ -63,7 +73,7 @@ impl SavedStage {
 
 impl SavedPlan {
     pub fn of(plan: &Plan, model: &Model) -> SavedPlan {
-        let Capacity { rows, context, sequences } = plan.layout.capacity;
+        let Capacity { rows, context, sequences, cache } = plan.layout.capacity;
         let stages = plan.stages.iter().map(|stage| SavedStage {
             device: stage.device.id.clone(),
             name: stage.device.name.clone(),
@@ -78,6 +88,10 @@ impl SavedPlan {
             context,
             ubatch_size: rows,
             parallel: sequences,
+            kv: match cache {
+                CacheFormat::F16 => Cache::F16,
+                CacheFormat::Q8_0 => Cache::Q8_0,
+            },
             stages: stages.collect(),
         }
     }
@@ -130,7 +144,11 @@ impl SavedPlan {
         }
         check_capacity(Some(self.context), Some(self.ubatch_size), self.parallel)
             .map_err(|error| Error::File(error.to_string()))?;
-        let capacity = Capacity { rows: self.ubatch_size, context: self.context, sequences: self.parallel };
+        let cache = match self.kv {
+            Cache::F16 => CacheFormat::F16,
+            Cache::Q8_0 => CacheFormat::Q8_0,
+        };
+        let capacity = Capacity { rows: self.ubatch_size, context: self.context, sequences: self.parallel, cache };
         let (mut layout, mut end) = (Layout { capacity, route: Vec::new(), streaming: None }, 0);
         for (device, stage) in self.stages.iter().enumerate() {
             if let Some(from_rows) = stage.streams_from_rows

@@ -76,9 +76,10 @@ impl Plan {
         } else {
             String::new()
         };
+        let cache = if capacity.cache == vkinfer_model::CacheFormat::Q8_0 { " in q8_0" } else { "" };
         let mut facts = vec![
             ("predicted", self.speeds_line()),
-            ("context", format!("{} tokens{sequences}: {}", capacity.context, explanation.context)),
+            ("context", format!("{} tokens{cache}{sequences}: {}", capacity.context, explanation.context)),
             ("prefill", format!("in chunks of {}", capacity.rows)),
             ("bottleneck", explanation.bottleneck.clone()),
         ];

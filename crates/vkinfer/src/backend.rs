@@ -7,13 +7,14 @@ use vkinfer_cpu::{CpuStage, Helper, Isa};
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{Matrix, Program};
 use vkinfer_model::{Fault, Multiplier, Stage};
-use vkinfer_vulkan::kernels::Tuning;
-use vkinfer_vulkan::{Card, Options, VulkanStage};
+use vkinfer_vulkan::{Options, VulkanStage};
+
+use crate::kernels::TunedCard;
 
 #[derive(Clone)]
 pub(crate) enum Backend {
     Cpu { threads: usize },
-    Vulkan(Box<Card>, Tuning),
+    Vulkan(Box<TunedCard>),
 }
 
 pub(crate) enum Opened {
@@ -33,9 +34,11 @@ impl Backend {
             Backend::Cpu { threads } => {
                 Opened::Cpu(CpuStage::new(file.clone(), program, *threads, Isa::best())?.with_trace(trace).into())
             }
-            Backend::Vulkan(card, tuning) => {
-                let options = Options { tuning: tuning.clone(), poison: false, trace, progress };
-                Opened::Vulkan(Arc::new(Mutex::new(VulkanStage::new(card, file, program, options)?)))
+            Backend::Vulkan(tuned) => {
+                let options = Options { trace, progress, pipeline_cache: &tuned.pipelines, ..Options::new(tuned.tuning.clone()) };
+                let mut stage = VulkanStage::new(&tuned.card, file, program, options)?;
+                stage.get_ready()?;
+                Opened::Vulkan(Arc::new(Mutex::new(stage)))
             }
         })
     }
@@ -44,7 +47,7 @@ impl Backend {
     pub fn identity(&self) -> String {
         match self {
             Backend::Cpu { threads } => format!("{} {threads}", Isa::best().name()),
-            Backend::Vulkan(card, tuning) => format!("{:?} {} {tuning:?}", card.pci_address, card.driver),
+            Backend::Vulkan(tuned) => format!("{:?} {} {:?}", tuned.card.pci_address, tuned.card.driver, tuned.tuning),
         }
     }
 }

@@ -34,17 +34,32 @@ pub enum SplitMode {
     Layer,
 }
 
-/// The arithmetic that Vulkan devices use for quantised weights.
+/// The arithmetic of Vulkan devices' products. A family that is named is used wherever it has a kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kernels {
-    /// `Int8` where the hardware has it, otherwise `Fp32`.
+    /// Whatever each device runs fastest, as timed at its first use.
     #[default]
     Auto,
     /// Single-precision floats, which every device has.
     Fp32,
     /// Integer dot products, with activations rounded to 8 bits.
     Int8,
+    /// Packed half-precision floats, for quantised weights in prefill.
+    Fp16,
+    /// Cooperative matrices (tensor cores), for products and attention in prefill.
+    Coopmat,
+}
+
+/// How the cache holds keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheFormat {
+    /// Half-precision floats.
+    #[default]
+    F16,
+    /// Bytes with a scale for every 32: 53% of the memory, for a little accuracy.
+    Q8_0,
 }
 
 /// Settings for loading or planning a model. Whatever is left unset, the planner chooses.
@@ -69,6 +84,7 @@ pub struct EngineBuilder {
     context: Option<usize>,
     ubatch_size: Option<usize>,
     parallel: Option<usize>,
+    cache_format: Option<CacheFormat>,
     depth: usize,
     prompt_tokens: Option<usize>,
     pub(crate) threads: Option<usize>,
@@ -144,6 +160,11 @@ impl EngineBuilder {
         EngineBuilder { parallel: Some(sequences), ..self }
     }
 
+    /// How the cache holds keys and values.
+    pub fn cache_format(self, format: CacheFormat) -> Self {
+        EngineBuilder { cache_format: Some(format), ..self }
+    }
+
     /// Plans and predicts for a prompt of `prompt_tokens` after `depth` cached ones. The default is 0 and 512.
     pub fn workload(self, depth: usize, prompt_tokens: usize) -> Self {
         EngineBuilder { depth, prompt_tokens: Some(prompt_tokens), ..self }
@@ -184,10 +205,10 @@ impl EngineBuilder {
 
     pub(crate) fn request(&self) -> Result<Request> {
         let by_cards = self.tensor_split.is_some() || self.gpu_layers.is_some();
-        let sized = self.context.or(self.ubatch_size).or(self.parallel).is_some();
+        let sized = self.context.or(self.ubatch_size).or(self.parallel).is_some() || self.cache_format.is_some();
         if self.saved_plan.is_some() && (by_cards || sized || self.split.is_some() || !self.devices.is_empty()) {
             return Err(Error::invalid(
-                "--plan fixes the devices, the split, -c, --ubatch-size and --parallel; leave those out",
+                "--plan fixes the devices, the split, -c, --ubatch-size, --parallel and --kv; leave those out",
             ));
         }
         let placement = match &self.split {
@@ -212,6 +233,10 @@ impl EngineBuilder {
             context: self.context,
             chunk: self.ubatch_size,
             sequences: self.parallel.unwrap_or(defaults.sequences),
+            cache: match self.cache_format.unwrap_or_default() {
+                CacheFormat::F16 => vkinfer_model::CacheFormat::F16,
+                CacheFormat::Q8_0 => vkinfer_model::CacheFormat::Q8_0,
+            },
             depth: self.depth,
             prompt: self.prompt_tokens.unwrap_or(defaults.prompt),
         })

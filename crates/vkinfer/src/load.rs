@@ -9,7 +9,7 @@ use vkinfer_model::program::{Content, Program, Target};
 use vkinfer_model::{Fault, Model};
 use vkinfer_plan::size::show;
 
-use crate::backend::Opened;
+use crate::backend::{Backend, Opened};
 use crate::machine::Situation;
 use crate::pipeline::{OpenStage, Pipeline};
 use crate::progress::Reporter;
@@ -39,7 +39,7 @@ pub(crate) fn load(settings: &EngineBuilder) -> Result<Engine> {
         ));
     }
     let situation = settings.situation(&model, false)?;
-    let open = |plan: &Plan, programs| open_stages(plan, programs, &file.gguf, settings);
+    let open = |plan: &Plan, programs| open_stages(plan, &model, programs, &file.gguf, settings);
     let (mut plan, stages) = plan_and_open(settings, &model, situation, open)?;
     plan.notes().iter().for_each(|note| settings.reporter.note(note));
     plan.set_allocated(stages.iter().map(|open| open.lock().allocated_bytes()));
@@ -85,6 +85,7 @@ fn plan_and_open<T>(
 /// Opens every stage on a thread of its own, so that cards on slow links load side by side.
 fn open_stages(
     plan: &Plan,
+    model: &Model,
     programs: Vec<Program>,
     file: &Arc<Gguf>,
     settings: &EngineBuilder,
@@ -97,9 +98,15 @@ fn open_stages(
     let (total, done) = (uploaded.map(|buffer| buffer.bytes).sum(), AtomicU64::new(0));
     let progress = |bytes| report(Progress::Load { done: done.fetch_add(bytes, Ordering::Relaxed) + bytes, total });
     let opened: Vec<_> = std::thread::scope(|scope| {
-        let start = |((device, _), program): ((usize, _), _)| {
-            let (backend, progress) = (&plan.situation.backends[device], &progress);
-            scope.spawn(move || backend.open(file, program, settings.trace, progress))
+        let start = |((device, units), program): ((usize, _), _)| {
+            let (mut backend, progress) = (plan.situation.backends[device].clone(), &progress);
+            let blueprint = plan.inner.layout.blueprint(model, &plan.situation.devices, device);
+            scope.spawn(move || {
+                if let Backend::Vulkan(card) = &mut backend {
+                    card.prove(blueprint, units, &settings.reporter)?;
+                }
+                backend.open(file, program, settings.trace, progress)
+            })
         };
         let threads: Vec<_> = plan.inner.layout.stages().into_iter().zip(programs).map(start).collect();
         threads

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use vkinfer_gguf::Gguf;
-use vkinfer_model::{Activity, Model, Span, Stage, Step};
+use vkinfer_model::{Activity, Model, Shortlist, Span, Stage, Step};
 use vkinfer_plan::Device;
 
 use crate::generation::engine_stopped;
@@ -33,15 +33,23 @@ pub(crate) struct Pipeline {
     pub trace: Option<Trace>,
 }
 
-type Work = (Step, Vec<f32>);
+/// What a step's picks got: one of the two is empty.
+#[derive(Debug, Default)]
+pub(crate) struct Logits {
+    /// `[picks, vocabulary]`; on the way there, the activations.
+    pub values: Vec<f32>,
+    pub shortlists: Vec<Shortlist>,
+}
+
+type Work = (Step, Logits);
 
 impl Pipeline {
     /// Runs steps in order, and returns the logits of the last.
     ///
     /// A lone step stays on this thread, since a hop then costs no wake-up. Several get a thread for each stage.
-    pub fn run(&self, steps: impl Iterator<Item = Step>) -> Result<Vec<f32>> {
+    pub fn run(&self, steps: impl Iterator<Item = Step>) -> Result<Logits> {
         let mut steps = steps.peekable();
-        let mut logits = Vec::new();
+        let mut logits = Logits::default();
         while let Some(step) = steps.next() {
             if self.route_len > 1 && steps.peek().is_some() {
                 return self.run_overlapped(std::iter::once(step).chain(steps));
@@ -54,9 +62,9 @@ impl Pipeline {
     }
 
     /// A stage that fails drops both of its channels, which ends the stages on either side: nothing waits for it.
-    fn run_overlapped(&self, steps: impl Iterator<Item = Step>) -> Result<Vec<f32>> {
+    fn run_overlapped(&self, steps: impl Iterator<Item = Step>) -> Result<Logits> {
         let relay = |index: usize, inbox: Receiver<Work>, outbox: Option<SyncSender<Work>>| {
-            let mut logits = Vec::new();
+            let mut logits = Logits::default();
             for mut work in inbox {
                 self.run_stage(index, &mut work)?;
                 match &outbox {
@@ -80,20 +88,20 @@ impl Pipeline {
             }
             let outcomes: Vec<_> =
                 threads.into_iter().map(|thread| thread.join().unwrap_or_else(|_| Err(engine_stopped()))).collect();
-            outcomes.into_iter().try_fold(Vec::new(), |_, outcome| outcome)
+            outcomes.into_iter().try_fold(Logits::default(), |_, outcome| outcome)
         })
     }
 
     fn embed(&self, step: Step) -> Work {
         let mut values = Vec::new();
         self.model.embed(&self.file, &step.tokens, &mut values);
-        (step, values)
+        (step, Logits { values, shortlists: Vec::new() })
     }
 
-    fn run_stage(&self, index: usize, (step, values): &mut Work) -> Result<()> {
+    fn run_stage(&self, index: usize, (step, Logits { values, shortlists }): &mut Work) -> Result<()> {
         let open = &self.stages[index];
         let (mut stage, start) = (open.lock(), Instant::now());
-        stage.run(0, step, values).map_err(|fault| Error::fault(&open.device, &fault))?;
+        *shortlists = stage.run(0, step, values).map_err(|fault| Error::fault(&open.device, &fault))?;
         if let Some(trace) = &self.trace {
             let name = format!("{} tokens from {}", step.rows.len(), step.rows[0].position);
             trace.add(index, [Span::since(start, Activity::Pass, name)].into_iter().chain(stage.take_spans()));
@@ -116,9 +124,9 @@ mod tests {
     struct Scripted<F>(F);
 
     impl<F: FnMut(u32) -> std::result::Result<(), Fault> + Send> Stage for Scripted<F> {
-        fn run(&mut self, _: usize, step: &Step, values: &mut Vec<f32>) -> std::result::Result<(), Fault> {
+        fn run(&mut self, _: usize, step: &Step, values: &mut Vec<f32>) -> std::result::Result<Vec<Shortlist>, Fault> {
             *values = vec![step.rows[0].position as f32];
-            self.0(step.rows[0].position)
+            self.0(step.rows[0].position).map(|()| Vec::new())
         }
 
         fn allocated_bytes(&self) -> u64 {
@@ -131,7 +139,7 @@ mod tests {
     }
 
     /// Runs 20 steps through three stages.
-    fn run(script: impl Fn(usize, u32) -> std::result::Result<(), Fault> + Clone + Send + 'static) -> Result<Vec<f32>> {
+    fn run(script: impl Fn(usize, u32) -> std::result::Result<(), Fault> + Clone + Send + 'static) -> Result<Logits> {
         let rig = "[host]\nmemory='1G'\nbandwidth_gbs=1\ntflops=1\n[[device]]\nname='card'\ncount=3\nmemory='1G'\nbandwidth_gbs=1\ntflops=1\nlink_gbs=1";
         let stage = |(index, device)| {
             let script = script.clone();
@@ -156,7 +164,7 @@ mod tests {
             }
             Ok(())
         });
-        assert_eq!(logits.unwrap(), [19.0]);
+        assert_eq!(logits.unwrap().values, [19.0]);
     }
 
     #[test]

@@ -188,6 +188,7 @@ impl Plan {
             "context": self.context(),
             "ubatch_size": self.ubatch_size(),
             "parallel": self.capacity().sequences,
+            "kv": format!("{:?}", self.capacity().cache).to_lowercase(),
             "stages": self.stages,
             "predicted": self.predict(self.inner.depth, self.inner.prompt),
             "depth": self.inner.depth,

@@ -1,3 +1,5 @@
+use vkinfer_model::Shortlist;
+
 use crate::{Error, ErrorKind, Result};
 
 /// The repeat penalty looks back this many tokens.
@@ -131,18 +133,43 @@ impl Sampler {
         })
     }
 
+    /// The tokens that survive top-k; 0 for all.
+    fn kept(&self) -> usize {
+        if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k }
+    }
+
+    /// How many of the largest logits are enough for [`Sampler::sample_shortlist`], if any number is.
+    pub fn top(&self) -> Option<usize> {
+        // A penalty may push every recent token out of the top. A reward may bring any token into it.
+        let penalty = self.settings.repeat_penalty;
+        (self.kept() > 0 && penalty >= 1.0).then(|| self.kept().saturating_add(if penalty > 1.0 { PENALTY_WINDOW } else { 0 }))
+    }
+
+    fn penalise(&self, logit: &mut f32) {
+        let penalty = self.settings.repeat_penalty;
+        *logit = if *logit > 0.0 { *logit / penalty } else { (*logit * penalty).max(f32::MIN) };
+    }
+
     pub fn sample(&mut self, logits: &mut [f32], history: &[u32]) -> Result<u32> {
         check_finite(logits)?;
-        let Sampling { repeat_penalty, top_k, top_p, min_p, temperature, .. } = self.settings;
-        let mut recent = history[history.len().saturating_sub(PENALTY_WINDOW)..].to_vec();
-        recent.sort_unstable();
-        recent.dedup();
-        for token in recent {
-            let logit = &mut logits[token as usize];
-            *logit = if *logit > 0.0 { *logit / repeat_penalty } else { (*logit * repeat_penalty).max(f32::MIN) };
-        }
+        recent(history).into_iter().for_each(|token| self.penalise(&mut logits[token as usize]));
+        Ok(self.draw(likeliest(logits, self.kept())))
+    }
 
-        let mut candidates = likeliest(logits, if temperature == 0.0 { 1 } else { top_k });
+    /// Chooses what [`Sampler::sample`] would, from a shortlist of [`Sampler::top`].
+    pub fn sample_shortlist(&mut self, mut candidates: Shortlist, history: &[u32]) -> Result<u32> {
+        check_finite(&candidates.iter().map(|&(_, logit)| logit).collect::<Vec<_>>())?;
+        let recent = recent(history);
+        let repeated = candidates.iter_mut().filter(|(token, _)| recent.binary_search(token).is_ok());
+        repeated.for_each(|(_, logit)| self.penalise(logit));
+        candidates.sort_unstable_by(best_first);
+        candidates.truncate(self.kept());
+        Ok(self.draw(candidates))
+    }
+
+    /// `candidates` are best first, and not empty.
+    fn draw(&mut self, mut candidates: Shortlist) -> u32 {
+        let Sampling { top_p, min_p, temperature, .. } = self.settings;
         let (best, top) = candidates[0];
         let weight = |logit: f32, temperature: f32| f64::from((logit - top) / temperature).exp();
         let mut wanted = f64::from(top_p) * candidates.iter().map(|&(_, logit)| weight(logit, 1.0)).sum::<f64>();
@@ -152,32 +179,44 @@ impl Sampler {
             keep
         });
         if candidates.len() <= 1 {
-            return Ok(best);
+            return best;
         }
         let mut point = self.rng.f64() * candidates.iter().map(|&(_, logit)| weight(logit, temperature)).sum::<f64>();
         let chosen = candidates.into_iter().find(|&(_, logit)| {
             point -= weight(logit, temperature);
             point < 0.0
         });
-        Ok(chosen.map_or(best, |(token, _)| token))
+        chosen.map_or(best, |(token, _)| token)
     }
 }
 
-/// The best `count` tokens, or all for 0, best first. Of equal logits the lower id comes first.
-fn likeliest(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
+/// The tokens that the repeat penalty applies to, in order of id.
+fn recent(history: &[u32]) -> Vec<u32> {
+    let mut recent = history[history.len().saturating_sub(PENALTY_WINDOW)..].to_vec();
+    recent.sort_unstable();
+    recent.dedup();
+    recent
+}
+
+/// Of equal logits the lower id comes first.
+fn best_first(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+}
+
+/// The best `count` tokens, or all for 0, best first.
+fn likeliest(logits: &[f32], count: usize) -> Shortlist {
     let count = if count == 0 { logits.len() } else { count.min(logits.len()) };
-    let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
     let (mut kept, mut threshold) = (Vec::new(), f32::NEG_INFINITY);
     for (token, &logit) in (0..).zip(logits) {
         if logit > threshold {
             kept.push((token, logit));
             if kept.len() == 2 * count {
-                threshold = kept.select_nth_unstable_by(count - 1, order).1.1;
+                threshold = kept.select_nth_unstable_by(count - 1, best_first).1.1;
                 kept.truncate(count);
             }
         }
     }
-    kept.sort_unstable_by(order);
+    kept.sort_unstable_by(best_first);
     kept.truncate(count);
     kept
 }
@@ -231,8 +270,28 @@ mod tests {
     }
 
     #[test]
+    fn a_shortlist_gives_the_token_that_all_the_logits_give() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let flat = || Sampling::new().temperature(5.0).top_p(1.0).min_p(0.0);
+        for settings in [Sampling::greedy(), Sampling::greedy().repeat_penalty(9.0), flat(), flat().repeat_penalty(9.0)] {
+            let [mut whole, mut short] = [(); 2].map(|()| Sampler::new(&settings.clone().seed(1)).unwrap());
+            for _ in 0..200 {
+                let mut logits: Vec<f32> = (0..500).map(|_| 4.0 * rng.f32()).collect();
+                let history: Vec<_> = likeliest(&logits, PENALTY_WINDOW).iter().map(|&(token, _)| token).collect();
+                let mut list = likeliest(&logits, short.top().unwrap());
+                rng.shuffle(&mut list);
+                assert_eq!(short.sample_shortlist(list, &history).unwrap(), whole.sample(&mut logits, &history).unwrap());
+            }
+        }
+        for needs_all in [Sampling::new().top_k(0), Sampling::new().repeat_penalty(0.5)] {
+            assert_eq!(Sampler::new(&needs_all).unwrap().top(), None);
+        }
+    }
+
+    #[test]
     fn nothing_is_sampled_from_a_nan_or_with_a_bad_setting() {
         assert!(Sampler::new(&Sampling::greedy()).unwrap().sample(&mut [1.0, f32::NAN], &[]).is_err());
+        assert!(Sampler::new(&Sampling::greedy()).unwrap().sample_shortlist(vec![(0, f32::NAN)], &[]).is_err());
         for bad in
             [Sampling::new().top_p(1.5), Sampling::new().temperature(f32::NAN), Sampling::new().repeat_penalty(0.0)]
         {

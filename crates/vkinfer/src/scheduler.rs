@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use vkinfer_model::{Capacity, PAGE_TOKENS, Step};
+use vkinfer_model::{Capacity, PAGE_TOKENS, Shortlist, Step};
 use vkinfer_text::{TextStream, Tokenizer};
 
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Logits, Pipeline};
 use crate::sampling::{Sampler, check_finite};
 use crate::{Canceller, Completion, FinishReason, Result};
 
@@ -63,6 +63,14 @@ impl Job {
         match self.goal {
             Goal::Generate { .. } => self.tokens.len() - 1,
             Goal::Logits { from } => from,
+        }
+    }
+
+    /// How many of the largest logits it needs, unless it needs all.
+    fn top(&self) -> Option<usize> {
+        match &self.goal {
+            Goal::Generate { sampler, .. } => sampler.top(),
+            Goal::Logits { .. } => None,
         }
     }
 
@@ -132,15 +140,16 @@ impl Scheduler {
     /// Runs steps until one gives logits. Those before it need no answer, so they flow through the stages together.
     fn advance(&mut self) -> Result<()> {
         let (pipeline, mut pickers) = (self.pipeline.clone(), Vec::new());
-        let mut logits = pipeline
+        let Logits { mut values, shortlists } = pipeline
             .run(std::iter::from_fn(|| if pickers.is_empty() { self.next_step(&mut pickers) } else { None }))?;
-        let mut rest = &mut logits[..];
+        let (mut rest, mut shortlists) = (&mut values[..], shortlists.into_iter());
         for (index, picks) in pickers {
             let own;
-            (own, rest) = rest.split_at_mut(picks * pipeline.model.vocabulary);
+            (own, rest) = rest.split_at_mut(rest.len().min(picks * pipeline.model.vocabulary));
+            let shortlist = shortlists.next();
             let Sequence { active: slot, cached, .. } = &mut self.sequences[index];
             let Some(active) = slot else { continue };
-            let ended = active.take_logits(own, cached.len(), &self.tokenizer, self.capacity.context).transpose();
+            let ended = active.take_logits(own, shortlist, cached.len(), &self.tokenizer, self.capacity.context).transpose();
             if let Some((outcome, active)) = ended.and_then(|outcome| Some((outcome, slot.take()?))) {
                 active.finish(outcome);
             }
@@ -153,7 +162,7 @@ impl Scheduler {
         let pending = |sequence: &Sequence| Some(sequence.active.as_ref()?.job.tokens.len() - sequence.cached.len());
         let mut order: Vec<_> = (0..self.sequences.len()).collect();
         order.sort_by_key(|&index| (pending(&self.sequences[index]) != Some(1), self.sequences[index].last_used));
-        let mut step = Step::default();
+        let mut step = Step { top: Some(1), ..Step::default() };
         for index in order {
             let Sequence { cached, pages, active: Some(Active { job, .. }), .. } = &mut self.sequences[index] else {
                 continue;
@@ -166,7 +175,10 @@ impl Scheduler {
             let picks = end.saturating_sub(job.first_pick().max(start));
             step.push(&job.tokens[start..end], start, pages, picks);
             cached.extend(&job.tokens[start..end]);
-            pickers.extend((picks > 0).then_some((index, picks)));
+            if picks > 0 {
+                pickers.push((index, picks));
+                step.top = step.top.zip(job.top()).map(|(others, own)| others.max(own));
+            }
         }
         (!step.rows.is_empty()).then_some(step)
     }
@@ -187,10 +199,11 @@ impl Active {
         Active { job, completion, started: Instant::now() }
     }
 
-    /// Uses the logits of the positions just before `cached`. Returns why the job has ended, if it has.
+    /// Uses the logits of the positions just before `cached`, or their shortlist. Returns why the job has ended, if it has.
     fn take_logits(
         &mut self,
         logits: &mut [f32],
+        shortlist: Option<Shortlist>,
         cached: usize,
         tokenizer: &Tokenizer,
         context: usize,
@@ -201,7 +214,10 @@ impl Active {
             job.send(Event::Logits(logits.to_vec()));
             return Ok((cached == job.tokens.len()).then_some(FinishReason::Stop));
         };
-        let token = sampler.sample(logits, &job.tokens)?;
+        let token = match shortlist {
+            Some(shortlist) => sampler.sample_shortlist(shortlist, &job.tokens)?,
+            None => sampler.sample(logits, &job.tokens)?,
+        };
         completion.decode_passes = completion.tokens.len();
         match completion.decode_passes {
             0 => completion.prefill_time = started.elapsed(),

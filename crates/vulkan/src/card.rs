@@ -7,6 +7,19 @@ use ash::{ext, khr, vk};
 use vkinfer_model::program::Target;
 
 use crate::Instance;
+use crate::kernels::Features;
+
+const AMD: u32 = 0x1002;
+
+/// What can be hidden, to rehearse a poorer card or to avoid a driver's bug. Timestamps are no extension.
+const OPTIONAL: [(&str, Option<&CStr>); 6] = [
+    ("int8", Some(khr::shader_integer_dot_product::NAME)),
+    ("fp16", Some(khr::shader_float16_int8::NAME)),
+    ("coopmat", Some(khr::cooperative_matrix::NAME)),
+    ("subgroups", Some(ext::subgroup_size_control::NAME)),
+    ("memory-budget", Some(ext::memory_budget::NAME)),
+    ("timestamps", None),
+];
 
 /// The most storage buffers that a kernel binds.
 pub(crate) const BINDINGS: usize = 8;
@@ -36,12 +49,12 @@ pub struct Card {
     /// What this process may still take of it, where the driver says.
     pub free_memory: Option<u64>,
     pub max_binding: u64,
-    pub shared_memory: u32,
-    pub max_threads: u32,
     pub subgroup_size: u32,
-    pub integer_dot: bool,
-    /// Whether the driver reports integer dot as done in hardware.
-    pub fast_integer_dot: bool,
+    pub features: Features,
+    /// Changes whenever the driver's compiler does.
+    pub compiler: [u8; 16],
+    /// Kernels whose names start with this are compiled to give wrong results, which rehearses a faulty driver.
+    pub broken: Option<String>,
     /// Why vkinfer cannot run on it.
     pub unusable: Option<String>,
     pub(crate) instance: Arc<Instance>,
@@ -94,11 +107,16 @@ impl Card {
             memory: memory.memory_heaps[heap].size,
             free_memory: None,
             max_binding: limits.max_storage_buffer_range.into(),
-            shared_memory: limits.max_compute_shared_memory_size,
-            max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]),
             subgroup_size: 0,
-            integer_dot: false,
-            fast_integer_dot: false,
+            features: Features {
+                software: properties.device_type == vk::PhysicalDeviceType::CPU,
+                scalar_loads: properties.vendor_id == AMD,
+                shared_memory: limits.max_compute_shared_memory_size as usize,
+                max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]) as usize,
+                ..Features::LEAST
+            },
+            compiler: properties.pipeline_cache_uuid,
+            broken: None,
             unusable,
             instance,
             handle,
@@ -123,17 +141,32 @@ impl Card {
         self.extensions.iter().any(|own| own.as_c_str() == extension)
     }
 
+    /// The card as it would be without one optional feature.
+    pub fn without(mut self, feature: &str) -> Result<Card, String> {
+        let unknown = || format!("{feature:?} is none of {}", OPTIONAL.map(|(name, _)| name).join(", "));
+        match OPTIONAL.iter().find(|(name, _)| *name == feature).ok_or_else(unknown)?.1 {
+            Some(extension) => self.extensions.retain(|own| own.as_c_str() != extension),
+            None => self.clock = None,
+        }
+        if self.unusable.is_none() {
+            self.query_extensions();
+        }
+        Ok(self)
+    }
+
+    pub fn has_timestamps(&self) -> bool {
+        self.clock.is_some()
+    }
+
     fn query_extensions(&mut self) {
         let mut subgroup = vk::PhysicalDeviceSubgroupProperties::default();
         let mut maintenance = vk::PhysicalDeviceMaintenance3Properties::default();
         let mut driver = vk::PhysicalDeviceDriverProperties::default();
         let mut pci = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
         let mut dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
-        let mut dot_feature = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default();
         let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
         let mut properties =
             vk::PhysicalDeviceProperties2::default().push_next(&mut subgroup).push_next(&mut maintenance);
-        let mut features = vk::PhysicalDeviceFeatures2::default();
         let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
         if self.has(khr::driver_properties::NAME) {
             properties = properties.push_next(&mut driver);
@@ -143,7 +176,6 @@ impl Card {
         }
         if self.has(khr::shader_integer_dot_product::NAME) {
             properties = properties.push_next(&mut dot);
-            features = features.push_next(&mut dot_feature);
         }
         if self.has(ext::memory_budget::NAME) {
             memory = memory.push_next(&mut budget);
@@ -151,15 +183,12 @@ impl Card {
         // SAFETY: the device has Vulkan 1.1, and each chained structure belongs to an extension that it offers.
         unsafe {
             self.instance.raw.get_physical_device_properties2(self.handle, &mut properties);
-            self.instance.raw.get_physical_device_features2(self.handle, &mut features);
             self.instance.raw.get_physical_device_memory_properties2(self.handle, &mut memory);
         }
 
         self.subgroup_size = subgroup.subgroup_size;
         self.max_binding = self.max_binding.min(maintenance.max_memory_allocation_size);
-        self.integer_dot = dot_feature.shader_integer_dot_product == vk::TRUE;
-        self.fast_integer_dot =
-            self.integer_dot && dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
+        self.features = crate::features::query(self, dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE);
         if self.has(khr::driver_properties::NAME) {
             let both = format!("{} {}", text(driver.driver_name_as_c_str()), text(driver.driver_info_as_c_str()));
             self.driver = both.trim().into();
@@ -169,10 +198,9 @@ impl Card {
                 format!("{:04x}:{:02x}:{:02x}.{:x}", pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function);
             self.pci_address = Some(address);
         }
-        if self.has(ext::memory_budget::NAME) {
-            let heap = self.heap as usize;
-            self.free_memory = Some(budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]));
-        }
+        let heap = self.heap as usize;
+        self.free_memory =
+            self.has(ext::memory_budget::NAME).then(|| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]));
     }
 
     pub fn target(&self) -> Target {

@@ -5,6 +5,7 @@ use ash::{khr, vk};
 use vkinfer_model::Fault;
 
 use crate::Card;
+use crate::features::Switches;
 
 /// An opened card. Whatever is made from it holds an `Arc` of it, so it is destroyed last.
 pub(crate) struct Device {
@@ -28,25 +29,23 @@ pub(crate) fn fault(doing: &'static str) -> impl Fn(vk::Result) -> Fault {
 }
 
 impl Device {
-    pub fn open(card: &Card) -> Result<Arc<Device>, Fault> {
+    /// With `statistics`, the driver can be asked what it made of a kernel.
+    pub fn open(card: &Card, statistics: bool) -> Result<Arc<Device>, Fault> {
         if let Some(reason) = &card.unusable {
             return Err(Fault::Device(reason.clone()));
         }
         let queues =
             [vk::DeviceQueueCreateInfo::default().queue_family_index(card.queue_family).queue_priorities(&[1.0])];
-        let mut info = vk::DeviceCreateInfo::default().queue_create_infos(&queues);
-        let mut extensions = Vec::new();
-        let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
-        if card.integer_dot {
-            extensions.push(khr::shader_integer_dot_product::NAME.as_ptr());
-            info = info.push_next(&mut dot);
+        if statistics && !card.has(khr::pipeline_executable_properties::NAME) {
+            return Err(Fault::Device("its driver gives no statistics of kernels".into()));
         }
-        if card.has(khr::portability_subset::NAME) {
-            extensions.push(khr::portability_subset::NAME.as_ptr());
-        }
-        // SAFETY: the card offers this queue family, these extensions and this feature.
-        let raw =
-            unsafe { card.instance.raw.create_device(card.handle, &info.enabled_extension_names(&extensions), None) };
+        let mut switches = Switches::default();
+        let (mut extensions, mut features) = switches.enable(&card.features, statistics);
+        extensions.extend(Some(khr::portability_subset::NAME).filter(|name| card.has(name)));
+        let extensions: Vec<_> = extensions.iter().map(|name| name.as_ptr()).collect();
+        let info = vk::DeviceCreateInfo::default().queue_create_infos(&queues).enabled_extension_names(&extensions);
+        // SAFETY: the card offers this queue family, these extensions and these features.
+        let raw = unsafe { card.instance.raw.create_device(card.handle, &info.push_next(&mut features), None) };
         let raw = raw.map_err(fault("opening it"))?;
         Ok(Arc::new(Device {
             raw,

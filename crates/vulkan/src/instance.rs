@@ -47,7 +47,7 @@ pub struct Instance {
     messenger: Option<vk::DebugUtilsMessengerEXT>,
     /// Boxed because the messenger holds its address.
     messages: Box<Messages>,
-    entry: ash::Entry,
+    pub(crate) entry: ash::Entry,
 }
 
 impl Instance {

@@ -2,18 +2,23 @@
 
 mod card;
 mod commands;
+mod compiler;
 mod device;
+mod features;
 mod instance;
 pub mod kernels;
 mod memory;
 mod pipelines;
 mod recording;
 mod repack;
+mod shortlist;
 mod stage;
 mod streaming;
 mod timer;
 mod upload;
 
 pub use card::{Card, CardKind};
+pub use compiler::{Compiled, Compiler};
 pub use instance::{Instance, Unavailable};
 pub use stage::{Counters, Options, VulkanStage};
+pub use vkinfer_shaders::MODULES as SHADERS;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use vkinfer_model::Fault;
+use vkinfer_model::layout::SHORTLIST_WORDS;
 use vkinfer_model::program::{Program, Segment};
 
 use crate::commands::{Commands, Recorder};
@@ -29,6 +30,15 @@ impl Mailbox {
     }
 }
 
+/// What a recording runs, and what it sends back.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Output {
+    /// The layers, and their activations unless the head follows.
+    Activations,
+    Logits,
+    Shortlists,
+}
+
 /// A device with what commands are recorded against.
 pub(crate) struct Workbench {
     pub pipelines: Pipelines,
@@ -44,13 +54,14 @@ impl Workbench {
     }
 
     /// Returns command buffers to submit in turn. A batch that is being decoded always gets exactly one.
-    pub fn record(&mut self, segment: &Segment, bucket: Bucket) -> Result<Vec<Commands>, Fault> {
+    pub fn record(&mut self, segment: &Segment, bucket: Bucket, output: Output) -> Result<Vec<Commands>, Fault> {
         let Program { scratch, hidden, vocabulary, .. } = *bucket.program;
         let (mailbox, memory) = (Mailbox::of(bucket.program), &self.memory);
         let whole = |offset, id| (memory.transfer_region(offset), memory.region(id), memory.region(id).range);
         let (values, row_bytes) = (memory.transfer_region(mailbox.values), |width| (bucket.rows * width * 4) as u64);
         let ops = if bucket.picked { &segment.head } else { &segment.layers };
-        let dispatches: Vec<_> = ops.iter().flat_map(|op| bucket.dispatches(op)).collect();
+        let mut dispatches = bucket.dispatches(ops);
+        dispatches.extend(bucket.shortlist().filter(|_| output == Output::Shortlists));
         let decoding = bucket.rows <= MAX_DECODING_ROWS;
 
         let (mut finished, mut recorder, mut work) = (Vec::new(), self.recorder(dispatches.len())?, 0);
@@ -67,10 +78,13 @@ impl Workbench {
             work += dispatch.work;
             recorder.dispatch(&mut self.pipelines, memory, dispatch)?;
         }
-        if bucket.picked {
-            recorder.copy(&[(memory.region(scratch.wide), values, row_bytes(vocabulary))]);
-        } else if segment.head.is_empty() {
-            recorder.copy(&[(memory.region(scratch.residual), values, row_bytes(hidden))]);
+        let (source, width) = match output {
+            Output::Activations => (segment.head.is_empty().then_some(scratch.residual), hidden),
+            Output::Logits => (Some(scratch.wide), vocabulary),
+            Output::Shortlists => (scratch.shortlists, SHORTLIST_WORDS),
+        };
+        if let Some(source) = source {
+            recorder.copy(&[(memory.region(source), values, row_bytes(width))]);
         }
         finished.push(recorder.finish()?);
         Ok(finished)

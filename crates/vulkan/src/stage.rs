@@ -3,16 +3,17 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use vkinfer_gguf::Gguf;
+use vkinfer_model::layout::{MAX_TOP, SHORTLIST_WORDS};
 use vkinfer_model::program::Program;
-use vkinfer_model::{Fault, Span, Stage, Step};
+use vkinfer_model::{Fault, Shortlist, Span, Stage, Step};
 
-use crate::Card;
+use crate::{Card, shortlist};
 use crate::commands::{Commands, Queue, Recorder};
 use crate::device::Device;
 use crate::kernels::{Bucket, Tuning};
 use crate::memory::{Memory, Region};
 use crate::pipelines::Pipelines;
-use crate::recording::{Mailbox, Workbench};
+use crate::recording::{Mailbox, Output, Workbench};
 use crate::upload::upload;
 
 pub struct Options<'a> {
@@ -21,8 +22,16 @@ pub struct Options<'a> {
     pub poison: bool,
     /// Times every kernel and copy on the device.
     pub trace: bool,
+    /// Empty, or exactly what [`VulkanStage::pipeline_cache`] gave under this driver: drivers may crash on anything else.
+    pub pipeline_cache: &'a [u8],
     /// Told the bytes of each batch of weights as it arrives.
     pub progress: &'a dyn Fn(u64),
+}
+
+impl Options<'_> {
+    pub fn new(tuning: Tuning) -> Self {
+        Options { tuning, poison: false, trace: false, pipeline_cache: &[], progress: &|_| () }
+    }
 }
 
 /// Totals since the stage was opened.
@@ -37,7 +46,7 @@ pub struct Counters {
 struct Part {
     segment: usize,
     rows: usize,
-    head: bool,
+    output: Output,
 }
 
 /// A program on a card. Each bucket is recorded once, and from then on only replayed.
@@ -54,7 +63,7 @@ pub struct VulkanStage {
 impl VulkanStage {
     /// `program` is for [`Card::target`].
     pub fn new(card: &Card, file: &Gguf, program: Program, options: Options) -> Result<VulkanStage, Fault> {
-        let device = Device::open(card)?;
+        let device = Device::open(card, false)?;
         let (mut memory, mut queue) = (Memory::new(&device, &program)?, Queue::new(&device)?);
         if options.poison {
             let mut recorder = Recorder::new(&device)?;
@@ -64,43 +73,70 @@ impl VulkanStage {
             queue.run(&[&recorder.finish()?], None, || ())?;
         }
         upload(&device, &mut queue, &mut memory, (file, &program), options.progress)?;
-        let bench = Workbench { pipelines: Pipelines::new(&device)?, memory, device, trace: options.trace };
-        let mut stage = VulkanStage {
-            program,
-            tuning: options.tuning,
-            recordings: HashMap::new(),
-            last_submit: None,
-            queue,
-            bench,
-        };
-        for segment in 0..stage.program.segments.len() {
-            stage.part(segment, 1, false)?;
-            if !stage.program.segments[segment].head.is_empty() {
-                stage.part(segment, 1, true)?;
+        let bench = Workbench { pipelines: Pipelines::new(&device, options.pipeline_cache)?, memory, device, trace: options.trace };
+        Ok(VulkanStage { program, tuning: options.tuning, recordings: HashMap::new(), last_submit: None, queue, bench })
+    }
+
+    /// Records what one token needs, so that the first does not wait for it.
+    pub fn get_ready(&mut self) -> Result<(), Fault> {
+        for segment in 0..self.program.segments.len() {
+            self.part(segment, 1, Output::Activations)?;
+            if !self.program.segments[segment].head.is_empty() {
+                self.part(segment, 1, Output::Logits)?;
+                if self.has_shortlists() {
+                    self.part(segment, 1, Output::Shortlists)?;
+                }
             }
         }
-        Ok(stage)
+        Ok(())
+    }
+
+    /// Weights and cache are laid out the same for every tuning, so they stay.
+    pub fn retune(&mut self, tuning: Tuning) {
+        (self.tuning, self.last_submit) = (tuning, None);
+        self.recordings.clear();
+    }
+
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    pub fn tuning(&self) -> &Tuning {
+        &self.tuning
+    }
+
+    pub fn pipeline_cache(&self) -> Vec<u8> {
+        self.bench.pipelines.cache_bytes()
     }
 
     pub fn counters(&self) -> Counters {
         self.queue.counters
     }
 
+    fn has_shortlists(&self) -> bool {
+        self.tuning.shortlists && self.program.scratch.shortlists.is_some()
+    }
+
     /// Finds the bucket for this many rows, and records it if it is new.
-    fn part(&mut self, segment: usize, rows: usize, head: bool) -> Result<Part, Fault> {
-        let capacity = self.program.capacity;
-        let part = Part {
-            segment,
-            rows: rows.next_power_of_two().min(if head { capacity.picks() } else { capacity.rows }),
-            head,
-        };
+    fn part(&mut self, segment: usize, rows: usize, output: Output) -> Result<Part, Fault> {
+        let bucket = Bucket::holding(&self.program, &self.tuning, rows, output != Output::Activations);
+        let part = Part { segment, rows: bucket.rows, output };
         if !self.recordings.contains_key(&part) {
-            let bucket = Bucket { program: &self.program, tuning: &self.tuning, rows: part.rows, picked: head };
-            let commands = self.bench.record(&self.program.segments[segment], bucket)?;
+            let commands = self.bench.record(&self.program.segments[segment], bucket, output)?;
             self.recordings.insert(part, commands);
             self.queue.counters.recordings += 1;
         }
         Ok(part)
+    }
+
+    /// Runs the head for some picks, in the same submit as `parts`. Returns the words that came back.
+    fn run_head(&mut self, mut parts: Vec<Part>, segment: usize, picks: &[u32], top: Option<usize>) -> Result<&[u32], Fault> {
+        let mailbox = Mailbox::of(&self.program);
+        let (output, width) = top.map_or((Output::Logits, self.program.vocabulary), |_| (Output::Shortlists, SHORTLIST_WORDS));
+        self.mail_list(mailbox.picks, picks.len(), &[&[top.unwrap_or(0) as u32], picks].concat());
+        parts.push(self.part(segment, picks.len(), output)?);
+        self.submit(parts)?;
+        Ok(self.mail(mailbox.values, picks.len() * width))
     }
 
     /// Runs parts in order. Where one ends and the next begins, they share a submit.
@@ -135,7 +171,7 @@ impl VulkanStage {
 }
 
 impl Stage for VulkanStage {
-    fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<(), Fault> {
+    fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault> {
         let Program { capacity, hidden, vocabulary, .. } = self.program;
         let (mailbox, rows) = (Mailbox::of(&self.program), step.rows.len());
         if !step.fits(capacity) || values.len() != rows * hidden {
@@ -146,20 +182,24 @@ impl Stage for VulkanStage {
         self.mail(mailbox.values, values.len()).copy_from_slice(values);
         values.clear();
 
-        let mut parts = vec![self.part(segment, rows, false)?];
+        let mut parts = vec![self.part(segment, rows, Output::Activations)?];
         let has_head = !self.program.segments[segment].head.is_empty();
         if !has_head || step.picks.is_empty() {
             self.submit(parts)?;
             values.extend_from_slice(self.mail(mailbox.values, if has_head { 0 } else { rows * hidden }));
-            return Ok(());
+            return Ok(Vec::new());
+        }
+        let can_shortlist = self.has_shortlists() && step.picks.len() <= capacity.picks();
+        if let Some(top) = step.top.filter(|top| can_shortlist && (1..=MAX_TOP).contains(top)) {
+            let words = self.run_head(std::mem::take(&mut parts), segment, &step.picks, Some(top))?;
+            if let Some(shortlists) = shortlist::read(words, vocabulary) {
+                return Ok(shortlists);
+            }
         }
         for picks in step.picks.chunks(capacity.picks()) {
-            self.mail_list(mailbox.picks, picks.len(), picks);
-            parts.push(self.part(segment, picks.len(), true)?);
-            self.submit(std::mem::take(&mut parts))?;
-            values.extend_from_slice(self.mail(mailbox.values, picks.len() * vocabulary));
+            values.extend_from_slice(bytemuck::cast_slice(self.run_head(std::mem::take(&mut parts), segment, picks, None)?));
         }
-        Ok(())
+        Ok(Vec::new())
     }
 
     fn allocated_bytes(&self) -> u64 {

@@ -45,37 +45,24 @@ impl VulkanStage {
         self.mail(0, 1)[0] = tokens as u32;
         self.mail(mailbox.values, input.len()).copy_from_slice(input);
         write(&mut self.bench.memory, 0);
-        let rows = tokens.next_power_of_two().min(self.program.capacity.rows);
-        for round in 0..=pieces.len() {
+        let product = |(index, piece): (usize, &Matrix)| {
+            let (matrix, weights, stride) = (piece.clone(), buffers[index % 2], piece.rows.len());
+            Op::Product(Product { matrix, weights, bias: None, finish: Finish::Store, stride, column: 0, exact })
+        };
+        let ops: Vec<_> = [Op::Prepare { width, exact }].into_iter().chain(pieces.iter().enumerate().map(product)).collect();
+        let dispatches = Bucket::holding(&self.program, &self.tuning, tokens, false).dispatches(&ops);
+        for (round, dispatch) in dispatches.iter().enumerate() {
             let (mut recorder, memory) = (self.bench.recorder(1)?, &self.bench.memory);
             let (values, wide) = (memory.transfer_region(mailbox.values), memory.region(scratch.wide));
             let multiplied = round.checked_sub(1).map(|index| &pieces[index]);
-            let op = match multiplied {
-                None => {
-                    let count = (memory.transfer_region(0), memory.region(scratch.step), 4);
-                    recorder.copy(&[count, (values, wide, size_of_val(input) as u64)]);
-                    Op::Prepare { width, exact }
-                }
-                Some(piece) => {
-                    // Orders the copy below after the last round's reads of its buffer.
-                    recorder.copy(&[]);
-                    let (matrix, weights, stride) = (piece.clone(), buffers[(round - 1) % 2], piece.rows.len());
-                    Op::Product(Product {
-                        matrix,
-                        weights,
-                        bias: None,
-                        finish: Finish::Store,
-                        stride,
-                        column: 0,
-                        exact,
-                    })
-                }
-            };
-            for dispatch in
-                (Bucket { program: &self.program, tuning: &self.tuning, rows, picked: false }).dispatches(&op)
-            {
-                recorder.dispatch(&mut self.bench.pipelines, memory, &dispatch)?;
+            if multiplied.is_none() {
+                let count = (memory.transfer_region(0), memory.region(scratch.step), 4);
+                recorder.copy(&[count, (values, wide, size_of_val(input) as u64)]);
+            } else {
+                // Orders the copy below after the last round's reads of its buffer.
+                recorder.copy(&[]);
             }
+            recorder.dispatch(&mut self.bench.pipelines, memory, dispatch)?;
             if let Some(next) = pieces.get(round) {
                 let bytes = (next.tiles() * tile_bytes) as u64;
                 recorder.copy_alongside(&[(

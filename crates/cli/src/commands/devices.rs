@@ -10,7 +10,7 @@ use crate::console::{self, Progress};
 
 #[derive(Args)]
 pub struct Devices {
-    /// Time each device's bandwidth, compute, dispatch and hop afresh, in a few seconds each
+    /// Tune each device and time its bandwidth, compute, dispatch and hop afresh, in a few seconds each
     #[arg(long)]
     measure: bool,
     /// Write a rig file, for `plan --rig` on any machine

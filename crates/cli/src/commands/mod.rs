@@ -1,6 +1,7 @@
 pub mod bench;
 mod chat;
 pub mod devices;
+pub mod doctor;
 pub mod eval;
 pub mod files;
 pub mod plan;

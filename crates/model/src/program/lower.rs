@@ -7,13 +7,13 @@ use super::{
     Attend, Blueprint, BufferId, Content, Finish, Home, Matrix, Normalize, Op, Product, Rotate, Scratch, Target,
 };
 use crate::error::{Error, Result};
-use crate::layout::{TILE_ROWS, parts_bytes, prepared_bytes, tile_bytes};
+use crate::layout::{MATVEC_ROWS, SHORTLIST_WORDS, TILE_ROWS, parts_bytes, prepared_bytes, tile_bytes};
 use crate::{Attention, FeedForward, Layer, Linear, Norm, Unit};
 
 /// Loading copies weights through a 64th of their size in host memory, within these bounds.
 const STAGING_BYTES: (u64, u64) = (64 << 10, 4 << 20);
 /// Under a millisecond of a good link, yet long beside the cost of a submit.
-const STREAMED_PIECE_BYTES: u64 = 8 << 20;
+pub const STREAMED_PIECE_BYTES: u64 = 8 << 20;
 /// Larger matrices are cut into several buffers, which keeps each allocation modest.
 const MAX_MATRIX_BYTES: u64 = 1 << 30;
 
@@ -33,21 +33,25 @@ impl Blueprint<'_> {
         }
         let (residual, products) = (floats(capacity.rows, model.hidden), floats(capacity.rows, outputs));
         let step = ((1 + 2 * capacity.rows + capacity.pages()) * 4) as u64;
-        let picks = ((1 + capacity.picks()) * 4) as u64;
+        let picks = ((2 + capacity.picks()) * 4) as u64;
         let piece = streams.then(|| self.streamed_piece_bytes());
         let mail = piece.map_or(residual.max(logits), |piece| products.max(logits) + 2 * piece);
         let staging =
             (model.matrices().map(|matrix| matrix.bytes).sum::<u64>() / 64).clamp(STAGING_BYTES.0, STAGING_BYTES.1);
         let mut add = |bytes| table.add_bounded(Content::Scratch, bytes, "one pass", "lower --ubatch-size");
+        let on_device = target != Target::Host;
+        let shortlists = on_device && has_head && model.vocabulary > SHORTLIST_WORDS;
         Ok(Scratch {
             residual: add(residual)?,
             prepared: add(prepared_bytes(capacity.rows, inputs))?,
+            normalized: on_device.then(|| add(prepared_bytes(MATVEC_ROWS, model.hidden))).transpose()?,
+            shortlists: shortlists.then(|| add(floats(capacity.picks(), SHORTLIST_WORDS))).transpose()?,
             wide: add(products.max(parts).max(logits))?,
             queries: add(floats(capacity.rows, queries))?,
             step: add(step)?,
             picks: add(picks)?,
             streamed: piece.map(|piece| Ok::<_, Error>([add(piece)?, add(piece)?])).transpose()?,
-            transfer: (target != Target::Host)
+            transfer: on_device
                 .then(|| table.add(Home::Transfer, Content::Scratch, (step + picks + mail).max(staging))),
         })
     }

@@ -47,7 +47,7 @@ pub enum Content {
     /// This range of these tensors joined end to end, as `f32`.
     Floats(Vec<Tensor>, Range<usize>),
     Turns(Rope),
-    /// `f16` keys or values, in pages.
+    /// Keys or values, in pages.
     Cache,
     Scratch,
 }
@@ -129,11 +129,15 @@ impl Matrix {
 pub struct Scratch {
     pub residual: BufferId,
     pub prepared: BufferId,
+    /// On a device, a small batch's prepared residual: a product writes one of the two while it reads the other.
+    pub normalized: Option<BufferId>,
     pub wide: BufferId,
     pub queries: BufferId,
     /// The step's rows and page tables, and its picks, as the shaders read them.
     pub step: BufferId,
     pub picks: BufferId,
+    /// On a device with the head, where shortlists are smaller than the logits.
+    pub shortlists: Option<BufferId>,
     /// Carries weights while loading, then steps, activations and logits. The host has no need of one.
     pub transfer: Option<BufferId>,
     /// Streamed weights arrive in one of these while the other is multiplied. The transfer buffer ends with room for

@@ -9,6 +9,7 @@ mod ops;
 
 use std::ops::Range;
 
+pub use lower::STREAMED_PIECE_BYTES;
 pub use memory::{Allocation, Buffer, BufferId, Content, Home, Matrix, Scratch};
 pub use ops::{Attend, Finish, Normalize, Op, Product, Rotate};
 

@@ -89,8 +89,12 @@ impl Op {
         }
     }
 
-    /// How many times a backend starts its threads for it.
+    /// Its dispatches when a card decodes. Products prepare one another's inputs.
     pub fn dispatches(&self) -> usize {
-        if matches!(self, Op::Attend(_)) { 2 } else { 1 }
+        match self {
+            Op::Normalize(_) | Op::Prepare { .. } => 0,
+            Op::Product(_) | Op::Rotate(_) => 1,
+            Op::Attend(_) => 2,
+        }
     }
 }

@@ -53,7 +53,7 @@ impl Trial {
         let mut stage = self.stage.lock().unwrap_or_else(PoisonError::into_inner);
         let mut pass = || {
             let (mut values, start) = (input.clone(), Instant::now());
-            segments.clone().try_for_each(|segment| stage.run(segment, &step, &mut values)).map(|()| start.elapsed())
+            segments.clone().try_for_each(|segment| stage.run(segment, &step, &mut values).map(drop)).map(|()| start.elapsed())
         };
         // The first pass compiles kernels.
         pass()?;
@@ -81,7 +81,7 @@ impl Stopwatch<'_> {
     fn open(&self, shape: &Shape, rows: usize, context: usize, ranges: &[Range<usize>]) -> Measurement<Trial> {
         let failed = |error: vkinfer_model::Error| Fault::Device(format!("it could not be measured: {error}"));
         let (file, model) = shape.build(0).map_err(failed)?;
-        let program = Blueprint::new(&model, Capacity { rows, context, sequences: 1 }, self.device.target)
+        let program = Blueprint::new(&model, Capacity::new(rows, context, 1), self.device.target)
             .program(ranges)
             .map_err(failed)?;
         let stage = self.backend.open(&Arc::new(file), program.clone(), false, &|_| ())?.into_stage(None);

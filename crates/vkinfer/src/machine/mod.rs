@@ -13,9 +13,10 @@ pub(crate) use selection::Situation;
 use vkinfer_plan::{Device, rig_file};
 use vkinfer_vulkan::{Card, Instance};
 
+use crate::backend::Backend;
 use crate::progress::Reporter;
 use crate::support::write_text_file;
-use crate::{Error, Kernels, Progress, Result};
+use crate::{Checkup, Error, Kernels, Progress, Result};
 
 /// A GPU or the processor, whether or not vkinfer can use it.
 #[derive(Clone, Debug, Default, serde::Serialize)]
@@ -75,11 +76,23 @@ pub struct Machine {
     vulkan_problem: Option<String>,
 }
 
+/// Applies `VKINFER_HIDE`, a list of optional features, and `VKINFER_BREAK`, the start of some kernels' names.
+fn as_rehearsed(mut card: Card) -> Card {
+    card.broken = std::env::var("VKINFER_BREAK").ok().filter(|name| !name.is_empty());
+    let hidden = std::env::var("VKINFER_HIDE").unwrap_or_default().to_lowercase();
+    let poorer = hidden.split([',', ' ']).filter(|name| !name.is_empty()).try_fold(card.clone(), Card::without);
+    poorer.unwrap_or_else(|cause| {
+        card.unusable = Some(format!("in VKINFER_HIDE, {cause}"));
+        card
+    })
+}
+
 impl Machine {
     /// Looks for devices. A machine with no Vulkan still has its processor.
     pub fn detect() -> Machine {
         let found = Instance::new().and_then(|instance| instance.cards());
         let (vulkan_problem, cards) = (found.as_ref().err().map(ToString::to_string), found.unwrap_or_default());
+        let cards: Vec<_> = cards.into_iter().map(as_rehearsed).collect();
         let visible = std::env::var("GGML_VK_VISIBLE_DEVICES").ok();
         let seen = cards.iter().map(survey::describe).collect();
         let mut infos =
@@ -103,7 +116,7 @@ impl Machine {
         self.vulkan_problem.as_deref()
     }
 
-    /// Times every device that can run, for a few seconds each, and replaces the figures cached for the planner.
+    /// Tunes and times every device that can run, for a few seconds each, and replaces what was cached of both.
     pub fn measure(&mut self, on_progress: impl Fn(Progress) + Send + Sync + 'static) -> Result<()> {
         let reporter = Reporter(std::sync::Arc::new(on_progress));
         for index in self.runnable().collect::<Vec<_>>() {
@@ -125,11 +138,33 @@ impl Machine {
         on_progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<()> {
         let reporter = Reporter(std::sync::Arc::new(on_progress));
-        let any_card = self.infos[..self.cards.len()].iter().any(|info| info.used);
-        let saved = self.runnable().filter(|&index| self.infos[index].used || !any_card);
-        let devices = saved.map(|index| self.with_speeds(index, &reporter, false)).collect::<Result<Vec<_>>>()?;
+        let devices = self.worth_reporting().map(|index| self.with_speeds(index, &reporter, false)).collect::<Result<Vec<_>>>()?;
         let (hosts, cards): (Vec<_>, Vec<_>) = devices.into_iter().partition(Device::is_host);
         write_text_file(path.as_ref(), &rig_file::write(&hosts[0], &cards).map_err(Error::plan)?)
+    }
+
+    /// Checks every kernel against the reference, on the named devices.
+    ///
+    /// With no names, those are the processor and the cards that are used, or software drivers if there is no such card.
+    pub fn check(
+        &self,
+        devices: impl IntoIterator<Item = impl Into<String>>,
+        kernels: Kernels,
+        on_progress: impl Fn(Progress) + Send + Sync + 'static,
+    ) -> Result<Checkup> {
+        let (names, (present, indices)): (Vec<String>, _) = (devices.into_iter().map(Into::into).collect(), self.present());
+        let mut chosen: Vec<_> = selection::find_all(&names, &present, Some(self))?.into_iter().map(|at| indices[at]).collect();
+        chosen.extend(self.worth_reporting().filter(|_| names.is_empty()));
+        let patient = |&index: &usize| Ok((self.infos[index].clone(), self.backend(index, kernels, host::default_threads())?));
+        let patients = chosen.iter().map(patient).collect::<Result<Vec<_>>>()?;
+        let others = (0..self.infos.len()).filter(|index| !chosen.contains(index)).map(|index| self.infos[index].clone());
+        Ok(Checkup::of(patients, others.collect(), self.vulkan_problem.clone(), &Reporter(std::sync::Arc::new(on_progress))))
+    }
+
+    /// The processor and the cards that are used. Software drivers count only if there is no such card.
+    fn worth_reporting(&self) -> impl Iterator<Item = usize> {
+        let any_card = self.infos[..self.cards.len()].iter().any(|info| info.used);
+        self.runnable().filter(move |&index| self.infos[index].used || !any_card)
     }
 
     fn host_index(&self) -> usize {
@@ -141,7 +176,10 @@ impl Machine {
     }
 
     fn with_speeds(&self, index: usize, reporter: &Reporter, afresh: bool) -> Result<Device> {
-        let (mut device, backend) = (self.device(index), self.backend(index, Kernels::Auto, host::default_threads())?);
+        let (mut device, mut backend) = (self.device(index), self.backend(index, Kernels::Auto, host::default_threads())?);
+        if let Backend::Vulkan(card) = &mut backend {
+            card.tune(device.budget(), reporter, afresh).map_err(|fault| Error::fault(&device, &fault))?;
+        }
         device.speeds = speeds::of(&device, &backend, &[], reporter, afresh)?;
         Ok(device)
     }

@@ -5,15 +5,17 @@ use vkinfer_model::program::Target;
 use vkinfer_plan::saved::SavedPlan;
 use vkinfer_plan::{Device, DeviceKind, Placement, Rated, Request, rig_file};
 use vkinfer_vulkan::CardKind;
-use vkinfer_vulkan::kernels::{Family, Tuning};
 
 use super::{Machine, host, speeds};
 use crate::backend::Backend;
+use crate::kernels::TunedCard;
 use crate::support::read_text_file;
 use crate::{EngineBuilder, Error, ErrorKind, Kernels, Result};
 
 const MAX_THREADS: usize = 1024;
 const MAX_NAMED_DEVICES: usize = 256;
+/// A smaller model runs too quickly to repay the time that tuning takes.
+const MIN_TUNED_BYTES: u64 = 8 << 20;
 
 /// All that a plan is made from, apart from the model.
 pub(crate) struct Situation {
@@ -62,6 +64,24 @@ fn find(name: &str, devices: &[Device]) -> Option<usize> {
     by_name.or(number.filter(|&index| devices.get(index).is_some_and(|device| !device.is_host())))
 }
 
+/// Indices into `present`.
+pub(super) fn find_all(names: &[String], present: &[Device], machine: Option<&Machine>) -> Result<Vec<usize>> {
+    let missing = |name: &String| {
+        let ids: Vec<_> = present.iter().map(|device| device.id.as_str()).collect();
+            let hidden = machine.and_then(|machine| {
+                machine.infos.iter().find(|info| info.id.ends_with(name.as_str()))?.reason.as_deref()
+            });
+            let cause = hidden
+                .or(machine.and_then(Machine::vulkan_problem))
+                .map_or(String::new(), |cause| format!(": {cause}"));
+            Error::new(
+                ErrorKind::Device,
+                format!("there is no device {name:?}{cause}; the devices are {}", ids.join(", ")),
+            )
+        };
+        names.iter().map(|name| find(name, present).ok_or_else(|| missing(name))).collect()
+}
+
 impl Machine {
     /// With stand-in speeds.
     pub(super) fn device(&self, index: usize) -> Device {
@@ -89,19 +109,13 @@ impl Machine {
 
     pub(super) fn backend(&self, index: usize, kernels: Kernels, threads: usize) -> Result<Backend> {
         let Some(card) = self.cards.get(index) else { return Ok(Backend::Cpu { threads }) };
-        let family = match kernels {
-            Kernels::Auto => None,
-            Kernels::Fp32 => Some(Family::Fp32),
-            Kernels::Int8 => Some(Family::Int8),
-        };
-        let tuning = card.unusable.clone().map_or_else(|| Tuning::for_card(card, family), Err);
-        let tuning =
-            tuning.map_err(|reason| Error::new(ErrorKind::Device, format!("vk{index} ({}): {reason}", card.name)))?;
-        Ok(Backend::Vulkan(Box::new(card.clone()), tuning))
+        let untimed = TunedCard::untimed(card, kernels);
+        let untimed = untimed.map_err(|reason| Error::new(ErrorKind::Device, format!("vk{index} ({}): {reason}", card.name)))?;
+        Ok(Backend::Vulkan(Box::new(untimed)))
     }
 
     /// The cards that Vulkan sees, then the processor, with each one's index among the infos.
-    fn present(&self) -> (Vec<Device>, Vec<usize>) {
+    pub(super) fn present(&self) -> (Vec<Device>, Vec<usize>) {
         let indices: Vec<_> = (0..self.cards.len()).chain([self.host_index()]).collect();
         let mut devices: Vec<_> = indices.iter().map(|&index| self.device(index)).collect();
         Device::share_host_memory(&mut devices);
@@ -156,7 +170,7 @@ impl EngineBuilder {
                 "the number of threads is {threads}, and must be from 1 to {MAX_THREADS}"
             )));
         }
-        let backends =
+        let mut backends =
             chosen.iter().map(|&at| machine.backend(indices[at], self.kernels, threads)).collect::<Result<Vec<_>>>()?;
 
         // Under a given split, speeds decide only the chunk and streaming, which matter on real cards.
@@ -174,10 +188,18 @@ impl EngineBuilder {
             notes.push("--n-gpu-layers does nothing, because no card is named".into());
         }
         let formats: Vec<_> = model.matrices().map(|matrix| matrix.format).collect();
-        for ((device, backend), &at) in devices.iter_mut().zip(&backends).zip(&chosen).filter(|_| has_speeds) {
-            // Measured without its cap, which would cut the tests short.
-            match speeds::of(&present[at], backend, &formats, &self.reporter, false) {
-                Ok(speeds) => device.speeds = speeds,
+        let is_worth_tuning = model.matrices().map(|matrix| matrix.bytes).sum::<u64>() >= MIN_TUNED_BYTES;
+        for ((device, backend), &at) in devices.iter_mut().zip(&mut backends).zip(&chosen) {
+            let mut measure = || {
+                if let (Backend::Vulkan(card), true) = (&mut *backend, is_worth_tuning) {
+                    card.tune(device.budget(), &self.reporter, false).map_err(|fault| Error::fault(device, &fault))?;
+                }
+                // Measured without its cap, which would cut the tests short.
+                has_speeds.then(|| speeds::of(&present[at], backend, &formats, &self.reporter, false)).transpose()
+            };
+            match measure() {
+                Ok(None) => {}
+                Ok(Some(speeds)) => device.speeds = speeds,
                 Err(error) if by_default && !device.is_host() => {
                     notes.push(format!("leaving out {error}"));
                     device.reserve = device.memory;
@@ -206,21 +228,7 @@ impl EngineBuilder {
         if self.devices.len() > MAX_NAMED_DEVICES {
             return Err(Error::invalid(format!("more than {MAX_NAMED_DEVICES} devices are named")));
         }
-        let missing = |name: &String| {
-            let ids: Vec<_> = present.iter().map(|device| device.id.as_str()).collect();
-            let hidden = machine.and_then(|machine| {
-                machine.infos.iter().find(|info| info.id.ends_with(name.as_str()))?.reason.as_deref()
-            });
-            let cause = hidden
-                .or(machine.and_then(Machine::vulkan_problem))
-                .map_or(String::new(), |cause| format!(": {cause}"));
-            Error::new(
-                ErrorKind::Device,
-                format!("there is no device {name:?}{cause}; the devices are {}", ids.join(", ")),
-            )
-        };
-        let named = self.devices.iter().map(|name| find(name, present).ok_or_else(|| missing(name)));
-        let mut chosen = if self.devices.is_empty() { defaults } else { named.collect::<Result<_>>()? };
+        let mut chosen = if self.devices.is_empty() { defaults } else { find_all(&self.devices, present, machine)? };
         let host = present.len() - 1;
         if self.gpu_layers.is_some_and(|layers| layers < model.layers.len()) && !chosen.contains(&host) {
             chosen.push(host);

@@ -18,11 +18,19 @@ const SECOND_CHOICE_DRIVERS: [&str; 3] = ["NVK", "AMD open-source", "AMD proprie
 pub(super) type Seen = (DeviceInfo, (u32, u32));
 
 pub(super) fn describe(card: &Card) -> Seen {
-    let integer_dot = match (card.fast_integer_dot, card.integer_dot) {
+    let integer_dot = match (card.features.fast_integer_dot, card.features.integer_dot) {
         (true, _) => "integer dot",
         (false, true) => "emulated integer dot",
         (false, false) => "no integer dot",
     };
+    let features = [
+        Some(integer_dot.into()),
+        card.features.fp16.then(|| "fp16".into()),
+        card.features.matrices.map(|[m, n, k]| format!("{m}x{n}x{k} cooperative matrices")),
+        Some(format!("subgroups of {}", card.subgroup_size)),
+        Some(format!("{} shared", show(card.features.shared_memory as u64))),
+        Some(format!("{} bindings", show(card.max_binding))),
+    ];
     let info = DeviceInfo {
         id: format!("vk{}", card.index),
         name: card.name.clone(),
@@ -35,12 +43,7 @@ pub(super) fn describe(card: &Card) -> Seen {
         pci_address: card.pci_address.clone(),
         memory_bytes: Some(card.memory),
         free_bytes: card.free_memory,
-        features: vec![
-            integer_dot.into(),
-            format!("subgroups of {}", card.subgroup_size),
-            format!("{} shared", show(card.shared_memory.into())),
-            format!("{} bindings", show(card.max_binding)),
-        ],
+        features: features.into_iter().flatten().collect(),
         reason: card.unusable.clone(),
         ..DeviceInfo::default()
     };

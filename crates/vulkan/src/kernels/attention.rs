@@ -1,70 +1,101 @@
 use vkinfer_model::layout::ATTENTION_PARTS;
 use vkinfer_model::program::{Attend, Rotate};
-use vkinfer_model::{PAGE_TOKENS, Pairing};
+use vkinfer_model::{CacheFormat, Heads, PAGE_TOKENS, Pairing};
 
+use super::prepare::Input;
 use super::{Bucket, Dispatch, Kernel, grid, words};
 
 const THREADS: usize = 64;
 /// Each slot that a thread sums for takes eight registers.
 const MAX_OWN_SLOTS: usize = 8;
-/// Keeps staged queries within 8 KiB, so that a workgroup fits the 16 KiB of shared memory that Vulkan guarantees.
-const MAX_STAGED_VALUES: usize = 2048;
 /// Smaller batches are taken for decoding, where each row has a sequence of its own.
 const MIN_PREFILL_ROWS: usize = 32;
+/// A subgroup's sums for a larger head would not fit its registers.
+const MAX_COOPERATIVE_HEAD: usize = 256;
 /// At a full context one dispatch does at most this many submits' work. Cutting finer would leave a card half idle.
 const MAX_SUBMITS_WORTH: u64 = 5;
 
+/// A kernel, and the query heads and the rows of its workgroups.
+type Attending = (Kernel, usize, usize);
+
+/// The most heads of a group that fit, and divide it.
+fn heads_within(heads: Heads, slots: usize) -> usize {
+    (1..=slots).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1)
+}
+
 impl Bucket<'_> {
+    fn is_q8(self) -> usize {
+        (self.program.capacity.cache == CacheFormat::Q8_0).into()
+    }
+
     pub(super) fn rotate(self, op: &Rotate) -> Dispatch {
-        let (heads, rope, scratch) = (op.heads, &op.rope, self.program.scratch);
+        let (heads, rope, scratch, chunks) = (op.heads, &op.rope, self.program.scratch, op.heads.size / 8);
         let (norms, epsilon) = op.head_norms.unwrap_or((op.turns, 0.0));
-        let (halves, has_norms) = (rope.pairing == Pairing::Halves, op.head_norms.is_some());
-        let shape =
-            words([heads.query, heads.kv, heads.size / 2, rope.dimensions / 2, halves.into(), has_norms.into()]);
+        let shape = words([heads.query, heads.kv, rope.dimensions / 2, (rope.pairing == Pairing::Halves).into()]);
         Dispatch {
-            kernel: Kernel { module: "rotate".into(), constants: Vec::new() },
+            kernel: Kernel::new("rotate", [chunks, self.is_q8(), op.head_norms.is_some().into()]),
             buffers: vec![scratch.step, scratch.wide, op.turns, norms, scratch.queries, op.keys, op.values],
             push: [shape, [epsilon, rope.magnitude, op.scale].map(f32::to_bits).to_vec()].concat(),
-            groups: grid([(heads.projected_width() / 2).div_ceil(THREADS), self.rows, 1]),
+            groups: grid([(heads.query + 2 * heads.kv).div_ceil(THREADS / chunks), self.rows, 1]),
             work: (self.rows * heads.projected_width()) as u64,
         }
     }
 
-    pub(super) fn attend(self, op: &Attend) -> Vec<Dispatch> {
+    pub(super) fn attend(self, op: &Attend, output: Input) -> Vec<Dispatch> {
         let (heads, scratch, context) = (op.heads, self.program.scratch, self.program.capacity.context);
-        let chunks = heads.size / 8;
-        let thread_groups: usize = 1 << (THREADS / chunks).ilog2();
-        let mut most_slots = self.tuning.attention_slots.min(thread_groups * MAX_OWN_SLOTS);
-        if self.tuning.staged {
-            most_slots = most_slots.min(MAX_STAGED_VALUES / heads.size);
-        }
-        let own_heads = (1..=most_slots).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1);
-        let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { most_slots / own_heads };
-        let slots = own_heads * rows;
-        // Threads that take different keys read different values, so slots are shared out only as registers require.
-        let slot_groups = slots.div_ceil(MAX_OWN_SLOTS).next_power_of_two();
-        let key_groups = (thread_groups / slot_groups).min(8);
-        let shares = (THREADS / slots.next_power_of_two()).min(8);
-
+        let (kernel, own_heads, rows) = self.cooperative_attention(heads).unwrap_or_else(|| self.lane_attention(heads));
         let (head_groups, row_groups) = (heads.query / own_heads, self.rows.div_ceil(rows));
         let most_parts = if rows > 1 { 1 } else { (ATTENTION_PARTS / self.rows).min(context.div_ceil(PAGE_TOKENS)) };
         // A workgroup here is a quarter the size of the others.
         let parts = (4 * self.tuning.busy_groups).div_ceil(head_groups * row_groups).min(most_parts).max(1);
-        let constants = words([chunks, own_heads, rows, slot_groups, key_groups, shares, self.tuning.staged.into()]);
         let group_work = 2 * (rows * heads.query_width()) as u64 * context as u64;
         let groups_at_once = (MAX_SUBMITS_WORTH * self.tuning.submit_work / group_work).max(1) as usize;
         let attend = (0..row_groups).step_by(groups_at_once).map(|first| {
             let count = groups_at_once.min(row_groups - first);
             Dispatch {
-                kernel: Kernel { module: "attend".into(), constants: constants.clone() },
+                kernel: kernel.clone(),
                 buffers: vec![scratch.step, scratch.queries, op.keys, op.values, scratch.wide],
                 push: words([heads.query, heads.kv, first]),
                 groups: grid([parts, head_groups, count]),
                 work: group_work * count as u64,
             }
         });
-        let merge =
-            self.prepare("merge", heads.query_width(), op.exact, &[scratch.wide], &words([heads.size / 4, parts]));
-        attend.chain([merge]).collect()
+        let together = if self.rows < MIN_PREFILL_ROWS && !self.tuning.features.software { 8 } else { 1 };
+        let push = words([heads.size / 4, parts]);
+        attend.chain([self.preparing("merge", together, heads.query_width(), output, &[scratch.wide], &push)]).collect()
+    }
+
+    fn lane_attention(self, heads: Heads) -> Attending {
+        let (attention, chunks) = (self.tuning.attention, heads.size / 8);
+        let thread_groups: usize = 1 << (THREADS / chunks).ilog2();
+        // Each slot has a line of weights, and perhaps its query; the rest takes under 3 KiB.
+        let slot_bytes = 4 * (PAGE_TOKENS + 2) + if attention.staged { 4 * heads.size } else { 0 };
+        let room = (self.tuning.features.shared_memory.min(32 << 10) - (3 << 10)) / slot_bytes;
+        let most_slots = attention.slots.min(thread_groups * MAX_OWN_SLOTS).min(room);
+        let own_heads = heads_within(heads, most_slots);
+        let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { most_slots / own_heads };
+        let slots = own_heads * rows;
+        // Threads that take different keys read different values, so slots are shared out only as registers require.
+        let slot_groups = slots.div_ceil(MAX_OWN_SLOTS).next_power_of_two();
+        let key_groups = (thread_groups / slot_groups).min(8);
+        let shares = (THREADS / slots.next_power_of_two()).min(8);
+        let constants = [THREADS, slot_groups, key_groups, shares, chunks, self.is_q8(), own_heads, rows, attention.staged.into()];
+        (Kernel::new("attend.fp32", constants), own_heads, rows)
+    }
+
+    fn cooperative_attention(self, heads: Heads) -> Option<Attending> {
+        let features = self.tuning.features;
+        let applies = self.tuning.attention.cooperative && self.rows >= MIN_PREFILL_ROWS && heads.size <= MAX_COOPERATIVE_HEAD;
+        let ([m, n, k], subgroup) = features.matrices.zip(features.full_subgroups).filter(|_| applies)?;
+        let shares = (subgroup / m).clamp(1, 8);
+        // A band of the page, and for each slot its scores, weights, shrinking and softmaxes.
+        let bytes = |slots: usize| 144 * PAGE_TOKENS + slots * (272 + 144 + 4 * n + 8 * shares);
+        let fits = |count: &usize| bytes(count * m) <= features.shared_memory && count * subgroup <= features.max_threads;
+        let subgroups = [4, 2, 1].into_iter().find(fits)?;
+        let slots = subgroups * m;
+        let own_heads = heads_within(heads, slots);
+        let rows = slots / own_heads;
+        let constants = [subgroups * subgroup, m, n, k, heads.size / 8, self.is_q8(), own_heads, rows, slots, shares];
+        Some((Kernel { full_subgroups: true, ..Kernel::new("attend.coopmat", constants) }, own_heads, rows))
     }
 }

@@ -1,18 +1,37 @@
 //! Chooses the kernel, its constants and its grid for each operation. Pure: it needs no device.
 
 mod attention;
+mod prepare;
 mod product;
 mod tuning;
+mod variants;
 
-pub use tuning::{Family, Tuning};
-use vkinfer_model::layout::TOKEN_TILE;
-use vkinfer_model::program::{BufferId, Normalize, Op, Program};
+use std::collections::BTreeSet;
+
+pub use tuning::{Attention, Family, Features, Matmul, Matvec, Tile, Tuning};
+pub use variants::Variants;
+use vkinfer_model::layout::{MATVEC_ROWS, SHORTLIST_PARTS, SHORTLIST_ROOM, TOKEN_TILE};
+use vkinfer_model::program::{BufferId, Op, Program, Segment};
 
 /// A shader module with its specialisation constants, by id.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Kernel {
     pub module: String,
     pub constants: Vec<u32>,
+    pub full_subgroups: bool,
+}
+
+impl Kernel {
+    fn new<const N: usize>(module: impl Into<String>, constants: [usize; N]) -> Kernel {
+        Kernel { module: module.into(), constants: words(constants), full_subgroups: false }
+    }
+}
+
+impl std::fmt::Display for Kernel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let constants: Vec<_> = self.constants.iter().map(u32::to_string).collect();
+        write!(f, "{}({})", self.module, constants.join(","))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -44,17 +63,51 @@ fn grid(groups: [usize; 3]) -> [u32; 3] {
     groups.map(|count| count as u32)
 }
 
-impl Bucket<'_> {
-    pub fn dispatches(self, op: &Op) -> Vec<Dispatch> {
-        match op {
-            Op::Normalize(op) => vec![self.normalize(op)],
-            Op::Prepare { width, exact } => {
-                vec![self.prepare("prepare", *width, *exact, &[self.program.scratch.wide], &[])]
+impl<'a> Bucket<'a> {
+    /// The smallest that holds this many rows.
+    pub fn holding(program: &'a Program, tuning: &'a Tuning, rows: usize, picked: bool) -> Bucket<'a> {
+        let most = if picked { program.capacity.picks() } else { program.capacity.rows };
+        Bucket { program, tuning, rows: rows.next_power_of_two().min(most), picked }
+    }
+
+    /// `ops` alternate between one that prepares an input and the products that read it, with `Rotate` in between.
+    pub fn dispatches(self, ops: &[Op]) -> Vec<Dispatch> {
+        let (mut dispatches, mut input) = (Vec::new(), None);
+        for (index, op) in ops.iter().enumerate() {
+            let rest = &ops[index + 1..];
+            match op {
+                Op::Normalize(_) | Op::Prepare { .. } => {
+                    let own = *input.insert(self.input(op, rest));
+                    let is_emitted = index > 0 && self.emitted(&ops[index - 1..]).is_some();
+                    dispatches.extend((!is_emitted).then(|| self.prepare(op, own)));
+                }
+                Op::Rotate(op) => dispatches.push(self.rotate(op)),
+                Op::Attend(attend) => dispatches.extend(self.attend(attend, *input.insert(self.input(op, rest)))),
+                Op::Product(product) => {
+                    dispatches.extend(input.map(|input| self.product(product, input, self.emitted(&ops[index..]))));
+                }
             }
-            Op::Product(op) => vec![self.product(op)],
-            Op::Rotate(op) => vec![self.rotate(op)],
-            Op::Attend(op) => self.attend(op),
         }
+        dispatches
+    }
+
+    /// Those of a segment's layers, or of its head.
+    pub fn kernels(self, segment: &Segment) -> BTreeSet<Kernel> {
+        let ops = if self.picked { &segment.head } else { &segment.layers };
+        let shortlist = self.shortlist().filter(|_| self.picked && !ops.is_empty());
+        self.dispatches(ops).into_iter().chain(shortlist).map(|dispatch| dispatch.kernel).collect()
+    }
+
+    /// From the logits in `wide`, if the program has shortlists.
+    pub fn shortlist(self) -> Option<Dispatch> {
+        let (scratch, vocabulary) = (self.program.scratch, self.program.vocabulary);
+        Some(Dispatch {
+            kernel: Kernel::new("shortlist", [SHORTLIST_ROOM.min(self.tuning.features.max_threads)]),
+            buffers: vec![scratch.picks, scratch.wide, scratch.shortlists.filter(|_| self.tuning.shortlists)?],
+            push: words([vocabulary, SHORTLIST_ROOM]),
+            groups: grid([SHORTLIST_PARTS, self.rows, 1]),
+            work: (self.rows * vocabulary) as u64,
+        })
     }
 
     /// The buffer whose first word is the number of rows.
@@ -67,25 +120,14 @@ impl Bucket<'_> {
         self.rows.next_power_of_two().min(self.rows.next_multiple_of(TOKEN_TILE))
     }
 
-    fn family(self, exact: bool) -> Family {
-        if exact { Family::Fp32 } else { self.tuning.family }
+    fn is_small(self) -> bool {
+        self.rows <= MATVEC_ROWS
     }
+}
 
-    fn normalize(self, op: &Normalize) -> Dispatch {
-        let (buffers, push) = ([self.program.scratch.residual, op.weight], [op.picked.into(), op.epsilon.to_bits()]);
-        self.prepare("normalize", self.program.hidden, op.exact, &buffers, &push)
-    }
-
-    /// Any kernel built on `lib/prepare.glsl`.
-    fn prepare(self, name: &str, width: usize, exact: bool, buffers: &[BufferId], push: &[u32]) -> Dispatch {
-        let threads = self.tuning.prepare_threads;
-        let groups_per_row = (self.tuning.busy_groups / self.rows).clamp(1, (width / 4).div_ceil(threads));
-        Dispatch {
-            kernel: Kernel { module: format!("{name}.{}", self.family(exact)), constants: words([threads]) },
-            buffers: [&[self.count(), self.program.scratch.prepared], buffers].concat(),
-            push: [&words([width / 4, self.pitch()]), push].concat(),
-            groups: grid([groups_per_row, self.rows, 1]),
-            work: (self.rows * width) as u64,
-        }
-    }
+/// Every kernel that a program can come to run.
+pub fn needed(program: &Program, tuning: &Tuning) -> BTreeSet<Kernel> {
+    let sizes = (0..=program.capacity.rows.next_power_of_two().ilog2()).map(|power| 1 << power);
+    let buckets = sizes.flat_map(|rows| [false, true].map(|picked| Bucket::holding(program, tuning, rows, picked)));
+    buckets.flat_map(|bucket| program.segments.iter().flat_map(move |segment| bucket.kernels(segment))).collect()
 }

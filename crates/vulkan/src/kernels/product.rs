@@ -1,49 +1,67 @@
-use vkinfer_model::layout::TILE_ROWS;
+use vkinfer_model::layout::{BLOCK_LEN, TILE_ROWS};
 use vkinfer_model::program::{Finish, Product};
 
-use super::{Bucket, Dispatch, Kernel, grid, words};
+use super::prepare::Input;
+use super::{Bucket, Dispatch, Kernel, Matmul, Tile, grid, words};
 use crate::repack::spans;
 
-/// Up to this many rows, a matrix product would have too few workgroups, since it does not split rows lengthwise.
-const MATVEC_ROWS: usize = 32;
+/// Tokens that share one read of the weights.
 const MATVEC_TOKENS: usize = 8;
-/// The fewest adjacent rows in a workgroup: 256 contiguous bytes a load.
-const MIN_LANES: usize = 16;
+/// With more stored rows in a lane, or more sums, a card runs too few subgroups at once.
+const MAX_LANE_ROWS: usize = 2;
+/// Leaves room for two workgroups where there is least shared memory.
+const MAX_MATVEC_SHARED_BYTES: usize = 16 << 10;
 
 impl Bucket<'_> {
-    pub(super) fn product(self, op: &Product) -> Dispatch {
+    pub(super) fn product(self, op: &Product, input: Input, emitted: Option<Input>) -> Dispatch {
         let (matrix, scratch) = (&op.matrix, self.program.scratch);
-        let (name, constants, groups) = if self.rows <= MATVEC_ROWS { self.matvec(op) } else { self.matmul(op) };
-        let format = matrix.format().to_string().to_lowercase();
+        let module = |op: &str| format!("{op}.{}.{}", matrix.format().to_string().to_lowercase(), input.family);
         let output = if op.finish == Finish::Add { scratch.residual } else { scratch.wide };
+        // A binding must be valid even when it is not used.
+        let mut buffers = vec![self.count(), op.weights, input.buffer, op.bias.unwrap_or(self.count()), output];
         let shape = [matrix.rows.len(), matrix.tiles(), spans(matrix), self.pitch(), op.stride, op.column];
-        Dispatch {
-            kernel: Kernel { module: format!("{name}.{format}.{}", self.family(op.exact)), constants },
-            // A binding must be valid even when it is not read.
-            buffers: vec![self.count(), op.weights, scratch.prepared, op.bias.unwrap_or(self.count()), output],
-            push: [words(shape), vec![op.finish as u32, op.bias.is_some().into()]].concat(),
-            groups: grid(groups),
-            work: matrix.weights() * self.rows as u64,
-        }
+        let mut push = [words(shape), vec![op.finish as u32, op.bias.is_some().into()]].concat();
+        let (kernel, groups) = match input.matmul {
+            Matmul::Matvec => {
+                let next_norm = emitted.and_then(|next| next.deferred_norm).map_or(self.count(), |(weights, _)| weights);
+                buffers.extend([next_norm, emitted.map_or(scratch.queries, |next| next.buffer)]);
+                let epsilon = input.deferred_norm.map_or(0.0, |(_, epsilon)| epsilon);
+                push.push(emitted.map_or(0, |next| next.family.form() as u32));
+                push.extend([epsilon, 1.0 / matrix.columns() as f32].map(f32::to_bits));
+                self.matvec(module("matvec"), op, input.deferred_norm.is_some())
+            }
+            Matmul::Lanes { threads, rows, tokens, staged, .. } => (
+                Kernel::new(module("matmul"), [threads, rows, tokens, staged.into()]),
+                [self.rows.div_ceil(tokens), matrix.tiles().div_ceil(threads / TILE_ROWS * rows), 1],
+            ),
+            Matmul::Cooperative { row_groups, tokens } => self.cooperative(module("matmul"), op, row_groups, tokens),
+        };
+        Dispatch { kernel, buffers, push, groups: grid(groups), work: matrix.weights() * self.rows as u64 }
     }
 
-    fn matvec(self, op: &Product) -> (&'static str, Vec<u32>, [usize; 3]) {
-        let (depth, tokens) = (op.matrix.depth(), self.pitch().min(MATVEC_TOKENS));
-        let rows = op.matrix.tiles() / depth * TILE_ROWS;
-        let mut lanes = TILE_ROWS;
-        while lanes > MIN_LANES && rows / lanes < self.tuning.busy_groups {
-            lanes /= 2;
+    fn matvec(self, module: String, op: &Product, normalizes: bool) -> (Kernel, [usize; 3]) {
+        let (tuning, depth, tokens) = (self.tuning, op.matrix.depth(), self.pitch().min(MATVEC_TOKENS));
+        let (matvec, features, padded_rows) = (tuning.matvec, tuning.features, op.matrix.tiles() / depth * TILE_ROWS);
+        let is_wide = padded_rows / (matvec.wide.lanes * matvec.wide.rows) >= tuning.busy_groups;
+        let Tile { mut lanes, mut rows, threads } = if is_wide { matvec.wide } else { matvec.narrow };
+        if !features.software {
+            rows = rows.min(MAX_LANE_ROWS / depth);
+            lanes = lanes.max(BLOCK_LEN / rows);
         }
-        // Evened out, so that no slice has a round more to do than it must.
-        let spans = spans(&op.matrix);
-        let slices = spans.div_ceil(spans.div_ceil(self.tuning.matvec_threads / lanes));
-        let constants = words([lanes * slices, depth, tokens, lanes, slices]);
-        ("matvec", constants, [rows / lanes, self.rows.div_ceil(tokens), 1])
+        // Each thread has its sums and three words in shared memory.
+        let room = MAX_MATVEC_SHARED_BYTES.min(features.shared_memory / 2) / (4 * rows * depth * tokens);
+        let slices = (threads.min(room) / lanes).max(1);
+        let subgroup = features.full_subgroups.filter(|&size| slices > 1 && lanes.is_multiple_of(size));
+        let constants = [lanes * slices, rows * depth, tokens, lanes, slices, depth, normalizes.into(), subgroup.unwrap_or(0)];
+        let kernel = Kernel { full_subgroups: subgroup.is_some(), ..Kernel::new(module, constants) };
+        (kernel, [padded_rows.div_ceil(lanes * rows), self.rows.div_ceil(tokens), 1])
     }
 
-    fn matmul(self, op: &Product) -> (&'static str, Vec<u32>, [usize; 3]) {
-        let (threads, (rows, tokens)) = (self.tuning.matmul_threads, self.tuning.matmul_tile);
-        let groups = [self.rows.div_ceil(tokens), op.matrix.tiles().div_ceil(threads / TILE_ROWS * rows), 1];
-        ("matmul", words([threads, rows, tokens, self.tuning.staged.into()]), groups)
+    fn cooperative(self, module: String, op: &Product, row_groups: usize, tokens: usize) -> (Kernel, [usize; 3]) {
+        let features = self.tuning.features;
+        let ([m, n, k], subgroup) = features.matrices.zip(features.full_subgroups).unwrap_or_default();
+        let tokens = tokens.min(1 << self.pitch().trailing_zeros());
+        let kernel = Kernel::new(module, [2 * row_groups * subgroup, m, n, k, tokens, row_groups]);
+        (Kernel { full_subgroups: true, ..kernel }, [self.rows.div_ceil(tokens), op.matrix.tiles().div_ceil(2), 1])
     }
 }

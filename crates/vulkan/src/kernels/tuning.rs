@@ -1,84 +1,203 @@
-use crate::{Card, CardKind};
+//! The choices that suit a device. Any of them give the same answers, apart from rounding.
 
-const AMD: u32 = 0x1002;
-
-/// The arithmetic that multiplies quantised weights. Float weights always use `Fp32`.
+/// The arithmetic of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     Fp32,
+    /// Packed half precision, summed in single.
+    Fp16,
     /// Activations are rounded to 8 bits and multiplied four at a time.
     Int8,
+    /// Cooperative matrices.
+    Coopmat,
+}
+
+impl Family {
+    pub const ALL: [Family; 4] = [Family::Fp32, Family::Fp16, Family::Int8, Family::Coopmat];
+
+    /// Values in a word of its prepared activations.
+    pub(super) fn form(self) -> usize {
+        match self {
+            Family::Fp32 => 1,
+            Family::Fp16 | Family::Coopmat => 2,
+            Family::Int8 => 4,
+        }
+    }
 }
 
 impl std::fmt::Display for Family {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Family::Fp32 => "fp32",
+            Family::Fp16 => "fp16",
             Family::Int8 => "int8",
+            Family::Coopmat => "coopmat",
         })
     }
 }
 
-/// Sizes that suit a device. Any values give the same answers, apart from rounding.
-#[derive(Clone, Debug)]
-pub struct Tuning {
+/// All that kernels need to know of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Features {
+    /// It computes on the processor.
+    pub software: bool,
+    /// It loads a value that all lanes share into a scalar register, where using it costs nothing.
+    pub scalar_loads: bool,
+    pub shared_memory: usize,
+    pub max_threads: usize,
+    pub integer_dot: bool,
+    /// Whether the driver reports integer dot as done in hardware.
+    pub fast_integer_dot: bool,
+    pub fp16: bool,
+    /// The size of its subgroups, if a pipeline can demand that they be full.
+    pub full_subgroups: Option<usize>,
+    /// M, N and K of its cooperative matrices.
+    pub matrices: Option<[usize; 3]>,
+}
+
+impl Features {
+    /// What Vulkan 1.1 guarantees.
+    pub const LEAST: Features = Features {
+        software: false,
+        scalar_loads: false,
+        shared_memory: 16 << 10,
+        max_threads: 128,
+        integer_dot: false,
+        fast_integer_dot: false,
+        fp16: false,
+        full_subgroups: None,
+        matrices: None,
+    };
+
+    /// What it lacks for a family, if anything.
+    pub fn lacks(&self, family: Family) -> Option<&'static str> {
+        match family {
+            Family::Fp16 if !self.fp16 => Some("half-precision arithmetic (shaderFloat16)"),
+            Family::Int8 if !self.integer_dot => Some("VK_KHR_shader_integer_dot_product"),
+            Family::Coopmat if !self.matmuls().iter().any(|matmul| matmul.family() == family) => {
+                Some("VK_KHR_cooperative_matrix with fp16 inputs and fp32 sums")
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A matrix-vector workgroup. All are powers of two, and `lanes * rows` is at least a block of 32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    /// Threads side by side, on adjacent rows; at most 64.
+    pub lanes: usize,
+    /// For each lane.
+    pub rows: usize,
+    /// Lanes times the slices that share out the rows' length.
+    pub threads: usize,
+}
+
+/// Products for a few tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Matvec {
+    /// `Fp32` or `Int8`. Float weights always use `Fp32`.
     pub family: Family,
-    /// Whether values that all lanes read go through shared memory.
+    pub narrow: Tile,
+    /// For a matrix with enough rows to keep the device busy with it.
+    pub wide: Tile,
+    /// Whether it prepares the next product's input, and finishes its own input's norm.
+    pub fused: bool,
+}
+
+/// Products for many tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Matmul {
+    /// A lane sums `rows` (even) by `tokens` (8 to 32). `staged` activations go through shared memory.
+    Lanes { family: Family, threads: usize, rows: usize, tokens: usize, staged: bool },
+    /// A workgroup takes 128 rows by `tokens`, with `row_groups` by 2 subgroups.
+    Cooperative { row_groups: usize, tokens: usize },
+    /// The last resort: the matrix-vector kernel, eight tokens at a time.
+    Matvec,
+}
+
+impl Matmul {
+    pub fn family(self) -> Family {
+        match self {
+            Matmul::Lanes { family, .. } => family,
+            Matmul::Cooperative { .. } => Family::Coopmat,
+            Matmul::Matvec => Family::Fp32,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attention {
+    /// The most queries that share a workgroup's reads of the cache; at most 64.
+    pub slots: usize,
+    /// Whether queries go through shared memory.
     pub staged: bool,
+    /// Whether prefill uses cooperative matrices, for heads that they can hold.
+    pub cooperative: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    pub features: Features,
+    pub matvec: Matvec,
+    /// For quantised weights.
+    pub matmul: Matmul,
+    /// Where a float matrix reads the input: `Fp32`, or `Coopmat`, which F32 and BF16 matrices decline.
+    pub float_matmul: Matmul,
+    pub attention: Attention,
+    /// Whether the device picks out the likeliest tokens.
+    pub shortlists: bool,
     /// Workgroups that keep the device busy.
     pub busy_groups: usize,
-    /// The most threads in a matrix-vector workgroup; at least 64.
-    pub matvec_threads: usize,
-    pub prepare_threads: usize,
-    pub matmul_threads: usize,
-    /// The rows (even) and tokens (8 to 32, a power of two) of a lane's tile in a matrix product.
-    pub matmul_tile: (usize, usize),
-    /// The most queries that share a workgroup's reads of the cache in prefill; at most 64.
-    pub attention_slots: usize,
     /// Multiply-adds in one submit of a prefill. A 2012 card does this many in a fraction of its watchdog's limit.
     pub submit_work: u64,
 }
 
 impl Tuning {
-    /// `family` forces one; otherwise integer dot is used where the driver says that the hardware has it.
-    pub fn for_card(card: &Card, family: Option<Family>) -> Result<Tuning, String> {
-        if family == Some(Family::Int8) && !card.integer_dot {
-            return Err("it cannot run int8 kernels, because its driver lacks VK_KHR_shader_integer_dot_product".into());
-        }
-        let family = family.unwrap_or(if card.fast_integer_dot { Family::Int8 } else { Family::Fp32 });
-        let mut tuning = match card.kind {
-            CardKind::Software => Tuning::software(family),
-            _ if card.vendor == AMD => Tuning::amd(family),
-            _ => Tuning::generic(family),
-        };
-        for threads in [&mut tuning.matvec_threads, &mut tuning.prepare_threads] {
-            *threads = (*threads).min(1 << card.max_threads.ilog2());
-        }
-        Ok(tuning)
+    /// The first of each kind of variant, which is the best guess without timing.
+    pub fn untimed(features: Features, forced: Option<Family>) -> Result<Tuning, String> {
+        let variants = super::Variants::of(&features, forced)?;
+        let is_fast = features.fast_integer_dot || features.matrices.is_some() && !features.software;
+        Ok(Tuning {
+            features,
+            matvec: variants.matvec[0],
+            matmul: variants.matmul[0],
+            float_matmul: variants.float_matmul[0],
+            attention: variants.attention[0],
+            shortlists: true,
+            busy_groups: if features.software { 4 } else { 128 },
+            submit_work: if is_fast { 100_000_000_000 } else { 10_000_000_000 },
+        })
     }
 
-    /// AMD cards load a value that all lanes share into a scalar register, where using it costs nothing.
-    pub fn amd(family: Family) -> Tuning {
-        Tuning {
-            family,
-            staged: false,
-            busy_groups: 128,
-            matvec_threads: 256,
-            prepare_threads: 256,
-            matmul_threads: 128,
-            matmul_tile: (2, 16),
-            attention_slots: 16,
-            submit_work: if family == Family::Int8 { 100_000_000_000 } else { 10_000_000_000 },
+    /// Threads in a workgroup of the small kernels. A processor pays heavily for each barrier.
+    pub(super) fn small_threads(&self) -> usize {
+        if self.features.software { 16 } else { 256.min(1 << self.features.max_threads.ilog2()) }
+    }
+}
+
+impl std::fmt::Display for Matvec {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [narrow, wide] = [self.narrow, self.wide].map(|Tile { lanes, rows, threads }| format!("{lanes}x{rows}x{}", threads / lanes));
+        write!(f, "{} {narrow} {wide}{}", self.family, if self.fused { "" } else { " unfused" })
+    }
+}
+
+impl std::fmt::Display for Matmul {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Matmul::Lanes { family, threads, rows, tokens, staged } => {
+                write!(f, "{family} {threads}x{rows}x{tokens}{}", if staged { " staged" } else { "" })
+            }
+            Matmul::Cooperative { row_groups, tokens } => write!(f, "coopmat {row_groups}x{tokens}"),
+            Matmul::Matvec => f.write_str("fp32 by matvec"),
         }
     }
+}
 
-    /// Elsewhere a shared value costs a load, so each is used for more rows.
-    pub fn generic(family: Family) -> Tuning {
-        Tuning { staged: true, matmul_tile: (4, 16), ..Tuning::amd(family) }
-    }
-
-    /// A processor has a few cores, and pays heavily for each barrier.
-    pub fn software(family: Family) -> Tuning {
-        Tuning { busy_groups: 4, matvec_threads: 64, prepare_threads: 64, matmul_threads: 64, ..Tuning::amd(family) }
+impl std::fmt::Display for Attention {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let family = if self.cooperative { Family::Coopmat } else { Family::Fp32 };
+        write!(f, "{family} {}{}", self.slots, if self.staged { " staged" } else { "" })
     }
 }

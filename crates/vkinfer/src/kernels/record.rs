@@ -1,0 +1,102 @@
+//! What is cached for each card: its variants' times, the kernels that proved right, and the driver's pipeline cache.
+//!
+//! The file is a checksum, a line of JSON, and the driver's bytes. The checksum also covers the driver and the shaders,
+//! so a file that is damaged or out of date counts as empty, and its bytes never reach the driver.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use vkinfer_vulkan::Card;
+
+use crate::progress::Reporter;
+use crate::support::{read_bounded, write_atomically};
+
+#[derive(Default, Deserialize, Serialize)]
+pub(super) struct Record {
+    /// By variant. `None` for one that the driver could not compile.
+    pub seconds: BTreeMap<String, Option<f64>>,
+    pub proven: BTreeSet<String>,
+    #[serde(skip)]
+    pub pipelines: Vec<u8>,
+}
+
+/// A card's file, locked so that two openings neither disturb each other's timings nor lose each other's results.
+pub(super) struct RecordFile {
+    path: PathBuf,
+    fingerprint: u64,
+    _lock: Option<File>,
+}
+
+/// If the standard library ever changes this hash, cards are only tuned once more.
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+impl RecordFile {
+    pub fn open(card: &Card) -> RecordFile {
+        let folder = vkinfer_hub::cache_folder().join("kernels");
+        let name = hash((&card.name, &card.pci_address, format!("{:?}", card.features), &card.broken));
+        let path = folder.join(format!("{name:016x}.bin"));
+        // Where nothing can be written, there is nothing to guard either.
+        let lock = std::fs::create_dir_all(&folder).and_then(|()| File::create(path.with_extension("lock")));
+        let fingerprint = hash((env!("CARGO_PKG_VERSION"), vkinfer_vulkan::SHADERS, &card.driver, card.compiler));
+        RecordFile { path, fingerprint, _lock: lock.ok().filter(|lock| lock.lock().is_ok()) }
+    }
+
+    pub fn read(&self) -> Record {
+        let read = || {
+            let bytes = read_bounded(File::open(&self.path).ok()?, &self.path).ok()?;
+            let (checksum, body) = bytes.split_first_chunk()?;
+            let line = body.iter().position(|&byte| byte == b'\n').filter(|_| *checksum == self.checksum(body))?;
+            Some(Record { pipelines: body[line + 1..].into(), ..serde_json::from_slice(&body[..line]).ok()? })
+        };
+        read().unwrap_or_default()
+    }
+
+    pub fn write(&self, record: &Record, reporter: &Reporter) {
+        let written = write_atomically(&self.path, |out| {
+            let body = [&serde_json::to_vec(record)?[..], b"\n", &record.pipelines].concat();
+            out.write_all(&self.checksum(&body))?;
+            out.write_all(&body)
+        });
+        if let Err(error) = written {
+            reporter.note(format!("the result could not be kept in {}: {error}", self.path.display()));
+        }
+    }
+
+    fn checksum(&self, body: &[u8]) -> [u8; 8] {
+        hash((self.fingerprint, body)).to_le_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_or_outdated_file_counts_as_empty() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = |fingerprint| RecordFile { path: folder.path().join("card"), fingerprint, _lock: None };
+        let record = Record { proven: ["kernel".into()].into(), pipelines: b"\n\xff\0".into(), ..Record::default() };
+        file(1).write(&record, &Reporter::default());
+        assert_eq!((file(1).read().proven, file(1).read().pipelines), (record.proven, record.pipelines));
+        let is_empty = |record: Record| record.proven.is_empty() && record.pipelines.is_empty();
+        assert!(is_empty(file(2).read()));
+
+        let whole = std::fs::read(&file(1).path).unwrap();
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 1;
+            for damaged in [&flipped, &whole[..at]] {
+                std::fs::write(&file(1).path, damaged).unwrap();
+                assert!(is_empty(file(1).read()), "{at}");
+            }
+        }
+    }
+}

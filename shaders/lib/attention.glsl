@@ -1,0 +1,86 @@
+// The frame of flash attention over the paged cache. A workgroup reads each key and value of one head once for all of
+// its slots: HEADS query heads in each of ROWS rows. It stops at the last page that its rows can see.
+//
+// Workgroups: x is the part of the context, y the query heads, z the rows. With ROWS > 1 there is one part.
+
+#include "lib/common.glsl"
+#include "lib/step.glsl"
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = 4) const uint CHUNKS = 16;
+layout(constant_id = 5) const bool Q8 = false;
+layout(constant_id = 6) const uint HEADS = 4;
+layout(constant_id = 7) const uint ROWS = 1;
+
+#include "lib/cache.glsl"
+
+layout(push_constant) uniform Shape {
+    uint query_heads;
+    uint kv_heads;
+    uint first_row_group;
+};
+
+layout(binding = 1) readonly restrict buffer Queries { vec4 queries[]; };
+layout(binding = 2) readonly buffer Keys16 { uvec4 keys16[]; };
+layout(binding = 2) readonly buffer Keys8 { uvec2 keys8[]; };
+layout(binding = 2) readonly buffer Keys4 { uint keys4[]; };
+layout(binding = 3) readonly buffer Values16 { uvec4 values16[]; };
+layout(binding = 3) readonly buffer Values8 { uvec2 values8[]; };
+layout(binding = 3) readonly buffer Values4 { uint values4[]; };
+// As merge.comp reads them.
+layout(binding = 4) writeonly restrict buffer Parts { vec4 parts[]; };
+
+// A chunk as it is stored: four words of halves, or two of bytes and then their scale.
+uvec4 load_key(uint slab, uint token, uint chunk) {
+    uvec2 place = chunk_place(true, slab, token, chunk);
+    if (Q8) return uvec4(keys8[place.x], keys4[place.y] >> chunk / 4 % 2 * 16, 0);
+    return keys16[place.x];
+}
+
+uvec4 load_value(uint slab, uint token, uint chunk) {
+    uvec2 place = chunk_place(false, slab, token, chunk);
+    if (Q8) return uvec4(values8[place.x], values4[place.y] >> chunk / 4 % 2 * 16, 0);
+    return values16[place.x];
+}
+
+mat2x4 widen(uvec4 words) {
+    if (Q8) return mat2x4(signed_bytes(words.x), signed_bytes(words.y)) * unpackHalf2x16(words.z).x;
+    return mat2x4(unpack_halves(words.xy), unpack_halves(words.zw));
+}
+
+// The run of rows in hand, which belong to one sequence.
+uint first_row, last_row;
+
+// Slots past the run repeat its last row, and are not written.
+uint row_of(uint slot) { return min(first_row + slot / HEADS, last_row); }
+uint head_of(uint slot) { return gl_WorkGroupID.y * HEADS + slot % HEADS; }
+bool is_real(uint slot) { return slot < HEADS * ROWS && first_row + slot / HEADS <= last_row; }
+uint query_start(uint slot) { return (row_of(slot) * query_heads + head_of(slot)) * 2 * CHUNKS; }
+uint position_of_slot(uint slot) { return position_of(first_row) + row_of(slot) - first_row; }
+uint slab_of(uint index) { return page_of(table_of(first_row), index) * kv_heads + head_of(0) / (query_heads / kv_heads); }
+
+// No value past this many may be used: unwritten memory may hold NaNs, which a weight of zero would not cancel.
+uint keys_in_page(uint index) { return min(position_of(last_row) + 1 - index * PAGE_TOKENS, PAGE_TOKENS); }
+
+uint part_start(uint slot) {
+    return ((row_of(slot) * gl_NumWorkGroups.x + gl_WorkGroupID.x) * query_heads + head_of(slot)) * (2 * CHUNKS + 1);
+}
+
+// Attends from the run in hand to these pages of its sequence, and writes its part. Each kernel defines it.
+void attend_pages(uint first_page, uint end_page);
+
+void main() {
+    uint start_row = (first_row_group + gl_WorkGroupID.z) * ROWS, end_row = min(start_row + ROWS, row_count);
+    LOOP for (first_row = start_row; first_row < end_row; first_row = last_row + 1) {
+        last_row = first_row;
+        if (ROWS > 1) {
+            while (last_row + 1 < end_row && table_of(last_row + 1) == table_of(first_row)) last_row++;
+            // The last run may still be reading shared memory.
+            barrier();
+        }
+        uint last_position = position_of(last_row);
+        uint own_pages = pages_per_part(last_position, gl_NumWorkGroups.x), first_page = gl_WorkGroupID.x * own_pages;
+        uint end_page = min(first_page + own_pages, last_position / PAGE_TOKENS + 1);
+        if (first_page < end_page) attend_pages(first_page, end_page);
+    }
+}

@@ -1,0 +1,29 @@
+// Integer dot products: four weights an instruction.
+
+void accumulate_block(Step steps[ROWS], uint block, uint first) {
+    int quants[ROWS * 8];
+    UNROLL for (uint row = 0; row < ROWS; row++) {
+        Step step = steps[row];
+        UNROLL for (uint i = 0; i < 8; i++) quants[8 * row + i] = int(step_quants(step, 8 * block + i));
+    }
+    UNROLL for (uint token = 0; token < TOKENS; token++) {
+        uint index = token * ENTRY_VECTORS + 2 * block;
+        ivec4 low = ivec4(activations(first, index)), high = ivec4(activations(first, index + 1));
+        float scale = entry_scales(first, token)[block];
+        UNROLL for (uint row = 0; row < ROWS; row++) {
+            Factors factors = steps[row].factors;
+            int low_dot = 0;
+            UNROLL for (uint i = 0; i < 4; i++) low_dot += dotPacked4x8EXT(quants[8 * row + i], low[i]);
+            int high_dot = GROUP == 32 ? low_dot : 0;
+            UNROLL for (uint i = 0; i < 4; i++) high_dot += dotPacked4x8EXT(quants[8 * row + 4 + i], high[i]);
+            float sum = sums[row * TOKENS + token];
+#if GROUP == 32
+            sum += factors.scale[block] * float(high_dot) * scale;
+#else
+            sum += (factors.scale[2 * block] * float(low_dot) + factors.scale[2 * block + 1] * float(high_dot)) * scale;
+#endif
+            if (HAS_OFFSET) sum = with_offsets(sum, factors.offset, entry_sums(first, token), block);
+            sums[row * TOKENS + token] = sum;
+        }
+    }
+}

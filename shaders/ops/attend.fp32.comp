@@ -1,0 +1,154 @@
+#version 450
+#extension GL_GOOGLE_include_directive : require
+
+// Attention in single precision. It takes a page at a time, with its 64 threads in three different roles.
+
+#include "lib/attention.glsl"
+
+// Powers of two. CHUNKS * SLOT_GROUPS * KEY_GROUPS and SLOTS * SHARES are at most 64.
+layout(constant_id = 1) const uint SLOT_GROUPS = 1;
+layout(constant_id = 2) const uint KEY_GROUPS = 4;
+layout(constant_id = 3) const uint SHARES = 8;
+// Whether queries pass through shared memory. Cards with scalar loads do better without.
+layout(constant_id = 8) const bool STAGED = false;
+
+const uint SLOTS = HEADS * ROWS;
+const uint OWN_SLOTS = (SLOTS + SLOT_GROUPS - 1) / SLOT_GROUPS;
+const uint PITCH = PAGE_TOKENS + 1; // odd, which spreads the slots over the memory banks
+
+shared vec4 staged[STAGED ? SLOTS * 2 * CHUNKS : 1];
+shared float weights[SLOTS * PITCH];
+shared float share_values[64];
+shared float kept[SLOTS];
+shared vec4 group_sums[KEY_GROUPS > 1 ? 128 : 1];
+
+vec4 query(uint slot, uint vector) {
+    return STAGED ? staged[slot * 2 * CHUNKS + vector] : queries[query_start(slot) + vector];
+}
+
+// First role: a thread scores one key against every slot.
+void score(uint slab, uint first_position) {
+    uint key = gl_LocalInvocationID.x;
+    float scores[SLOTS];
+    UNROLL for (uint slot = 0; slot < SLOTS; slot++) scores[slot] = 0.0;
+    // Few slots leave little work to hide a load behind, so several loads go out together.
+    const uint TOGETHER = SLOTS > 8 ? 1 : CHUNKS % 4 == 0 ? 4 : 1;
+    LOOP for (uint start = 0; start < CHUNKS; start += TOGETHER) {
+        UNROLL for (uint i = 0; i < TOGETHER; i++) {
+            mat2x4 own = widen(load_key(slab, key, start + i));
+            UNROLL for (uint slot = 0; slot < SLOTS; slot++) {
+                vec4 query_low = query(slot, 2 * (start + i)), query_high = query(slot, 2 * (start + i) + 1);
+                UNROLL for (uint j = 0; j < 4; j++) scores[slot] += own[0][j] * query_low[j];
+                UNROLL for (uint j = 0; j < 4; j++) scores[slot] += own[1][j] * query_high[j];
+            }
+        }
+    }
+    UNROLL for (uint slot = 0; slot < SLOTS; slot++)
+        weights[slot * PITCH + key] = first_position + key <= position_of_slot(slot) ? scores[slot] : LOWEST;
+}
+
+// Second role: SHARES threads turn a slot's scores into weights. Each keeps the slot's largest score so far, and its
+// own share of the total weight.
+void weigh(inout float top, inout float total) {
+    uint thread = gl_LocalInvocationID.x, slot = thread / SHARES, first = slot * PITCH + thread % SHARES;
+    if (slot < SLOTS) {
+        float largest = top;
+        for (uint key = 0; key < PAGE_TOKENS; key += SHARES) largest = max(largest, weights[first + key]);
+        share_values[thread] = largest;
+    }
+    barrier();
+    if (slot < SLOTS) {
+        float largest = top;
+        UNROLL for (uint share = 0; share < SHARES; share++) largest = max(largest, share_values[slot * SHARES + share]);
+        float shrink = weight_of(top, largest);
+        top = largest;
+        total *= shrink;
+        if (thread % SHARES == 0) kept[slot] = shrink;
+        for (uint key = 0; key < PAGE_TOKENS; key += SHARES) {
+            float weight = weight_of(weights[first + key], top);
+            weights[first + key] = weight;
+            total += weight;
+        }
+    }
+}
+
+// Third role: a thread sums one chunk of its group's values for its group's slots.
+uint own_chunk, own_first_slot, own_key_group;
+vec4 sums[2 * OWN_SLOTS];
+
+uint own_slot(uint index) { return min(own_first_slot + index, SLOTS - 1); }
+
+void add_value(uvec4 words, uint key) {
+    mat2x4 own = widen(words);
+    UNROLL for (uint i = 0; i < OWN_SLOTS; i++) {
+        float weight = weights[own_slot(i) * PITCH + key];
+        sums[2 * i] += weight * own[0];
+        sums[2 * i + 1] += weight * own[1];
+    }
+}
+
+void mix_values(uint slab, uint key_count) {
+    if (own_key_group >= KEY_GROUPS) return;
+    UNROLL for (uint i = 0; i < 2 * OWN_SLOTS; i++) sums[i] *= kept[own_slot(i / 2)];
+    uint key = own_key_group;
+    LOOP for (; key + 3 * KEY_GROUPS < key_count; key += 4 * KEY_GROUPS) {
+        uvec4 words[4];
+        UNROLL for (uint i = 0; i < 4; i++) words[i] = load_value(slab, key + i * KEY_GROUPS, own_chunk);
+        UNROLL for (uint i = 0; i < 4; i++) add_value(words[i], key + i * KEY_GROUPS);
+    }
+    LOOP for (; key < key_count; key += KEY_GROUPS) add_value(load_value(slab, key, own_chunk), key);
+}
+
+void write_part(float top, float total) {
+    uint thread = gl_LocalInvocationID.x;
+    share_values[thread] = total;
+    barrier();
+    if (thread % SHARES == 0 && is_real(thread / SHARES)) {
+        UNROLL for (uint share = 1; share < SHARES; share++) total += share_values[thread + share];
+        parts[part_start(thread / SHARES) + 2 * CHUNKS] = vec4(top, total, 0.0, 0.0);
+    }
+    UNROLL for (uint i = 0; i < OWN_SLOTS; i++) {
+        vec4 low = sums[2 * i], high = sums[2 * i + 1];
+        if (KEY_GROUPS > 1) {
+            group_sums[thread] = low;
+            group_sums[64 + thread] = high;
+            barrier();
+            if (own_key_group == 0) {
+                UNROLL for (uint group = 1; group < KEY_GROUPS; group++) {
+                    low += group_sums[thread + group * CHUNKS * SLOT_GROUPS];
+                    high += group_sums[64 + thread + group * CHUNKS * SLOT_GROUPS];
+                }
+            }
+            barrier();
+        }
+        if (own_key_group == 0 && is_real(own_first_slot + i)) {
+            uint at = part_start(own_first_slot + i) + 2 * own_chunk;
+            parts[at] = low;
+            parts[at + 1] = high;
+        }
+    }
+}
+
+void attend_pages(uint first_page, uint end_page) {
+    uint thread = gl_LocalInvocationID.x;
+    own_chunk = thread % CHUNKS;
+    own_first_slot = thread / CHUNKS % SLOT_GROUPS * OWN_SLOTS;
+    own_key_group = thread / (CHUNKS * SLOT_GROUPS);
+    if (STAGED) {
+        for (uint i = thread; i < SLOTS * 2 * CHUNKS; i += 64) staged[i] = queries[query_start(i / (2 * CHUNKS)) + i % (2 * CHUNKS)];
+        barrier();
+    }
+
+    float top = LOWEST, total = 0.0;
+    UNROLL for (uint i = 0; i < 2 * OWN_SLOTS; i++) sums[i] = vec4(0);
+    LOOP for (uint index = first_page; index < end_page; index++) {
+        uint slab = slab_of(index);
+        score(slab, index * PAGE_TOKENS);
+        barrier();
+        weigh(top, total);
+        barrier();
+        mix_values(slab, keys_in_page(index));
+        barrier();
+    }
+    write_part(top, total);
+}
