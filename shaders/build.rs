@@ -10,12 +10,24 @@ use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage,
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// Each product's source, and its families with the form of their activations, as in `lib/prepared.glsl`.
-const PRODUCTS: [(&str, &[(&str, &str)]); 3] = [
-    ("matvec", &[("fp32", "1"), ("int8", "4")]),
-    ("matmul", &[("fp32", "1"), ("fp16", "2"), ("int8", "4")]),
-    ("matmul.coopmat", &[("coopmat", "2")]),
+/// The sources that are built once for each of some families. Products are also built for each format.
+const FAMILIES: [(&str, &[&str]); 4] = [
+    ("matvec", &["fp32", "int8"]),
+    ("matmul", &["fp32", "fp16", "int8"]),
+    ("matmul.coopmat", &["coopmat"]),
+    ("peak", &["fp32", "fp16", "int8", "coopmat"]),
 ];
+
+/// `FORM` is that of the family's activations, as in `lib/prepared.glsl`.
+fn defines(family: &str) -> &'static [(&'static str, Option<&'static str>)] {
+    match family {
+        "fp32" => &[("FORM", Some("1"))],
+        "fp16" => &[("FORM", Some("2"))],
+        "int8" => &[("FORM", Some("4"))],
+        "coopmat" => &[("FORM", Some("2")), ("COOPMAT", Some("1"))],
+        _ => &[],
+    }
+}
 
 /// Resolves includes from the crate's root. `quant/FORMAT.glsl` stands for the variant's format.
 struct Includes<'a> {
@@ -29,13 +41,12 @@ impl IncludeHandler for Includes<'_> {
     }
 }
 
-fn compile(source: &str, format: &str, form: Option<&str>) -> Result<Vec<u8>> {
+fn compile(source: &str, format: &str, family: &str) -> Result<Vec<u8>> {
     let target = Target::Vulkan { version: VulkanVersion::Vulkan1_1, spirv_version: SpirvVersion::SPIRV1_3 };
     let options = CompilerOptions { target, ..Default::default() };
     let source = ShaderSource::from(source.to_owned());
-    let defines = Vec::from_iter(form.map(|form| ("FORM", Some(form))));
     let mut includes = Includes { format };
-    let input = ShaderInput::new(&source, ShaderStage::Compute, &options, Some(&defines), Some(&mut includes))?;
+    let input = ShaderInput::new(&source, ShaderStage::Compute, &options, Some(defines(family)), Some(&mut includes))?;
     let words = Compiler::acquire().ok_or("glslang did not start")?.create_shader(input)?.compile()?;
     Ok(words.iter().flat_map(|word| word.to_le_bytes()).collect())
 }
@@ -52,27 +63,36 @@ fn read_folder(folder: &str) -> Result<Vec<(String, String)>> {
     Ok(files)
 }
 
+/// The name, format and family of each module that is made from a source.
+fn variants<'a>(stem: &str, source: &str, formats: &'a [(String, String)]) -> Vec<(String, &'a str, &'static str)> {
+    let Some((_, families)) = FAMILIES.iter().find(|(own, _)| *own == stem) else { return vec![(stem.into(), "", "")] };
+    let (op, mut all) = (stem.split('.').next().unwrap_or_default(), Vec::new());
+    for &family in *families {
+        if !source.contains("lib/product.glsl") {
+            all.push((format!("{op}.{family}"), "", family));
+            continue;
+        }
+        let has_kernel = |(format, include): &&(String, String)| {
+            !include.contains("FLOAT_WEIGHTS") || family == "fp32" || (format.as_str(), family) == ("f16", "coopmat")
+        };
+        all.extend(
+            formats
+                .iter()
+                .filter(has_kernel)
+                .map(|(format, _)| (format!("{op}.{format}.{family}"), format.as_str(), family)),
+        );
+    }
+    all
+}
+
 fn build(out: &Path) -> Result<()> {
     println!("cargo::rerun-if-changed=lib");
     let formats = read_folder("quant")?;
     let mut table = String::new();
     for (stem, source) in read_folder("ops")? {
-        let mut variants = Vec::new();
-        match PRODUCTS.iter().find(|(product, _)| *product == stem) {
-            None => variants.push((stem, "", None)),
-            Some((_, families)) => {
-                let op = stem.split('.').next().unwrap_or_default();
-                for ((format, include), (family, form)) in formats.iter().flat_map(|format| families.iter().map(move |family| (format, family))) {
-                    let is_float = include.contains("FLOAT_WEIGHTS");
-                    if !is_float || *family == "fp32" || (format.as_str(), *family) == ("f16", "coopmat") {
-                        variants.push((format!("{op}.{format}.{family}"), format.as_str(), Some(*form)));
-                    }
-                }
-            }
-        }
-        for (name, format, form) in variants {
+        for (name, format, family) in variants(&stem, &source, &formats) {
             let path = out.join(format!("{name}.spv"));
-            fs::write(&path, compile(&source, format, form).map_err(|error| format!("{name}: {error}"))?)?;
+            fs::write(&path, compile(&source, format, family).map_err(|error| format!("{name}: {error}"))?)?;
             writeln!(table, "({name:?}, include_bytes!({path:?})),")?;
         }
     }

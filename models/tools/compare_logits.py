@@ -21,16 +21,17 @@ PLAIN_FLOATS = (gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.F16)
 
 
 def mismatches(model: Path, args: argparse.Namespace, scratch: Path) -> int:
-    tokens = oracle.tokenize(model, [TEXT * 2])[0][:96]
+    tokens = oracle.tokenize(model, [TEXT * (2 + args.depth // 50)])[0][: args.depth + oracle.POSITIONS]
     is_float = all(tensor.tensor_type in PLAIN_FLOATS for tensor in gguf.GGUFReader(model).tensors)
-    expected, tolerance = oracle.expectation(model, tokens, is_float, scratch)
+    expected, tolerance = oracle.expectation(model, tokens, is_float, scratch, args.kv == "q8_0")
     count = 0
     for flags in args.flags:
-        for rows in ("96", "1"):
+        for rows in args.ubatch.split(","):
             out = scratch / "ours.npy"
             command = [args.vkinfer, "eval", model, "--tokens", ",".join(map(str, tokens)), "--logits", out]
-            subprocess.run([*command, "-c", "128", "-ub", rows, *flags.split()], check=True, capture_output=True)
-            found = oracle.divergence(expected, np.load(out))
+            sizes = ["-c", str(args.depth + 128), "-ub", rows, "--kv", args.kv]
+            subprocess.run([*command, *sizes, *flags.split()], check=True, capture_output=True)
+            found = oracle.divergence(expected, np.load(out, mmap_mode="r")[-oracle.POSITIONS :])
             count += not found <= tolerance
             print(
                 f"{model.name} {flags} -ub {rows}: {found:.2e} of {tolerance:.2e}",
@@ -46,6 +47,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--flags", action="append", required=True, help='a placement, such as "-dev vk0 --kernels int8"'
     )
+    parser.add_argument("--depth", type=int, default=0, help="tokens before the 96 that are compared")
+    parser.add_argument("--ubatch", default="96,1", help="the batch sizes to try")
+    parser.add_argument("--kv", choices=["f16", "q8_0"], default="f16")
     parser.add_argument("--vkinfer", default="target/release/vkinfer")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,7 @@ from tiny_models import Tiny, finish
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 FORMATS = ["BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+WITH_QUANTISED_CACHE = ["llama3", "qwen3", "q4_0"]
 VOCABULARY_SIZE = 288
 
 
@@ -30,7 +31,10 @@ def describe(path: Path, tokens: list[int], is_float: bool, scratch: Path) -> di
     decoded = np.concatenate([gguf.dequantize(t.data, t.tensor_type).ravel() for t in gguf.GGUFReader(path).tensors])
     bits = (decoded + np.float32(0)).view(np.uint32).astype(np.uint64)
     checksum = int((bits * np.arange(1, len(bits) + 1, dtype=np.uint64)).sum())
-    return {"name": path.stem, "tolerance": tolerance, "decoded_checksum": checksum}
+    entry = {"name": path.stem, "tolerance": tolerance, "decoded_checksum": checksum}
+    if path.stem in WITH_QUANTISED_CACHE:
+        entry["q8_0_cache_tolerance"] = oracle.expectation(path, tokens, is_float, scratch, q8_0_cache=True)[1]
+    return entry
 
 
 def write_models(scratch: Path) -> None:

@@ -27,19 +27,21 @@ vec4 query(uint slot, uint vector) {
 }
 
 // First role: a thread scores one key against every slot.
-void score(uint slab, uint first_position) {
+void score(uint slab, uint first_position, uint key_count) {
     uint key = gl_LocalInvocationID.x;
     float scores[SLOTS];
     UNROLL for (uint slot = 0; slot < SLOTS; slot++) scores[slot] = 0.0;
     // Few slots leave little work to hide a load behind, so several loads go out together.
     const uint TOGETHER = SLOTS > 8 ? 1 : CHUNKS % 4 == 0 ? 4 : 1;
-    LOOP for (uint start = 0; start < CHUNKS; start += TOGETHER) {
-        UNROLL for (uint i = 0; i < TOGETHER; i++) {
-            mat2x4 own = widen(load_key(slab, key, start + i));
-            UNROLL for (uint slot = 0; slot < SLOTS; slot++) {
-                vec4 query_low = query(slot, 2 * (start + i)), query_high = query(slot, 2 * (start + i) + 1);
-                UNROLL for (uint j = 0; j < 4; j++) scores[slot] += own[0][j] * query_low[j];
-                UNROLL for (uint j = 0; j < 4; j++) scores[slot] += own[1][j] * query_high[j];
+    if (key < key_count) {
+        LOOP for (uint start = 0; start < CHUNKS; start += TOGETHER) {
+            UNROLL for (uint i = 0; i < TOGETHER; i++) {
+                mat2x4 own = widen(load_key(slab, key, start + i));
+                UNROLL for (uint slot = 0; slot < SLOTS; slot++) {
+                    vec4 query_low = query(slot, 2 * (start + i)), query_high = query(slot, 2 * (start + i) + 1);
+                    UNROLL for (uint j = 0; j < 4; j++) scores[slot] += own[0][j] * query_low[j];
+                    UNROLL for (uint j = 0; j < 4; j++) scores[slot] += own[1][j] * query_high[j];
+                }
             }
         }
     }
@@ -142,12 +144,12 @@ void attend_pages(uint first_page, uint end_page) {
     float top = LOWEST, total = 0.0;
     UNROLL for (uint i = 0; i < 2 * OWN_SLOTS; i++) sums[i] = vec4(0);
     LOOP for (uint index = first_page; index < end_page; index++) {
-        uint slab = slab_of(index);
-        score(slab, index * PAGE_TOKENS);
+        uint slab = slab_of(index), key_count = keys_in_page(index);
+        score(slab, index * PAGE_TOKENS, key_count);
         barrier();
         weigh(top, total);
         barrier();
-        mix_values(slab, keys_in_page(index));
+        mix_values(slab, key_count);
         barrier();
     }
     write_part(top, total);

@@ -21,6 +21,9 @@ layout(constant_id = 6) const bool NORMALIZES = false;
 // The size of the pipeline's full subgroups, which divides LANES, or 0. With it the compiler can see that a subgroup
 // has one slice, and so one address for its activations.
 layout(constant_id = 7) const uint SUBGROUP = 0;
+// Whether to have many loads in flight: all of a long span's, or two short spans'. Several tokens have work to hide
+// their loads behind instead.
+layout(constant_id = 8) const bool IN_FLIGHT = true;
 
 layout(binding = 5) readonly buffer NextNorm { vec4 next_norm[]; };
 layout(binding = 6) writeonly buffer Emitted { uint emitted[]; };
@@ -40,27 +43,26 @@ float squares[TOKENS];
 uvec4 activations(uint first, uint index) { return prepared[first + index]; }
 
 // `place` is the span's within a row, and `first` is where its activations start.
+void accumulate(uint place, uint first, Scales scales[ROWS], uint index) {
+    Step steps[ROWS];
+    UNROLL for (uint row = 0; row < ROWS; row++) steps[row] = load_step(row_places[row] + place, row_lanes[row], scales[row], index);
+    first += index * pitch * ENTRY_VECTORS;
+    accumulate_step(steps, first);
+    if (NORMALIZES) {
+        UNROLL for (uint token = 0; token < TOKENS; token++) {
+            vec2 own = entry_scales(first, token).zw;
+            squares[token] += own.x + own.y;
+        }
+    }
+}
+
 void accumulate_span(uint place, uint first) {
     Scales scales[ROWS];
     UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(row_places[row] + place, row_lanes[row]);
-    // One token unrolls the span, to have all of its loads in flight. More tokens have work to hide them behind.
-    const uint TOGETHER = TOKENS == 1 ? SPAN_STEPS : 1;
-    UNROLL for (uint index = 0; index < TOGETHER; index++) {
-        // Written so that either this loop or the one around it runs once.
-        uint step = index;
-        do {
-            Step steps[ROWS];
-            UNROLL for (uint row = 0; row < ROWS; row++)
-                steps[row] = load_step(row_places[row] + place, row_lanes[row], scales[row], step);
-            accumulate_step(steps, first);
-            if (NORMALIZES) {
-                UNROLL for (uint token = 0; token < TOKENS; token++) {
-                    vec2 own = entry_scales(first, token).zw;
-                    squares[token] += own.x + own.y;
-                }
-            }
-            first += pitch * ENTRY_VECTORS;
-        } while (TOGETHER < SPAN_STEPS && ++step < SPAN_STEPS);
+    if (SPAN_STEPS == 1 || IN_FLIGHT) {
+        UNROLL for (uint index = 0; index < SPAN_STEPS; index++) accumulate(place, first, scales, index);
+    } else {
+        LOOP for (uint index = 0; index < SPAN_STEPS; index++) accumulate(place, first, scales, index);
     }
 }
 
@@ -68,8 +70,7 @@ void accumulate_slice(uint slice) {
     const uint PLACE_STRIDE = SLICES * SPAN_BYTES;
     uint place = slice * SPAN_BYTES, end = spans * SPAN_BYTES;
     uint first = (slice * SPAN_STEPS * pitch + first_token) * ENTRY_VECTORS, first_stride = SLICES * SPAN_STEPS * pitch * ENTRY_VECTORS;
-    // Short spans go two at a time, for the same reason.
-    if (SPAN_BYTES * ROWS * TOKENS * TOKENS <= 68) {
+    if (IN_FLIGHT && SPAN_STEPS == 1 && SPAN_BYTES * ROWS <= 72) {
         LOOP for (; place + PLACE_STRIDE < end; place += 2 * PLACE_STRIDE, first += 2 * first_stride) {
             accumulate_span(place, first);
             accumulate_span(place + PLACE_STRIDE, first + first_stride);

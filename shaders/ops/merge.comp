@@ -8,22 +8,23 @@
 
 // Parts whose loads go out together. One after another, their latency would rival the attention itself.
 layout(constant_id = 2) const uint TOGETHER = 1;
+layout(constant_id = 3) const uint HEAD_VECTORS = 32;
 
 layout(push_constant) uniform Shape {
     uint vectors;
     uint pitch;
-    uint head_vectors;
     uint most_parts;
 };
 
 // [row][part][head]: the weighted values, then (largest score, total weight, unused, unused).
 layout(binding = 2) readonly restrict buffer Parts { vec4 parts[]; };
 
+uint count; // of the row's parts
+
 vec4 source(uint vector) {
-    uint row = gl_WorkGroupID.y, position = position_of(row);
-    uint count = position / PAGE_TOKENS / pages_per_part(position, most_parts) + 1;
-    uint part_vectors = vectors / head_vectors * (head_vectors + 1);
-    uint head = row * most_parts * part_vectors + vector / head_vectors * (head_vectors + 1);
+    uint row = gl_WorkGroupID.y;
+    uint part_vectors = vectors / HEAD_VECTORS * (HEAD_VECTORS + 1);
+    uint head = row * most_parts * part_vectors + vector / HEAD_VECTORS * (HEAD_VECTORS + 1);
 
     vec4 sum = vec4(0);
     float top = LOWEST, total = 0.0;
@@ -33,8 +34,8 @@ vec4 source(uint vector) {
         float largest = top;
         UNROLL for (uint i = 0; i < TOGETHER; i++) {
             uint first = head + min(start + i, count - 1) * part_vectors;
-            values[i] = parts[first + vector % head_vectors];
-            softmaxes[i] = parts[first + head_vectors].xy;
+            values[i] = parts[first + vector % HEAD_VECTORS];
+            softmaxes[i] = parts[first + HEAD_VECTORS].xy;
             largest = max(largest, softmaxes[i].x);
         }
         float shrink = weight_of(top, largest);
@@ -53,5 +54,8 @@ vec4 source(uint vector) {
 vec4 factors(uint vector) { return vec4(1); }
 
 void main() {
-    if (gl_WorkGroupID.y < row_count) prepare_token(vectors, pitch);
+    if (gl_WorkGroupID.y >= row_count) return;
+    uint position = position_of(gl_WorkGroupID.y);
+    count = position / PAGE_TOKENS / pages_per_part(position, most_parts) + 1;
+    prepare_token(vectors, pitch);
 }

@@ -120,7 +120,7 @@ void main() {
         barrier();
     }
     if (!real || is_query) return;
-    uint slab = page_of(table_of(row), position / PAGE_TOKENS) * kv_heads + (head - query_heads) % kv_heads;
+    uint slab = page_of(table_of(row), position / PAGE_TOKENS) * kv_heads + head - query_heads - (is_value ? kv_heads : 0);
     uvec2 place = chunk_place(!is_value, slab, position % PAGE_TOKENS, chunk);
     if (Q8) {
         store_bytes(!is_value, place, chunk, low, high);

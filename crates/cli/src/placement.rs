@@ -187,7 +187,11 @@ impl Placement {
             Objective::Context => vkinfer::Objective::Context,
         };
         let mut builder = Engine::builder(&model.model).devices(&self.device).vram(self.vram.clone());
-        builder = builder.split_mode(split_mode).objective(objective).kernels(self.kernels.into()).on_progress(progress.reporter());
+        builder = builder
+            .split_mode(split_mode)
+            .objective(objective)
+            .kernels(self.kernels.into())
+            .on_progress(progress.reporter());
         builder = set(builder, self.tensor_split.clone().map(|shares| shares.0), EngineBuilder::tensor_split);
         builder = set(builder, self.n_gpu_layers, EngineBuilder::gpu_layers);
         builder = set(builder, self.plan.clone(), EngineBuilder::saved_plan);

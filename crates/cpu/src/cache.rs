@@ -15,14 +15,23 @@ pub(crate) fn start(format: CacheFormat, heads: Heads, slot: usize, head: usize)
 }
 
 /// Stores the keys or the values that start at `column` of each projected row.
-pub(crate) fn store(format: CacheFormat, heads: Heads, step: &Step, projected: &mut [f32], column: usize, cache: &mut [u8]) {
+pub(crate) fn store(
+    format: CacheFormat,
+    heads: Heads,
+    step: &Step,
+    projected: &mut [f32],
+    column: usize,
+    cache: &mut [u8],
+) {
     for (values, &row) in projected.chunks_mut(heads.projected_width()).zip(&step.rows) {
         let slot = step.slot(row, row.position as usize);
         for (head, values) in values[column..][..heads.kv_width()].chunks_mut(heads.size).enumerate() {
             values.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
             let out = &mut cache[start(format, heads, slot, head)..][..format.head_bytes(heads.size)];
             match format {
-                CacheFormat::F16 => bytemuck::cast_slice_mut::<_, u16>(out).reinterpret_cast_mut::<f16>().convert_from_f32_slice(values),
+                CacheFormat::F16 => {
+                    bytemuck::cast_slice_mut::<_, u16>(out).reinterpret_cast_mut::<f16>().convert_from_f32_slice(values)
+                }
                 CacheFormat::Q8_0 => quantise(values, out),
             }
         }
@@ -31,11 +40,16 @@ pub(crate) fn store(format: CacheFormat, heads: Heads, step: &Step, projected: &
 
 fn quantise(values: &[f32], out: &mut [u8]) {
     let (quants, scales) = out.split_at_mut(values.len());
-    for ((values, quants), bytes) in values.chunks(BLOCK_LEN).zip(quants.chunks_mut(BLOCK_LEN)).zip(scales.as_chunks_mut().0) {
+    for ((values, quants), bytes) in
+        values.chunks(BLOCK_LEN).zip(quants.chunks_mut(BLOCK_LEN)).zip(scales.as_chunks_mut().0)
+    {
         let scale = f16::from_f32(values.iter().fold(0.0f32, |largest, value| largest.max(value.abs())) / 127.0);
         *bytes = scale.to_le_bytes();
         let inverse = if scale == f16::ZERO { 0.0 } else { scale.to_f32().recip() };
-        quants.iter_mut().zip(values).for_each(|(quant, value)| *quant = (value * inverse).round_ties_even() as i8 as u8);
+        quants
+            .iter_mut()
+            .zip(values)
+            .for_each(|(quant, value)| *quant = (value * inverse).round_ties_even() as i8 as u8);
     }
 }
 

@@ -181,7 +181,9 @@ impl<S: Simd> Pass<'_, S> {
             attention::rotate(op, memory.get(op.turns), norms, step, projected);
             for (cache, column) in [(op.keys, heads.query_width()), (op.values, heads.query_width() + heads.kv_width())]
             {
-                memory.write(cache, |cache, _| cache::store(self.program.capacity.cache, heads, step, projected, column, cache));
+                memory.write(cache, |cache, _| {
+                    cache::store(self.program.capacity.cache, heads, step, projected, column, cache)
+                });
             }
             memory.write::<f32, _>(self.program.scratch.queries, |queries, _| {
                 for (query, row) in
@@ -197,7 +199,14 @@ impl<S: Simd> Pass<'_, S> {
         let (rows, width) = (self.step.rows.len(), op.heads.query_width());
         memory.write(self.program.scratch.wide, |mixed, memory| {
             let (keys, values) = (memory.get(op.keys), memory.get(op.values));
-            let attention = Attention { simd: self.simd, heads: op.heads, step: self.step, format: self.program.capacity.cache, keys, values };
+            let attention = Attention {
+                simd: self.simd,
+                heads: op.heads,
+                step: self.step,
+                format: self.program.capacity.cache,
+                keys,
+                values,
+            };
             attention.run(&memory.get(self.program.scratch.queries)[..rows * width], &mut mixed[..rows * width]);
         });
         self.prepare(memory, rows, width, op.exact);

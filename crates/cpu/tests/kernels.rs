@@ -2,21 +2,25 @@
 
 use std::sync::Arc;
 
-use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, INT8_TOLERANCE, PASSES};
+use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, INT8_TOLERANCE, PASSES};
 use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Target};
 use vkinfer_model::synthetic::Shape;
-use vkinfer_model::{Heads, Stage};
+use vkinfer_model::{CacheFormat, Capacity, Heads, Stage};
 
 fn check(shape: &Shape, tolerance: f64) {
+    check_with(shape, CAPACITY, tolerance);
+}
+
+fn check_with(shape: &Shape, capacity: Capacity, tolerance: f64) {
     let (file, model) = shape.build(7).unwrap();
     let file = Arc::new(file);
-    let blueprint = Blueprint::new(&model, CAPACITY, Target::Host);
+    let blueprint = Blueprint::new(&model, capacity, Target::Host);
     let program = blueprint.program(&conformance::ranges(&model)).unwrap();
     for (isa, threads) in Isa::available().into_iter().zip([3, 1, 2]) {
         let mut stage = CpuStage::new(file.clone(), program.clone(), threads, isa).unwrap();
-        let worst = conformance::worst_error(&mut stage, &file, &model, &PASSES).unwrap();
+        let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, capacity), &PASSES).unwrap();
         assert!(worst.error < tolerance, "{} on {shape:?}: {worst:?}", isa.name());
         assert_eq!(stage.allocated_bytes(), program.bytes());
     }
@@ -45,5 +49,14 @@ fn head_sizes_and_groups() {
     for (query, kv, size) in [(2, 2, 8), (7, 1, 80), (4, 2, 128), (2, 1, 512)] {
         let shape = Shape { heads: Heads { query, kv, size }, rope_dimensions: size, ..Shape::awkward(Format::F16) };
         check(&shape, EXACT_TOLERANCE);
+    }
+}
+
+#[test]
+fn a_quantised_cache() {
+    for size in [32, 96, 128] {
+        let shape =
+            Shape { heads: Heads { query: 4, kv: 2, size }, rope_dimensions: size, ..Shape::awkward(Format::F16) };
+        check_with(&shape, Capacity { cache: CacheFormat::Q8_0, ..CAPACITY }, INT8_TOLERANCE);
     }
 }

@@ -113,7 +113,9 @@ impl Unit<'_> {
     /// Its keys and values together.
     pub fn cache_bytes(self, capacity: Capacity) -> u64 {
         match self {
-            Unit::Mixer(attention) => (capacity.pages() * PAGE_TOKENS) as u64 * capacity.cache.token_bytes(attention.heads) as u64,
+            Unit::Mixer(attention) => {
+                (capacity.pages() * PAGE_TOKENS) as u64 * capacity.cache.token_bytes(attention.heads) as u64
+            }
             Unit::FeedForward(_) | Unit::Head(_) => 0,
         }
     }

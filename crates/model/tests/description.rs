@@ -62,7 +62,7 @@ fn a_programs_bytes_are_the_sum_that_the_planner_takes() {
     for format in Format::ALL {
         let (_, model) = Shape { layers: 2, biases: rng.bool(), ..Shape::awkward(format) }.build(0).unwrap();
         for target in [Target::Host, Target::Device { max_binding: 1 << 20 }] {
-            let capacity = Capacity { rows: rng.usize(1..100), context: rng.usize(1..900), sequences: rng.usize(1..4) };
+            let capacity = Capacity::new(rng.usize(1..100), rng.usize(1..900), rng.usize(1..4));
             let blueprint =
                 Blueprint { streams: target != Target::Host && rng.bool(), ..Blueprint::new(&model, capacity, target) };
             let ranges = [0..rng.usize(1..3), 3..rng.usize(4..6)];

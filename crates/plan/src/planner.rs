@@ -54,10 +54,14 @@ impl<'a> Planner<'a> {
         if let Some(context) = request.context.filter(|&context| request.depth > context) {
             return Err(Error::Request(format!("a depth of {} cannot occur in a context of {context}", request.depth)));
         }
-        let cache = if let Placement::Saved(layout) = &request.placement { layout.capacity.cache } else { request.cache };
-        let odd_size = model.layers.iter().map(|layer| layer.mixer.heads.size).find(|size| !size.is_multiple_of(BLOCK_LEN));
+        let cache =
+            if let Placement::Saved(layout) = &request.placement { layout.capacity.cache } else { request.cache };
+        let odd_size =
+            model.layers.iter().map(|layer| layer.mixer.heads.size).find(|size| !size.is_multiple_of(BLOCK_LEN));
         if let Some(size) = odd_size.filter(|_| cache == CacheFormat::Q8_0) {
-            return Err(Error::Request(format!("a q8_0 cache needs heads whose size is a multiple of {BLOCK_LEN}, and this model's is {size}; use --kv f16")));
+            return Err(Error::Request(format!(
+                "a q8_0 cache needs heads whose size is a multiple of {BLOCK_LEN}, and this model's is {size}; use --kv f16"
+            )));
         }
         let workload = Workload::new(model, cache, request.depth, request.prompt);
         Ok(Planner { model, devices, request, workload, footprints: RefCell::default() })

@@ -35,7 +35,8 @@ impl Backend {
                 Opened::Cpu(CpuStage::new(file.clone(), program, *threads, Isa::best())?.with_trace(trace).into())
             }
             Backend::Vulkan(tuned) => {
-                let options = Options { trace, progress, pipeline_cache: &tuned.pipelines, ..Options::new(tuned.tuning.clone()) };
+                let options =
+                    Options { trace, progress, pipeline_cache: &tuned.pipelines, ..Options::new(tuned.tuning.clone()) };
                 let mut stage = VulkanStage::new(&tuned.card, file, program, options)?;
                 stage.get_ready()?;
                 Opened::Vulkan(Arc::new(Mutex::new(stage)))

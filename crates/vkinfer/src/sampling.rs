@@ -142,7 +142,8 @@ impl Sampler {
     pub fn top(&self) -> Option<usize> {
         // A penalty may push every recent token out of the top. A reward may bring any token into it.
         let penalty = self.settings.repeat_penalty;
-        (self.kept() > 0 && penalty >= 1.0).then(|| self.kept().saturating_add(if penalty > 1.0 { PENALTY_WINDOW } else { 0 }))
+        (self.kept() > 0 && penalty >= 1.0)
+            .then(|| self.kept().saturating_add(if penalty > 1.0 { PENALTY_WINDOW } else { 0 }))
     }
 
     fn penalise(&self, logit: &mut f32) {
@@ -273,14 +274,18 @@ mod tests {
     fn a_shortlist_gives_the_token_that_all_the_logits_give() {
         let mut rng = fastrand::Rng::with_seed(3);
         let flat = || Sampling::new().temperature(5.0).top_p(1.0).min_p(0.0);
-        for settings in [Sampling::greedy(), Sampling::greedy().repeat_penalty(9.0), flat(), flat().repeat_penalty(9.0)] {
+        for settings in [Sampling::greedy(), Sampling::greedy().repeat_penalty(9.0), flat(), flat().repeat_penalty(9.0)]
+        {
             let [mut whole, mut short] = [(); 2].map(|()| Sampler::new(&settings.clone().seed(1)).unwrap());
             for _ in 0..200 {
                 let mut logits: Vec<f32> = (0..500).map(|_| 4.0 * rng.f32()).collect();
                 let history: Vec<_> = likeliest(&logits, PENALTY_WINDOW).iter().map(|&(token, _)| token).collect();
                 let mut list = likeliest(&logits, short.top().unwrap());
                 rng.shuffle(&mut list);
-                assert_eq!(short.sample_shortlist(list, &history).unwrap(), whole.sample(&mut logits, &history).unwrap());
+                assert_eq!(
+                    short.sample_shortlist(list, &history).unwrap(),
+                    whole.sample(&mut logits, &history).unwrap()
+                );
             }
         }
         for needs_all in [Sampling::new().top_k(0), Sampling::new().repeat_penalty(0.5)] {

@@ -149,7 +149,8 @@ impl Scheduler {
             let shortlist = shortlists.next();
             let Sequence { active: slot, cached, .. } = &mut self.sequences[index];
             let Some(active) = slot else { continue };
-            let ended = active.take_logits(own, shortlist, cached.len(), &self.tokenizer, self.capacity.context).transpose();
+            let ended =
+                active.take_logits(own, shortlist, cached.len(), &self.tokenizer, self.capacity.context).transpose();
             if let Some((outcome, active)) = ended.and_then(|outcome| Some((outcome, slot.take()?))) {
                 active.finish(outcome);
             }

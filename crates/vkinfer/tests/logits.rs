@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use libtest_mimic::{Arguments, Trial};
 use serde_json::{Value as Json, json};
-use vkinfer::{Engine, EngineBuilder, Kernels, Machine, Objective, Sampling};
+use vkinfer::{CacheFormat, Engine, EngineBuilder, Kernels, Machine, Objective, Sampling};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)
@@ -35,6 +35,10 @@ fn logits(builder: EngineBuilder) -> Vec<Vec<f32>> {
 
 /// Checks the mean KL divergence from the fixture's logits against the tolerance that came with them.
 fn assert_matches(name: &str, found: &[Vec<f32>]) {
+    assert_within(name, "tolerance", found);
+}
+
+fn assert_within(name: &str, key: &str, found: &[Vec<f32>]) {
     let log_softmax = |row: &[f32]| {
         let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
         row.iter().map(|&logit| f64::from(logit) - total).collect::<Vec<_>>()
@@ -46,10 +50,9 @@ fn assert_matches(name: &str, found: &[Vec<f32>]) {
         log_softmax(expected).iter().zip(log_softmax(found)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>()
     };
     let mean = found.iter().zip(expected.chunks(found[0].len())).map(divergence).sum::<f64>() / 96.0;
-    let tolerance =
-        manifest()["models"].as_array().unwrap().iter().find(|model| model["name"] == name).unwrap()["tolerance"]
-            .as_f64()
-            .unwrap();
+    let tolerance = manifest()["models"].as_array().unwrap().iter().find(|model| model["name"] == name).unwrap()[key]
+        .as_f64()
+        .unwrap();
     assert!(mean <= tolerance, "{name}: {mean:e} is over {tolerance:e}");
 }
 
@@ -148,8 +151,16 @@ fn main() {
     unsafe { std::env::set_var("XDG_CACHE_HOME", cache.path()) };
     let machine = Machine::detect();
     let cards: Vec<_> = machine.devices().iter().filter(|device| device.id.starts_with("vk")).collect();
-    let has_int8 =
-        |id: &str| cards.iter().any(|card| card.id == id && !card.features.contains(&"no integer dot".into()));
+    let runs = |id: &str, kernels| {
+        let features = cards.iter().filter(|card| card.id == id).flat_map(|card| &card.features);
+        let wanted = |feature: &String| match kernels {
+            Kernels::Int8 => feature.ends_with("integer dot") && !feature.starts_with("no"),
+            Kernels::Fp16 => feature == "fp16",
+            Kernels::Coopmat => feature.ends_with("cooperative matrices"),
+            _ => true,
+        };
+        id == "cpu" || features.into_iter().any(wanted)
+    };
     let mut trials = Vec::new();
     let mut add = |name: String, runnable: bool, test: Box<dyn FnOnce() + Send>| {
         let run = move || {
@@ -165,21 +176,33 @@ fn main() {
         for model in manifest()["models"].as_array().unwrap() {
             let name: &'static str = model["name"].as_str().unwrap().to_owned().leak();
             let is_quantised = name.contains('_');
-            for kernels in [Kernels::Fp32, Kernels::Int8].into_iter().take(1 + usize::from(is_card && is_quantised)) {
-                let test = move || {
-                    [96, 1].into_iter().for_each(|rows| {
-                        assert_matches(
-                            name,
-                            &logits(builder(name).devices([device]).kernels(kernels).context(128).ubatch_size(rows)),
-                        );
-                    })
-                };
-                let family = if is_card { format!("::{kernels:?}") } else { String::new() };
-                add(
-                    format!("{device}::{name}{family}"),
-                    present && (kernels == Kernels::Fp32 || has_int8(device)),
-                    Box::new(test),
-                );
+            let families = [
+                (Kernels::Fp32, true),
+                (Kernels::Int8, is_quantised),
+                (Kernels::Fp16, is_quantised),
+                (Kernels::Coopmat, true),
+            ];
+            for (kernels, _) in families.into_iter().take(if is_card { 4 } else { 1 }).filter(|(_, applies)| *applies) {
+                let on = move |rows| builder(name).devices([device]).kernels(kernels).context(128).ubatch_size(rows);
+                // The other two families decode with the kernels of these.
+                let sizes =
+                    [96, 1].into_iter().take(if matches!(kernels, Kernels::Fp32 | Kernels::Int8) { 2 } else { 1 });
+                let family = if is_card { format!("::{kernels:?}").to_lowercase() } else { String::new() };
+                if model["q8_0_cache_tolerance"].is_number() {
+                    let sizes = sizes.clone();
+                    let test = move || {
+                        sizes.for_each(|rows| {
+                            assert_within(
+                                name,
+                                "q8_0_cache_tolerance",
+                                &logits(on(rows).cache_format(CacheFormat::Q8_0)),
+                            )
+                        })
+                    };
+                    add(format!("{device}::{name}::q8_0_cache{family}"), runs(device, kernels), Box::new(test));
+                }
+                let test = move || sizes.for_each(|rows| assert_matches(name, &logits(on(rows))));
+                add(format!("{device}::{name}{family}"), runs(device, kernels), Box::new(test));
             }
         }
         add(format!("{device}::splits_change_no_bit"), present, Box::new(|| splits_change_no_bit(device)));
@@ -206,7 +229,7 @@ fn main() {
             );
             add(
                 format!("{device}::streaming::int8"),
-                has_int8(device),
+                runs(device, Kernels::Int8),
                 Box::new(|| streaming_matches(device, "q5_k", Kernels::Int8, 3)),
             );
         }

@@ -11,14 +11,16 @@ use crate::kernels::Features;
 
 const AMD: u32 = 0x1002;
 
-/// What can be hidden, to rehearse a poorer card or to avoid a driver's bug. Timestamps are no extension.
-const OPTIONAL: [(&str, Option<&CStr>); 6] = [
+/// What can be hidden, to rehearse another card or to avoid a driver's bug, with its extension if it has one.
+/// Hiding that a driver is software gives it a card's tile sizes.
+const OPTIONAL: [(&str, Option<&CStr>); 7] = [
     ("int8", Some(khr::shader_integer_dot_product::NAME)),
     ("fp16", Some(khr::shader_float16_int8::NAME)),
     ("coopmat", Some(khr::cooperative_matrix::NAME)),
     ("subgroups", Some(ext::subgroup_size_control::NAME)),
     ("memory-budget", Some(ext::memory_budget::NAME)),
     ("timestamps", None),
+    ("software", None),
 ];
 
 /// The most storage buffers that a kernel binds.
@@ -112,7 +114,8 @@ impl Card {
                 software: properties.device_type == vk::PhysicalDeviceType::CPU,
                 scalar_loads: properties.vendor_id == AMD,
                 shared_memory: limits.max_compute_shared_memory_size as usize,
-                max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]) as usize,
+                max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0])
+                    as usize,
                 ..Features::LEAST
             },
             compiler: properties.pipeline_cache_uuid,
@@ -146,7 +149,8 @@ impl Card {
         let unknown = || format!("{feature:?} is none of {}", OPTIONAL.map(|(name, _)| name).join(", "));
         match OPTIONAL.iter().find(|(name, _)| *name == feature).ok_or_else(unknown)?.1 {
             Some(extension) => self.extensions.retain(|own| own.as_c_str() != extension),
-            None => self.clock = None,
+            None if feature == "timestamps" => self.clock = None,
+            None => self.features.software = false,
         }
         if self.unusable.is_none() {
             self.query_extensions();
@@ -188,7 +192,8 @@ impl Card {
 
         self.subgroup_size = subgroup.subgroup_size;
         self.max_binding = self.max_binding.min(maintenance.max_memory_allocation_size);
-        self.features = crate::features::query(self, dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE);
+        self.features =
+            crate::features::query(self, dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE);
         if self.has(khr::driver_properties::NAME) {
             let both = format!("{} {}", text(driver.driver_name_as_c_str()), text(driver.driver_info_as_c_str()));
             self.driver = both.trim().into();
@@ -199,8 +204,9 @@ impl Card {
             self.pci_address = Some(address);
         }
         let heap = self.heap as usize;
-        self.free_memory =
-            self.has(ext::memory_budget::NAME).then(|| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]));
+        self.free_memory = self
+            .has(ext::memory_budget::NAME)
+            .then(|| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]));
     }
 
     pub fn target(&self) -> Target {

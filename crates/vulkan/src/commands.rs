@@ -132,7 +132,7 @@ impl Recorder {
             raw.cmd_push_constants(buffer, pipelines.layout, vk::ShaderStageFlags::COMPUTE, 0, push);
             raw.cmd_dispatch(buffer, x, y, z);
         }
-        self.mark(Activity::Kernel, &dispatch.kernel.module);
+        self.mark(Activity::Kernel, &dispatch.name());
         Ok(())
     }
 

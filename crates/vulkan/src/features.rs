@@ -31,13 +31,18 @@ impl Switches {
     /// Chains the structures whose entries in `chosen` are set, in the order of [`EXTENSIONS`].
     fn chain(&mut self, chosen: [bool; 6]) -> vk::PhysicalDeviceFeatures2<'_> {
         let Switches { dot, halves, subgroups, memory_model, matrices, statistics } = self;
-        let all: [&mut dyn vk::ExtendsPhysicalDeviceFeatures2; 6] = [dot, halves, subgroups, memory_model, matrices, statistics];
+        let all: [&mut dyn vk::ExtendsPhysicalDeviceFeatures2; 6] =
+            [dot, halves, subgroups, memory_model, matrices, statistics];
         let chosen = all.into_iter().zip(chosen).filter(|(_, chosen)| *chosen);
         chosen.fold(vk::PhysicalDeviceFeatures2::default(), |chain, (next, _)| chain.push_next(next))
     }
 
     /// What to open a device with, for these features and perhaps the compiler's statistics.
-    pub fn enable(&mut self, features: &Features, statistics: bool) -> (Vec<&'static CStr>, vk::PhysicalDeviceFeatures2<'_>) {
+    pub fn enable(
+        &mut self,
+        features: &Features,
+        statistics: bool,
+    ) -> (Vec<&'static CStr>, vk::PhysicalDeviceFeatures2<'_>) {
         self.dot.shader_integer_dot_product = vk::TRUE;
         self.halves.shader_float16 = vk::TRUE;
         self.subgroups.compute_full_subgroups = vk::TRUE;
@@ -45,8 +50,12 @@ impl Switches {
         self.matrices.cooperative_matrix = vk::TRUE;
         self.statistics.pipeline_executable_info = vk::TRUE;
         let matrices = features.matrices.is_some();
-        let chosen = [features.integer_dot, features.fp16, features.full_subgroups.is_some(), matrices, matrices, statistics];
-        (EXTENSIONS.into_iter().zip(chosen).filter_map(|(name, chosen)| chosen.then_some(name)).collect(), self.chain(chosen))
+        let chosen =
+            [features.integer_dot, features.fp16, features.full_subgroups.is_some(), matrices, matrices, statistics];
+        (
+            EXTENSIONS.into_iter().zip(chosen).filter_map(|(name, chosen)| chosen.then_some(name)).collect(),
+            self.chain(chosen),
+        )
     }
 }
 
@@ -68,7 +77,9 @@ pub(crate) fn query(card: &Card, dot_is_accelerated: bool) -> Features {
         fast_integer_dot: integer_dot && dot_is_accelerated,
         fp16,
         full_subgroups: full_subgroups.then_some(card.subgroup_size as usize),
-        matrices: (fp16 && full_subgroups && memory_model && matrices).then(|| largest_shape(&matrix_shapes(card))).flatten(),
+        matrices: (fp16 && full_subgroups && memory_model && matrices)
+            .then(|| largest_shape(&matrix_shapes(card)))
+            .flatten(),
         ..card.features
     }
 }
@@ -77,14 +88,19 @@ fn matrix_shapes(card: &Card) -> Vec<vk::CooperativeMatrixPropertiesKHR<'_>> {
     let functions = khr::cooperative_matrix::Instance::new(&card.instance.entry, &card.instance.raw);
     // SAFETY: the card offers the extension.
     let shapes = unsafe { functions.get_physical_device_cooperative_matrix_properties(card.handle) };
-    shapes.unwrap_or_default().into_iter().map(|shape| vk::CooperativeMatrixPropertiesKHR { _marker: Default::default(), ..shape }).collect()
+    shapes
+        .unwrap_or_default()
+        .into_iter()
+        .map(|shape| vk::CooperativeMatrixPropertiesKHR { _marker: Default::default(), ..shape })
+        .collect()
 }
 
 /// Of the shapes that the kernels can use: halves in, floats out, so that sums cannot overflow.
 fn largest_shape(shapes: &[vk::CooperativeMatrixPropertiesKHR]) -> Option<[usize; 3]> {
     use vk::ComponentTypeKHR as Type;
     let usable = shapes.iter().filter(|shape| {
-        [shape.a_type, shape.b_type, shape.c_type, shape.result_type] == [Type::FLOAT16, Type::FLOAT16, Type::FLOAT32, Type::FLOAT32]
+        [shape.a_type, shape.b_type, shape.c_type, shape.result_type]
+            == [Type::FLOAT16, Type::FLOAT16, Type::FLOAT32, Type::FLOAT32]
             && shape.scope == vk::ScopeKHR::SUBGROUP
             && shape.saturating_accumulation == vk::FALSE
     });

@@ -90,6 +90,14 @@ impl Instance {
         Ok(Arc::new(instance))
     }
 
+    /// Whether the validation layer is recent enough to accept `VK_KHR_cooperative_matrix`.
+    pub fn can_validate_matrices(&self) -> bool {
+        // SAFETY: takes no arguments.
+        let layers = unsafe { self.entry.enumerate_instance_layer_properties() }.unwrap_or_default();
+        let is_recent = |layer: &vk::LayerProperties| layer.spec_version >= vk::make_api_version(0, 1, 3, 260);
+        layers.iter().any(|layer| layer.layer_name_as_c_str() == Ok(VALIDATION_LAYER) && is_recent(layer))
+    }
+
     fn listen(&mut self) -> Result<(), vk::Result> {
         use vk::DebugUtilsMessageSeverityFlagsEXT as Severity;
         let info = vk::DebugUtilsMessengerCreateInfoEXT::default()

@@ -1,6 +1,7 @@
 //! Runs programs on Vulkan devices. Internal to vkinfer: nothing here is a stable API.
 
 mod card;
+mod ceilings;
 mod commands;
 mod compiler;
 mod device;

@@ -25,9 +25,13 @@ impl Pipelines {
     /// `cached` is empty, or exactly what [`Pipelines::cache_bytes`] gave under this driver.
     pub fn new(device: &Arc<Device>, cached: &[u8]) -> Result<Pipelines, Fault> {
         let (set_layout, layout, cache, flags) = Default::default();
-        let mut pipelines = Pipelines { device: device.clone(), set_layout, layout, cache, flags, compiled: HashMap::new() };
+        let mut pipelines =
+            Pipelines { device: device.clone(), set_layout, layout, cache, flags, compiled: HashMap::new() };
         // SAFETY: the caller's contract. Should the driver refuse the data, kernels are compiled without a cache.
-        pipelines.cache = unsafe { device.raw.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(cached), None) }.unwrap_or_default();
+        pipelines.cache = unsafe {
+            device.raw.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(cached), None)
+        }
+        .unwrap_or_default();
         let bindings: [_; BINDINGS] = std::array::from_fn(|binding| {
             (vk::DescriptorSetLayoutBinding::default().binding(binding as u32).descriptor_count(1))
                 .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
@@ -70,7 +74,9 @@ impl Pipelines {
         }
         let raw = &self.device.raw;
         let failed = |result| match result {
-            vk::Result::ERROR_DEVICE_LOST | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => fault("compiling a kernel")(result),
+            vk::Result::ERROR_DEVICE_LOST
+            | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
+            | vk::Result::ERROR_OUT_OF_HOST_MEMORY => fault("compiling a kernel")(result),
             _ => Fault::Compile(format!("{module} ({result:?})")),
         };
         // SAFETY: the code is SPIR-V from the build, and needs no feature that the device was opened without.

@@ -7,7 +7,6 @@ use vkinfer_model::layout::{MAX_TOP, SHORTLIST_WORDS};
 use vkinfer_model::program::Program;
 use vkinfer_model::{Fault, Shortlist, Span, Stage, Step};
 
-use crate::{Card, shortlist};
 use crate::commands::{Commands, Queue, Recorder};
 use crate::device::Device;
 use crate::kernels::{Bucket, Tuning};
@@ -15,6 +14,7 @@ use crate::memory::{Memory, Region};
 use crate::pipelines::Pipelines;
 use crate::recording::{Mailbox, Output, Workbench};
 use crate::upload::upload;
+use crate::{Card, shortlist};
 
 pub struct Options<'a> {
     pub tuning: Tuning,
@@ -73,7 +73,12 @@ impl VulkanStage {
             queue.run(&[&recorder.finish()?], None, || ())?;
         }
         upload(&device, &mut queue, &mut memory, (file, &program), options.progress)?;
-        let bench = Workbench { pipelines: Pipelines::new(&device, options.pipeline_cache)?, memory, device, trace: options.trace };
+        let bench = Workbench {
+            pipelines: Pipelines::new(&device, options.pipeline_cache)?,
+            memory,
+            device,
+            trace: options.trace,
+        };
         Ok(VulkanStage { program, tuning: options.tuning, recordings: HashMap::new(), last_submit: None, queue, bench })
     }
 
@@ -130,9 +135,16 @@ impl VulkanStage {
     }
 
     /// Runs the head for some picks, in the same submit as `parts`. Returns the words that came back.
-    fn run_head(&mut self, mut parts: Vec<Part>, segment: usize, picks: &[u32], top: Option<usize>) -> Result<&[u32], Fault> {
+    fn run_head(
+        &mut self,
+        mut parts: Vec<Part>,
+        segment: usize,
+        picks: &[u32],
+        top: Option<usize>,
+    ) -> Result<&[u32], Fault> {
         let mailbox = Mailbox::of(&self.program);
-        let (output, width) = top.map_or((Output::Logits, self.program.vocabulary), |_| (Output::Shortlists, SHORTLIST_WORDS));
+        let (output, width) =
+            top.map_or((Output::Logits, self.program.vocabulary), |_| (Output::Shortlists, SHORTLIST_WORDS));
         self.mail_list(mailbox.picks, picks.len(), &[&[top.unwrap_or(0) as u32], picks].concat());
         parts.push(self.part(segment, picks.len(), output)?);
         self.submit(parts)?;
@@ -197,7 +209,12 @@ impl Stage for VulkanStage {
             }
         }
         for picks in step.picks.chunks(capacity.picks()) {
-            values.extend_from_slice(bytemuck::cast_slice(self.run_head(std::mem::take(&mut parts), segment, picks, None)?));
+            values.extend_from_slice(bytemuck::cast_slice(self.run_head(
+                std::mem::take(&mut parts),
+                segment,
+                picks,
+                None,
+            )?));
         }
         Ok(Vec::new())
     }

@@ -49,7 +49,8 @@ impl VulkanStage {
             let (matrix, weights, stride) = (piece.clone(), buffers[index % 2], piece.rows.len());
             Op::Product(Product { matrix, weights, bias: None, finish: Finish::Store, stride, column: 0, exact })
         };
-        let ops: Vec<_> = [Op::Prepare { width, exact }].into_iter().chain(pieces.iter().enumerate().map(product)).collect();
+        let ops: Vec<_> =
+            [Op::Prepare { width, exact }].into_iter().chain(pieces.iter().enumerate().map(product)).collect();
         let dispatches = Bucket::holding(&self.program, &self.tuning, tokens, false).dispatches(&ops);
         for (round, dispatch) in dispatches.iter().enumerate() {
             let (mut recorder, memory) = (self.bench.recorder(1)?, &self.bench.memory);

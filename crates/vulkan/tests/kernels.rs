@@ -5,53 +5,139 @@ use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Trial};
 use vkinfer_cpu::Reference;
-use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, INT8_TOLERANCE, PASSES};
+use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, HALF_TOLERANCE, INT8_TOLERANCE, PASSES, Pass};
 use vkinfer_gguf::{Format, Gguf};
 use vkinfer_model::program::{Blueprint, Matrix, Op, Program, Target};
 use vkinfer_model::synthetic::Shape;
-use vkinfer_model::{Capacity, Heads, Stage, Step};
-use vkinfer_vulkan::kernels::{Family, Tuning};
+use vkinfer_model::{CacheFormat, Capacity, Heads, Stage, Step};
+use vkinfer_vulkan::kernels::{Family, Features, Tuning, Variants};
 use vkinfer_vulkan::{Card, Counters, Instance, Options, VulkanStage};
 
 /// Software drivers take seconds to compile some kernels, so most cases leave out the middle batch sizes.
-const FEW_PASSES: [[usize; 2]; 4] = [[1, 0], [3, 2], [21, 46], [1, 0]];
+const FEW_PASSES: [Pass; 3] = [[21, 46], [1, 1], [1, 0]];
+
+/// The variants of a real card, whatever the driver: an AMD card's for even numbers, and another's for odd ones.
+fn variant(card: &Card, family: Family, number: usize) -> Tuning {
+    let features = Features { software: false, scalar_loads: number.is_multiple_of(2), ..card.features };
+    let base = Tuning::untimed(features, Some(family)).unwrap();
+    let mut variants = Variants::of(&features, Some(family)).unwrap();
+    variants.matvec.retain(|matvec| matvec.family == Family::Fp32 || family == Family::Int8);
+    let all = variants.cover(&base);
+    Tuning { busy_groups: if number.is_multiple_of(3) { 1 } else { 128 }, ..all[number % all.len()].clone() }
+}
+
+fn usual(card: &Card) -> Tuning {
+    Tuning::untimed(card.features, None).unwrap()
+}
+
+fn tolerance(family: Family) -> f64 {
+    match family {
+        Family::Fp32 => EXACT_TOLERANCE,
+        Family::Fp16 | Family::Coopmat => HALF_TOLERANCE,
+        Family::Int8 => INT8_TOLERANCE,
+    }
+}
 
 fn open(card: &Card, file: &Gguf, program: &Program, tuning: Tuning) -> VulkanStage {
-    let stage =
-        VulkanStage::new(card, file, program.clone(), Options { tuning, poison: true, trace: true, progress: &|_| () })
-            .unwrap();
+    let options = Options { poison: true, trace: true, ..Options::new(tuning) };
+    let stage = VulkanStage::new(card, file, program.clone(), options).unwrap();
     assert_eq!(stage.allocated_bytes(), program.bytes());
     stage
 }
 
-fn check(card: &Card, shape: &Shape, tuning: Tuning, target: Target, passes: &[[usize; 2]]) -> Program {
-    let tolerance = if tuning.family == Family::Int8 { INT8_TOLERANCE } else { EXACT_TOLERANCE };
+fn check(
+    card: &Card,
+    shape: &Shape,
+    tuning: Tuning,
+    (capacity, target): (Capacity, Target),
+    passes: &[Pass],
+) -> Program {
+    let tolerance =
+        if capacity.cache == CacheFormat::Q8_0 { INT8_TOLERANCE } else { tolerance(tuning.matmul.family()) };
     let (file, model) = shape.build(7).unwrap();
-    let program = Blueprint::new(&model, CAPACITY, target).program(&conformance::ranges(&model)).unwrap();
-    let worst = conformance::worst_error(&mut open(card, &file, &program, tuning), &file, &model, passes).unwrap();
-    assert!(worst.error < tolerance, "{shape:?}: {worst:?}");
+    let program = Blueprint::new(&model, capacity, target).program(&conformance::ranges(&model)).unwrap();
+    let mut stage = open(card, &file, &program, tuning.clone());
+    let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, capacity), passes).unwrap();
+    assert!(worst.error < tolerance, "{shape:?} {tuning:?}: {worst:?}");
     program
 }
 
 fn matrices_larger_than_a_binding(card: &Card) {
     let heads = Heads { query: 5, kv: 5, size: 32 };
-    let shape =
-        Shape { hidden: 512, heads, rope_dimensions: 32, vocabulary: 900, biases: true, ..Shape::awkward(Format::F32) };
-    let program = check(card, &shape, Tuning::amd(Family::Fp32), Target::Device { max_binding: 300_000 }, &FEW_PASSES);
+    let shape = Shape {
+        layers: 2,
+        hidden: 512,
+        heads,
+        rope_dimensions: 32,
+        vocabulary: 900,
+        biases: true,
+        ..Shape::awkward(Format::F32)
+    };
+    let small = (CAPACITY, Target::Device { max_binding: 300_000 });
+    let program = check(card, &shape, variant(card, Family::Fp32, 0), small, &FEW_PASSES);
     let products = |ops: &[Op]| ops.iter().filter(|op| matches!(op, Op::Product(_))).count();
     assert!(products(&program.segments[0].layers) > 4 && products(&program.segments[2].head) > 4);
+}
+
+/// Every product has the largest size and the same sign, and the inputs are far beyond 65,504.
+fn sums_do_not_overflow(card: &Card, family: Family) {
+    let (file, model) = Shape::awkward(Format::Q8_0).build(1).unwrap();
+    let blueprint = Blueprint { streams: true, ..Blueprint::new(&model, CAPACITY, card.target()) };
+    let mut stage = open(card, &file, &blueprint.program(&[]).unwrap(), variant(card, family, 0));
+    let up = &model.layers[0].feed_forward.up.weight;
+    let weights = &file.decode(up)[..64 * model.hidden];
+    let input: Vec<f32> = weights.iter().map(|weight| 1e9 * weight.signum()).collect();
+    let mut checked = 0;
+    let mut check = |_, sums: &[f32]| {
+        for (token, row) in weights.chunks(model.hidden).enumerate() {
+            let expected = 1e9 * row.iter().map(|weight| weight.abs()).sum::<f32>();
+            assert!(f64::from(sums[token * 64 + token] / expected - 1.0).abs() < tolerance(family), "{token}");
+            checked += 1;
+        }
+    };
+    stage
+        .multiply(&file, &Matrix { sources: vec![up.clone()], paired: false, rows: 0..64 }, &input, &mut check)
+        .unwrap();
+    assert_eq!(checked, 64);
+}
+
+fn only_a_shortlist_comes_back(card: &Card) {
+    let (file, model) = Shape { vocabulary: 30_001, ..Shape::awkward(Format::F16) }.build(1).unwrap();
+    let program = Blueprint::new(&model, CAPACITY, card.target()).program(&conformance::ranges(&model)).unwrap();
+    let mut stage = open(card, &file, &program, usual(card));
+    assert!(Exam::new(&file, &model, CAPACITY).error(&mut stage, 2, [2, 1]).unwrap() < EXACT_TOLERANCE);
+    let mut run = |top, input: &[f32]| {
+        let (mut step, mut values) = (Step { top, ..Step::default() }, input.to_vec());
+        step.push(&[0], 0, &[0], 1);
+        (stage.run(2, &step, &mut values).unwrap().concat(), values)
+    };
+    let input = &file.decode(&model.embedding)[..model.hidden];
+    let mut sorted: Vec<_> = (0..).zip(run(None, input).1).collect();
+    sorted.sort_by(|a, b| b.1.total_cmp(&a.1));
+    for top in [1, 40, 128] {
+        let (list, values) = run(Some(top), input);
+        assert!(
+            values.is_empty() && list.len() < 7 * top && sorted[..top].iter().all(|best| list.contains(best)),
+            "{top}"
+        );
+    }
+    // Too many are asked for; all tie; none is a number.
+    for (top, input) in [(129, input), (1, &[0.0; 100]), (1, &[f32::NAN; 100])] {
+        let (list, values) = run(Some(top), input);
+        assert!(list.is_empty() && values.len() == model.vocabulary);
+    }
 }
 
 fn head_of_more_than_128_mib(card: &Card) {
     let (file, model) = Shape { hidden: 256, vocabulary: 140_000, ..Shape::awkward(Format::F32) }.build(1).unwrap();
     assert!(model.head.output.weight.bytes > 128 << 20);
-    let capacity = Capacity { rows: 2, context: 64, sequences: 1 };
+    let capacity = Capacity::new(2, 64, 1);
     let program = Blueprint::new(&model, capacity, card.target()).program(std::slice::from_ref(&(0..3))).unwrap();
     let (mut step, mut values) = (Step::default(), Vec::new());
     step.push(&[139_999], 0, &[0], 1);
     model.embed(&file, &step.tokens, &mut values);
     let expected = Reference::new(&file, &model).run(0..3, &step, &values);
-    open(card, &file, &program, Tuning::for_card(card, None).unwrap()).run(0, &step, &mut values).unwrap();
+    open(card, &file, &program, usual(card)).run(0, &step, &mut values).unwrap();
     assert_eq!(values.len(), 140_000);
     assert!(values.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-2));
 }
@@ -59,12 +145,13 @@ fn head_of_more_than_128_mib(card: &Card) {
 fn decoding_only_replays(card: &Card) {
     let (file, model) = Shape { layers: 3, ..Shape::awkward(Format::F16) }.build(1).unwrap();
     let program = Blueprint::new(&model, CAPACITY, card.target()).program(&[0..3, 3..7]).unwrap();
-    let mut stage = open(card, &file, &program, Tuning { submit_work: 1, ..Tuning::for_card(card, None).unwrap() });
+    let mut stage = open(card, &file, &program, Tuning { submit_work: 1, ..usual(card) });
+    stage.get_ready().unwrap();
     let mut pass = |tokens: &[u32], position| {
         let (mut step, mut values, before) = (Step::default(), Vec::new(), stage.counters());
         step.push(tokens, position, &[0, 1, 2], 1);
         model.embed(&file, tokens, &mut values);
-        (0..2).for_each(|segment| stage.run(segment, &step, &mut values).unwrap());
+        (0..2).for_each(|segment| drop(stage.run(segment, &step, &mut values).unwrap()));
         assert!(values.len() == model.vocabulary && values.iter().all(|logit| logit.is_finite()));
         assert_eq!(stage.allocated_bytes(), program.bytes());
         let after = stage.counters();
@@ -79,7 +166,7 @@ fn decoding_only_replays(card: &Card) {
 fn a_matrix_streams_in_several_pieces(card: &Card) {
     let (file, model) = Shape { hidden: 1020, feed_forward: 4500, ..Shape::awkward(Format::F32) }.build(1).unwrap();
     let blueprint = Blueprint { streams: true, ..Blueprint::new(&model, CAPACITY, card.target()) };
-    let mut stage = open(card, &file, &blueprint.program(&[]).unwrap(), Tuning::for_card(card, None).unwrap());
+    let mut stage = open(card, &file, &blueprint.program(&[]).unwrap(), usual(card));
     let (up, tokens) = (&model.layers[0].feed_forward.up.weight, 3);
     let (weights, input) = (file.decode(up), &file.decode(&model.embedding)[..tokens * 1020]);
     let mut runs = Vec::new();
@@ -101,7 +188,7 @@ fn a_matrix_streams_in_several_pieces(card: &Card) {
 fn steps_beyond_the_plan_are_refused(card: &Card) {
     let (file, model) = Shape::awkward(Format::F16).build(1).unwrap();
     let program = Blueprint::new(&model, CAPACITY, card.target()).program(&[0..1, 1..2]).unwrap();
-    let mut stage = open(card, &file, &program, Tuning::for_card(card, None).unwrap());
+    let mut stage = open(card, &file, &program, usual(card));
     let mut step = Step::default();
     step.push(&[0], 0, &[CAPACITY.pages() as u32], 0);
     assert!(stage.run(0, &step, &mut vec![0.0; model.hidden]).is_err());
@@ -109,76 +196,126 @@ fn steps_beyond_the_plan_are_refused(card: &Card) {
 
 type Case = (String, Family, Arc<dyn Fn(&Card) + Send + Sync>);
 
-fn cases() -> Vec<Case> {
-    let mut cases: Vec<Case> = Vec::new();
-    let mut add = |name: String, shape: Shape, tuning: Tuning, passes: &'static [[usize; 2]]| {
-        let family = tuning.family;
-        cases.push((
-            name,
-            family,
-            Arc::new(move |card| drop(check(card, &shape, tuning.clone(), card.target(), passes))),
-        ));
-    };
-    for format in Format::ALL {
-        for family in
-            [Family::Fp32, Family::Int8].into_iter().filter(|&family| family == Family::Fp32 || !format.is_float())
+#[derive(Default)]
+struct Cases(Vec<Case>);
+
+impl Cases {
+    fn add(&mut self, name: String, family: Family, test: impl Fn(&Card) + Send + Sync + 'static) {
+        self.0.push((format!("{name}::{family}"), family, Arc::new(test)));
+    }
+
+    /// Takes the variants in turn.
+    fn conform(&mut self, name: &str, family: Family, shape: Shape, capacity: Capacity, passes: &'static [Pass]) {
+        let number = self.0.iter().filter(|(_, other, _)| *other == family).count();
+        self.add(name.into(), family, move |card| {
+            drop(check(card, &shape, variant(card, family, number), (capacity, card.target()), passes))
+        });
+    }
+
+    fn products(&mut self, family: Family) {
+        let decodes = matches!(family, Family::Fp32 | Family::Int8);
+        let has_floats = |format| family == Family::Fp32 || (family, format) == (Family::Coopmat, Format::F16);
+        let passes = &FEW_PASSES[..if decodes { 3 } else { 1 }];
+        for format in Format::ALL.into_iter().filter(|&format| !format.is_float() || has_floats(format)) {
+            self.conform(&format!("format::{format}"), family, Shape::awkward(format), CAPACITY, passes);
+        }
+        // Long enough to give each slice several spans.
+        let long = Shape { layers: 2, hidden: 1120, ..Shape::awkward(Format::Q4_1) };
+        let sizes: &[Pass] = if decodes { &PASSES } else { &[[100, 28], [21, 30]] };
+        self.conform("every_batch_size", family, long, Capacity { rows: 128, ..CAPACITY }, sizes);
+        for (name, second_format) in [("mixed_formats", Format::Q8_0), ("floats_beside_quants", Format::BF16)] {
+            self.conform(
+                name,
+                family,
+                Shape { layers: 2, second_format, ..Shape::awkward(Format::Q4_0) },
+                CAPACITY,
+                passes,
+            );
+        }
+        self.add("sums_do_not_overflow".into(), family, move |card| sums_do_not_overflow(card, family));
+    }
+
+    fn attention(&mut self, family: Family) {
+        let qwen = Shape { architecture: "qwen3", biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F16) };
+        self.conform("biases_head_norms_and_partial_rotation", family, qwen, CAPACITY, &FEW_PASSES);
+        for (query, kv, size) in
+            [(2, 2, 8), (7, 1, 80), (3, 1, 96), (8, 2, 128), (17, 1, 64), (4, 1, 256), (10, 1, 512)]
         {
-            add(format!("format::{format}::{family}"), Shape::awkward(format), Tuning::amd(family), &FEW_PASSES);
+            let shape =
+                Shape { heads: Heads { query, kv, size }, rope_dimensions: size, ..Shape::awkward(Format::F16) };
+            for cache in [CacheFormat::F16, CacheFormat::Q8_0].into_iter().take(1 + usize::from(size % 32 == 0)) {
+                let name = format!("heads::{query}_over_{kv}_of_{size}::{cache:?}");
+                self.conform(
+                    &name,
+                    family,
+                    shape.clone(),
+                    Capacity { cache, ..CAPACITY },
+                    &[[1, 0], [70, 0], [21, 46], [1, 0]],
+                );
+            }
         }
+        let deep = Capacity::new(1100, 1200, 2);
+        self.conform("many_parts", family, Shape::awkward(Format::F16), deep, &[[1090, 10], [1, 0], [1, 1], [8, 8]]);
     }
-    for family in [Family::Fp32, Family::Int8] {
-        let tunings = [
-            ("amd", Tuning::amd(family)),
-            ("generic", Tuning::generic(family)),
-            ("software", Tuning::software(family)),
-        ];
-        for (name, tuning) in tunings {
-            add(format!("every_batch_size::{name}::{family}"), Shape::awkward(Format::Q4_1), tuning, &PASSES);
+}
+
+fn cases() -> Vec<Case> {
+    let mut cases = Cases::default();
+    Family::ALL.into_iter().for_each(|family| cases.products(family));
+    [Family::Fp32, Family::Coopmat].into_iter().for_each(|family| cases.attention(family));
+    let plain = |tuning: fn(&Card) -> Tuning| {
+        move |card: &Card| {
+            drop(check(card, &Shape::awkward(Format::Q5_0), tuning(card), (CAPACITY, card.target()), &FEW_PASSES))
         }
-        let mixed = Shape { second_format: Format::Q8_0, ..Shape::awkward(Format::Q4_0) };
-        add(format!("mixed_formats::{family}"), mixed, Tuning::amd(family), &FEW_PASSES);
-    }
-    let cut_up = Tuning { submit_work: 1, ..Tuning::amd(Family::Fp32) };
-    add("a_submit_for_each_dispatch".into(), Shape::awkward(Format::F16), cut_up, &FEW_PASSES);
-    let mixed = Shape { second_format: Format::F16, ..Shape::awkward(Format::Q8_0) };
-    add("a_float_matrix_beside_int8".into(), mixed, Tuning::amd(Family::Int8), &FEW_PASSES);
-    let qwen = Shape { architecture: "qwen3", biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F16) };
-    add("biases_head_norms_and_partial_rotation".into(), qwen, Tuning::amd(Family::Fp32), &FEW_PASSES);
-    for (query, kv, size) in [(2, 2, 8), (7, 1, 80), (8, 2, 128), (17, 1, 64), (4, 1, 256), (10, 1, 512)] {
-        let shape = Shape { heads: Heads { query, kv, size }, rope_dimensions: size, ..Shape::awkward(Format::F16) };
-        let tuning = if size % 128 == 0 { Tuning::generic(Family::Fp32) } else { Tuning::amd(Family::Fp32) };
-        add(format!("heads::{query}_over_{kv}_of_{size}"), shape, tuning, &[[1, 0], [70, 0], [21, 46], [1, 0]]);
-    }
+    };
+    cases.add(
+        "a_submit_for_each_dispatch".into(),
+        Family::Fp32,
+        plain(|card| Tuning { submit_work: 1, ..variant(card, Family::Fp32, 0) }),
+    );
+    cases.add("the_last_resort".into(), Family::Fp32, plain(|card| usual(card).and_plainer().pop().unwrap()));
+    cases.add("the_least_device".into(), Family::Fp32, plain(|_| Tuning::untimed(Features::LEAST, None).unwrap()));
     let others = [
         ("matrices_larger_than_a_binding", matrices_larger_than_a_binding as fn(&Card)),
         ("head_of_more_than_128_mib", head_of_more_than_128_mib),
+        ("only_a_shortlist_comes_back", only_a_shortlist_comes_back),
         ("a_matrix_streams_in_several_pieces", a_matrix_streams_in_several_pieces),
         ("decoding_only_replays", decoding_only_replays),
         ("steps_beyond_the_plan_are_refused", steps_beyond_the_plan_are_refused),
     ];
-    cases.extend(others.map(|(name, test)| -> Case { (name.into(), Family::Fp32, Arc::new(test)) }));
-    cases
+    others.into_iter().for_each(|(name, test)| cases.add(name.into(), Family::Fp32, test));
+    cases.0
 }
 
 fn main() {
     let cards = Instance::new().and_then(|instance| instance.cards()).unwrap_or_default();
     let validating = Instance::validating().is_ok();
+    let validating_matrices = Instance::new().is_ok_and(|instance| instance.can_validate_matrices());
     let mut trials = Vec::new();
     for index in 0..cards.len().max(1) {
         let card = cards.get(index).filter(|card| card.unusable.is_none());
         for (name, family, test) in cases() {
-            let runnable = card.is_some_and(|card| Tuning::for_card(card, Some(family)).is_ok());
+            let runnable = card.is_some_and(|card| card.features.lacks(family).is_none());
             let run = move || {
-                let instance = if validating { Instance::validating() } else { Instance::new() }?;
-                test(&instance.cards()?[index]);
+                let cooperates = family == Family::Coopmat;
+                let validate = if cooperates { validating_matrices } else { validating };
+                let instance = if validate { Instance::validating() } else { Instance::new() }?;
+                let card = instance.cards()?.swap_remove(index);
+                let card = if cooperates { card } else { card.without("coopmat")? };
+                // An old layer complains of the question whether there are cooperative matrices.
+                instance.take_messages();
+                test(&card);
                 assert_eq!(instance.take_messages(), Vec::<String>::new());
                 Ok(())
             };
             trials.push(Trial::test(format!("vk{index}::{name}"), run).with_ignored_flag(!runnable));
         }
     }
-    // Without the layer the tests above still check values, and this one shows what they left out.
-    let layer = Trial::test("the_validation_layer_is_on", || Ok(Instance::validating().map(drop)?));
-    trials.push(layer.with_ignored_flag(!validating));
+    // Without the layer the tests above still check values, and these show what they left out.
+    for (name, on) in
+        [("the_validation_layer_is_on", validating), ("the_validation_layer_knows_coopmat", validating_matrices)]
+    {
+        trials.push(Trial::test(name, || Ok(Instance::validating().map(drop)?)).with_ignored_flag(!on));
+    }
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

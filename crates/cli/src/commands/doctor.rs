@@ -23,7 +23,10 @@ impl Doctor {
         let checkup = Machine::detect().check(self.device, self.kernels.into(), Progress::default().reporter())?;
         let printed = console::print(if self.json { checkup.to_json() } else { checkup.to_string() });
         let faulty = checkup.faulty_devices().join(", ");
-        ensure!(faulty.is_empty(), "kernels are wrong on {faulty}; try a newer driver, and report this with the output above");
+        ensure!(
+            faulty.is_empty(),
+            "kernels are wrong on {faulty}; try a newer driver, and report this with the output above"
+        );
         Ok(printed?)
     }
 }

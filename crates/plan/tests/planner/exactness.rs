@@ -76,11 +76,7 @@ fn the_plan_equals_brute_force() {
             prompt: rng.usize(1..4000),
             ..Request::default()
         };
-        let mut empty = Layout {
-            capacity: Capacity { rows: chunk, context: 1024, sequences: 1 },
-            route: Vec::new(),
-            streaming: None,
-        };
+        let mut empty = Layout { capacity: Capacity::new(chunk, 1024, 1), route: Vec::new(), streaming: None };
         let best = brute_force(
             &Planner::new(&model, &devices, &request).unwrap(),
             &mut empty,

@@ -51,7 +51,12 @@ fn system() -> String {
 }
 
 impl Checkup {
-    pub(crate) fn of(devices: Vec<(DeviceInfo, Backend)>, unchecked: Vec<DeviceInfo>, vulkan_problem: Option<String>, reporter: &Reporter) -> Checkup {
+    pub(crate) fn of(
+        devices: Vec<(DeviceInfo, Backend)>,
+        unchecked: Vec<DeviceInfo>,
+        vulkan_problem: Option<String>,
+        reporter: &Reporter,
+    ) -> Checkup {
         let examine = |(info, backend): (DeviceInfo, Backend)| {
             reporter.note(format!("checking {} ({})", info.id, info.name));
             let mut checks = Vec::new();
@@ -91,7 +96,9 @@ impl Display for Examined {
         for findings in self.checks.chunk_by(|a, b| a.family == b.family) {
             let (right, wrong): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.right);
             let nearest = right.iter().map(|finding| finding.error / finding.tolerance).reduce(f64::max);
-            let margin = nearest.map_or(String::new(), |share| format!(", with errors of at most {:.0}% of the tolerance", 100.0 * share));
+            let margin = nearest.map_or(String::new(), |share| {
+                format!(", with errors of at most {:.0}% of the tolerance", 100.0 * share)
+            });
             writeln!(f, "  {:9} {} of {} right{margin}", findings[0].family, right.len(), findings.len())?;
             for Finding { case, error, tolerance, place, kernels, .. } in wrong {
                 writeln!(f, "    WRONG   {case}: error {error:.1e}, tolerance {tolerance:.0e} ({place})")?;

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, INT8_TOLERANCE, PASSES, Pass};
+use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, INT8_TOLERANCE, Pass};
 use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
 use vkinfer_model::layout::SHORTLIST_WORDS;
@@ -16,7 +16,9 @@ use super::checkup::Finding;
 use super::{TunedCard, exam, unbuildable};
 
 /// A software driver takes seconds to compile some kernels, so only the variants get every batch size.
-const FEW_PASSES: [Pass; 3] = [[21, 46], [3, 2], [1, 0]];
+const FEW_PASSES: [Pass; 3] = [[21, 46], [1, 1], [1, 0]];
+const SMALL_PASSES: [Pass; 5] = [[1, 0], [2, 0], [0, 3], [6, 1], [20, 10]];
+const LARGE_PASSES: [Pass; 2] = [[100, 28], [21, 30]];
 const ATTENTION_PASSES: [Pass; 4] = [[1, 0], [70, 0], [21, 46], [1, 0]];
 const HEADS: [(Heads, CacheFormat); 6] = [
     (Heads { query: 4, kv: 4, size: 64 }, CacheFormat::Q8_0),
@@ -51,31 +53,37 @@ fn attention_case((heads, cache): (Heads, CacheFormat)) -> Case {
 /// Each case with its tuning. Formats and heads take the variants in turn.
 fn card_cases(base: &Tuning, family: Family) -> Result<Vec<(Case, Tuning)>, String> {
     let variants = Variants::with_last_resorts(&base.features, family)?;
-    let tunings = variants.cover(base);
     let has_floats = |format: Format| family == Family::Fp32 || (family, format) == (Family::Coopmat, Format::F16);
     let formats = Format::ALL.into_iter().filter(|&format| !format.is_float() || has_floats(format));
     // The last resort for prefill would leave a format's matrix kernel out.
     let usual = Variants::of(&base.features, Some(family))?.cover(base);
-    let mut cases: Vec<_> = formats.map(format_case).zip(usual.iter().cycle().cloned()).collect();
+    let decodes = matches!(family, Family::Fp32 | Family::Int8);
+    let formats =
+        formats.map(|format| Case { passes: &FEW_PASSES[..if decodes { 3 } else { 1 }], ..format_case(format) });
+    let mut cases: Vec<_> = formats.zip(usual.iter().cycle().cloned()).collect();
 
-    // These two families have no kernel for small batches.
-    let (count, passes): (_, &[Pass]) = match family {
-        Family::Fp16 | Family::Coopmat => (variants.matmul.len(), &[[100, 28], [21, 30]]),
-        Family::Fp32 | Family::Int8 => (tunings.len(), &PASSES),
-    };
-    for tuning in &tunings[..count] {
-        let Tuning { matvec, matmul, .. } = tuning;
-        let classes = [("narrow", 1 << 20), ("wide", 1)];
-        for (class, busy_groups) in classes.into_iter().take(if matvec.narrow == matvec.wide || passes.len() == 2 { 1 } else { 2 }) {
-            let shape = Shape { layers: 2, vocabulary: SHORTLIST_WORDS + 55, ..Shape::awkward(Format::Q4_1) };
-            let name = if passes.len() == 2 { format!("matmul {matmul}") } else { format!("matvec {matvec} ({class}), matmul {matmul}") };
-            cases.push((Case { name, shape, capacity: Capacity { rows: 128, ..CAPACITY }, passes }, Tuning { busy_groups, ..tuning.clone() }));
-        }
+    let shape = Shape { layers: 2, vocabulary: SHORTLIST_WORDS + 55, ..Shape::awkward(Format::Q4_1) };
+    let case = |name, passes| Case { name, shape: shape.clone(), capacity: Capacity { rows: 128, ..CAPACITY }, passes };
+    for &matmul in &variants.matmul {
+        cases.push((case(format!("matmul {matmul}"), &LARGE_PASSES[..]), Tuning { matmul, ..usual[0].clone() }));
+    }
+    for &matvec in variants.matvec.iter().filter(|_| decodes) {
+        let classes =
+            [("narrow", 1 << 20), ("wide", 1)].into_iter().take(1 + usize::from(matvec.narrow != matvec.wide));
+        cases.extend(classes.map(|(class, busy_groups)| {
+            (
+                case(format!("matvec {matvec}, {class}"), &SMALL_PASSES),
+                Tuning { matvec, busy_groups, ..usual[0].clone() },
+            )
+        }));
     }
     if matches!(family, Family::Fp32 | Family::Coopmat) {
         for (heads, &attention) in HEADS.into_iter().zip(variants.attention.iter().cycle()) {
             let case = attention_case(heads);
-            cases.push((Case { name: format!("attention {attention}: {}", case.name), ..case }, Tuning { attention, ..usual[0].clone() }));
+            cases.push((
+                Case { name: format!("attention {attention}: {}", case.name), ..case },
+                Tuning { attention, ..usual[0].clone() },
+            ));
         }
     }
     Ok(cases)
@@ -84,13 +92,19 @@ fn card_cases(base: &Tuning, family: Family) -> Result<Vec<(Case, Tuning)>, Stri
 impl TunedCard {
     /// Stops early only if the device fails.
     pub(super) fn examine(&self, findings: &mut Vec<Finding>) -> Result<(), Fault> {
-        let runs = |&family: &Family| self.forced.map_or(self.card.features.lacks(family).is_none(), |forced| forced == family);
+        let runs = |&family: &Family| {
+            self.forced.map_or(self.card.features.lacks(family).is_none(), |forced| forced == family)
+        };
         for family in Family::ALL.into_iter().filter(runs) {
-            for (Case { name, shape, capacity, passes }, tuning) in card_cases(&self.tuning, family).map_err(Fault::Device)? {
+            for (Case { name, shape, capacity, passes }, tuning) in
+                card_cases(&self.tuning, family).map_err(Fault::Device)?
+            {
                 let (file, model) = shape.build(7).map_err(unbuildable)?;
-                let mut stage = exam::open(&self.card, &file, exam::program(&self.card, &model, capacity)?, &tuning, &[])?;
+                let mut stage =
+                    exam::open(&self.card, &file, exam::program(&self.card, &model, capacity)?, &tuning, &[])?;
                 let answers = exam::ask(&mut stage, &file, &model, &exam::questions(capacity, passes))?;
-                let worst = answers.into_iter().max_by(|a, b| (a.error / a.tolerance).total_cmp(&(b.error / b.tolerance)));
+                let worst =
+                    answers.into_iter().max_by(|a, b| (a.error / a.tolerance).total_cmp(&(b.error / b.tolerance)));
                 findings.extend(worst.map(|answer| Finding {
                     family: family.to_string(),
                     case: name,
@@ -109,7 +123,9 @@ impl TunedCard {
 /// With every instruction set that the processor has.
 pub(super) fn examine_processor(threads: usize, findings: &mut Vec<Finding>) -> Result<(), Fault> {
     for isa in Isa::available() {
-        for Case { name, shape, capacity, passes } in Format::ALL.map(format_case).into_iter().chain(HEADS.map(attention_case)) {
+        for Case { name, shape, capacity, passes } in
+            Format::ALL.map(format_case).into_iter().chain(HEADS.map(attention_case))
+        {
             let (file, model) = shape.build(7).map_err(unbuildable)?;
             let (file, blueprint) = (Arc::new(file), Blueprint::new(&model, capacity, Target::Host));
             let program = blueprint.program(&conformance::ranges(&model)).map_err(unbuildable)?;

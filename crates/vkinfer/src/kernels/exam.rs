@@ -40,7 +40,8 @@ pub(super) fn program(card: &Card, model: &Model, capacity: Capacity) -> Result<
 /// Every segment with every pass that fits it.
 pub(super) fn questions(capacity: Capacity, passes: &[Pass]) -> Vec<Question> {
     let all = passes.iter().flat_map(|&pass| (0..SEGMENTS.len()).map(move |segment| Question { segment, pass }));
-    all.filter(|question| question.rows() <= if question.is_head() { capacity.picks() } else { capacity.rows }).collect()
+    all.filter(|question| question.rows() <= if question.is_head() { capacity.picks() } else { capacity.rows })
+        .collect()
 }
 
 impl Question {
@@ -58,16 +59,28 @@ impl Question {
 }
 
 /// A stage in memory that starts as NaNs, so that reading anything unwritten shows.
-pub(super) fn open(card: &Card, file: &Gguf, program: Program, tuning: &Tuning, pipeline_cache: &[u8]) -> Result<VulkanStage, Fault> {
+pub(super) fn open(
+    card: &Card,
+    file: &Gguf,
+    program: Program,
+    tuning: &Tuning,
+    pipeline_cache: &[u8],
+) -> Result<VulkanStage, Fault> {
     VulkanStage::new(card, file, program, Options { poison: true, pipeline_cache, ..Options::new(tuning.clone()) })
 }
 
 /// Stops after the first wrong answer, since that may have spoiled the cache for the rest.
-pub(super) fn ask(stage: &mut VulkanStage, file: &Gguf, model: &Model, questions: &[Question]) -> Result<Vec<Answer>, Fault> {
+pub(super) fn ask(
+    stage: &mut VulkanStage,
+    file: &Gguf,
+    model: &Model,
+    questions: &[Question],
+) -> Result<Vec<Answer>, Fault> {
     let capacity = stage.program().capacity;
     let (mut exam, mut answers) = (Exam::new(file, model, capacity), Vec::<Answer>::new());
     // Keys and values keep the rounding of the pass that made them.
-    let mut tolerances = [if capacity.cache == CacheFormat::Q8_0 { INT8_TOLERANCE } else { EXACT_TOLERANCE }; SEGMENTS.len()];
+    let mut tolerances =
+        [if capacity.cache == CacheFormat::Q8_0 { INT8_TOLERANCE } else { EXACT_TOLERANCE }; SEGMENTS.len()];
     for &question in questions {
         let kernels = question.kernels(stage.program(), stage.tuning());
         let tolerance = &mut tolerances[question.segment];

@@ -30,7 +30,8 @@ impl Likeness {
     fn of(model: &Model, layer: &Layer, software: bool) -> Likeness {
         let (heads, formats) = (layer.mixer.heads, layer.matrices().map(|matrix| matrix.format));
         let with_kv = |kv| Heads { query: kv * heads.group(), kv, size: heads.size };
-        let fills_blocks = |heads: &Heads| heads.query_width().is_multiple_of(layer.mixer.output.weight.format.block_len());
+        let fills_blocks =
+            |heads: &Heads| heads.query_width().is_multiple_of(layer.mixer.output.weight.format.block_len());
         let heads = (2..heads.kv).map(with_kv).find(fills_blocks).unwrap_or(heads);
         // On a card, rows are long enough to give a slice a second span.
         let (hidden, feed_forward) = if software { (256, 512) } else { (768, 4352) };
@@ -61,7 +62,9 @@ fn passes(capacity: Capacity) -> Vec<[usize; 2]> {
 /// Those that bring a kernel from `unproven`, which loses what they bring.
 fn useful_questions(program: &Program, tuning: &Tuning, unproven: &mut BTreeSet<Kernel>) -> Vec<Question> {
     let mut questions = exam::questions(program.capacity, &passes(program.capacity));
-    questions.retain(|question| question.kernels(program, tuning).iter().filter(|kernel| unproven.remove(kernel)).count() > 0);
+    questions.retain(|question| {
+        question.kernels(program, tuning).iter().filter(|kernel| unproven.remove(kernel)).count() > 0
+    });
     questions
 }
 
@@ -101,7 +104,9 @@ impl TunedCard {
                 Some(mut answer) => {
                     // What is left are the suspects. The likeness may also have run kernels that the model does not.
                     let needed = kernels::needed(&program, &tuning);
-                    answer.kernels.retain(|kernel| needed.contains(kernel) && !record.proven.contains(&kernel.to_string()));
+                    answer
+                        .kernels
+                        .retain(|kernel| needed.contains(kernel) && !record.proven.contains(&kernel.to_string()));
                     wrong.push(answer);
                 }
             }
@@ -113,7 +118,10 @@ impl TunedCard {
         let Some(first) = wrong.first() else { return Ok(()) };
         let report = format!("`vkinfer doctor --device vk{}` writes a report for a bug", self.card.index);
         let Some(tuning) = right else {
-            return Err(Fault::Device(format!("it computes wrong results ({}), even with the plainest kernels; try another driver; {report}", first.place)));
+            return Err(Fault::Device(format!(
+                "it computes wrong results ({}), even with the plainest kernels; try another driver; {report}",
+                first.place
+            )));
         };
         let changes = self.tuning.changes(&tuning).join(", and ");
         reporter.note(format!("{} computed wrong results ({}), so {changes}; {report}", self.name(), first.place));
@@ -122,7 +130,12 @@ impl TunedCard {
     }
 
     /// What to run so as to meet every kernel of `unproven`, which is left with any that cannot be met.
-    fn sittings(&self, blueprint: Blueprint, tuning: &Tuning, unproven: &mut BTreeSet<Kernel>) -> Result<Vec<Sitting>, Fault> {
+    fn sittings(
+        &self,
+        blueprint: Blueprint,
+        tuning: &Tuning,
+        unproven: &mut BTreeSet<Kernel>,
+    ) -> Result<Vec<Sitting>, Fault> {
         let (model, rows) = (blueprint.model, blueprint.capacity.rows);
         let rows = rows.min(LARGEST_TILE + rows % LARGEST_TILE);
         let capacity = Capacity { rows, context: 2 * rows + 16, sequences: 1, ..blueprint.capacity };
@@ -132,7 +145,8 @@ impl TunedCard {
             if unproven.is_empty() {
                 break;
             }
-            let (likeness, tuning) = (Likeness::of(model, layer, tuning.features.software), Tuning { busy_groups, ..tuning.clone() });
+            let (likeness, tuning) =
+                (Likeness::of(model, layer, tuning.features.software), Tuning { busy_groups, ..tuning.clone() });
             let outline = likeness.shape.outline(|name| likeness.format_of(name)).map_err(unbuildable)?;
             let questions = useful_questions(&exam::program(&self.card, &outline, capacity)?, &tuning, unproven);
             sittings.extend((!questions.is_empty()).then_some(Sitting { likeness, capacity, tuning, questions }));
@@ -141,7 +155,11 @@ impl TunedCard {
     }
 
     /// Records what proves right, and returns the first answer that does not.
-    fn sit(&self, Sitting { likeness, capacity, tuning, questions }: &Sitting, record: &mut Record) -> Result<Option<Answer>, Fault> {
+    fn sit(
+        &self,
+        Sitting { likeness, capacity, tuning, questions }: &Sitting,
+        record: &mut Record,
+    ) -> Result<Option<Answer>, Fault> {
         let (file, model) = likeness.shape.build_mixed(1, |name| likeness.format_of(name)).map_err(unbuildable)?;
         let program = exam::program(&self.card, &model, *capacity)?;
         let mut stage = exam::open(&self.card, &file, program, tuning, &record.pipelines)?;

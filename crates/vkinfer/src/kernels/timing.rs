@@ -14,12 +14,12 @@ use super::record::{Record, RecordFile};
 use super::{TunedCard, unbuildable};
 use crate::progress::Reporter;
 
-/// A variant is run at least this long in all, in rounds that take turns with the others, so that a clock that is
+/// Variants take turns of this length, so that a clock that is
 /// still rising or a busy neighbour favours none.
 const ROUND: Duration = Duration::from_millis(25);
-const ROUNDS: usize = 4;
-/// No round starts once a kind has taken this long.
-const ENOUGH: Duration = Duration::from_secs(3);
+const ROUNDS: usize = 8;
+/// No round starts once a kind has taken this long, not counting the first round, which compiles.
+const ENOUGH: Duration = Duration::from_secs(2);
 /// A later variant must beat the best guess by more than noise would.
 const MARGIN: f64 = 0.98;
 
@@ -38,7 +38,8 @@ fn workload(software: bool) -> (Shape, [Task; 3]) {
         false => (4096, 11008, Heads { query: 32, kv: 8, size: 128 }, 256, 1024),
         true => (768, 1024, Heads { query: 8, kv: 2, size: 64 }, 64, 128),
     };
-    let shape = Shape { layers: 3, hidden, feed_forward, heads, rope_dimensions: heads.size, ..Shape::awkward(Format::Q4_K) };
+    let shape =
+        Shape { layers: 3, hidden, feed_forward, heads, rope_dimensions: heads.size, ..Shape::awkward(Format::Q4_K) };
     let task = |kind, segment, rows, depth| Task { kind, segment, rows, depth };
     (shape, [task("matvec", 2, 1, 0), task("matmul", 1, rows, 0), task("attend", 0, rows, depth)])
 }
@@ -56,7 +57,8 @@ impl Task {
         let start = Instant::now();
         stage.run(self.segment, &step, &mut values)?;
         let (whole, spans) = (start.elapsed(), stage.take_spans());
-        let own: Duration = spans.iter().filter(|span| span.name.starts_with(self.kind)).map(|span| span.duration).sum();
+        let own: Duration =
+            spans.iter().filter(|span| span.name.starts_with(self.kind)).map(|span| span.duration).sum();
         Ok(if own.is_zero() { whole } else { own }.as_secs_f64())
     }
 
@@ -71,14 +73,17 @@ impl Task {
     }
 
     fn race(self, stage: &mut VulkanStage, runners: &[(String, Tuning)], record: &mut Record) -> Result<(), Fault> {
-        let (mut times, start) = (vec![Some(f64::MAX); runners.len()], Instant::now());
-        for _ in (0..ROUNDS).take_while(|&round| round == 0 || start.elapsed() < ENOUGH) {
+        let (mut times, mut compiled) = (vec![Some(f64::MAX); runners.len()], None);
+        for _ in 0..ROUNDS {
             for (time, (_, tuning)) in times.iter_mut().zip(runners).filter(|(time, _)| time.is_some()) {
                 *time = match self.round(stage, tuning) {
                     Ok(seconds) => time.map(|least| least.min(seconds)),
                     Err(Fault::Compile(_)) => None,
                     Err(fault) => return Err(fault),
                 };
+            }
+            if compiled.get_or_insert_with(Instant::now).elapsed() > ENOUGH {
+                break;
             }
         }
         record.seconds.extend(runners.iter().map(|(key, _)| key.clone()).zip(times));
@@ -88,7 +93,9 @@ impl Task {
     /// Variants that were never timed are passed over. With no times at all, this is the first.
     fn fastest<V: Copy + Display>(self, variants: &[V], record: &Record) -> V {
         let seconds = |variant: V| record.seconds.get(&self.key(&variant)).copied().flatten().unwrap_or(f64::INFINITY);
-        variants.iter().fold(variants[0], |best, &other| if seconds(other) < MARGIN * seconds(best) { other } else { best })
+        variants
+            .iter()
+            .fold(variants[0], |best, &other| if seconds(other) < MARGIN * seconds(best) { other } else { best })
     }
 }
 
@@ -103,16 +110,22 @@ impl TunedCard {
         let variants = Variants::of(&base.features, self.forced).map_err(Fault::Device)?;
         let (shape, tasks @ [decode, prefill, attend]) = workload(base.features.software);
         // Float matrices have the same tiles, so they go by the same times.
-        let matmuls = variants.matmul.iter().chain(variants.float_matmul.iter().filter(|own| !variants.matmul.contains(own)));
+        let matmuls =
+            variants.matmul.iter().chain(variants.float_matmul.iter().filter(|own| !variants.matmul.contains(own)));
         let mut races: [Vec<_>; 3] = [
             variants.matvec.iter().map(|&matvec| (decode.key(&matvec), Tuning { matvec, ..base.clone() })).collect(),
             matmuls.map(|&matmul| (prefill.key(&matmul), Tuning { matmul, ..base.clone() })).collect(),
-            variants.attention.iter().map(|&attention| (attend.key(&attention), Tuning { attention, ..base.clone() })).collect(),
+            variants
+                .attention
+                .iter()
+                .map(|&attention| (attend.key(&attention), Tuning { attention, ..base.clone() }))
+                .collect(),
         ];
         races.iter_mut().for_each(|runners| runners.retain(|(key, _)| !record.seconds.contains_key(key)));
 
         if races.iter().any(|runners| !runners.is_empty())
-            && let Some(mut stage) = self.track(&shape, Capacity::new(attend.rows, attend.depth + attend.rows, 1), room)?
+            && let Some(mut stage) =
+                self.track(&shape, Capacity::new(attend.rows, attend.depth + attend.rows, 1), room)?
         {
             reporter.note(format!("tuning {}; the result is kept", self.name()));
             tasks.iter().zip(&races).try_for_each(|(task, runners)| task.race(&mut stage, runners, &mut record))?;
@@ -130,7 +143,8 @@ impl TunedCard {
 
     /// A stage with the tasks' segments, if there is room for one.
     fn track(&self, shape: &Shape, capacity: Capacity, room: u64) -> Result<Option<VulkanStage>, Fault> {
-        let program = |model| Blueprint::new(model, capacity, self.card.target()).program(&[0..1, 1..2, 2..2 * shape.layers]);
+        let program =
+            |model| Blueprint::new(model, capacity, self.card.target()).program(&[0..1, 1..2, 2..2 * shape.layers]);
         let outline = shape.outline(|_| shape.format).map_err(unbuildable)?;
         if program(&outline).map_err(unbuildable)?.bytes() > room {
             return Ok(None);

@@ -53,7 +53,10 @@ impl Trial {
         let mut stage = self.stage.lock().unwrap_or_else(PoisonError::into_inner);
         let mut pass = || {
             let (mut values, start) = (input.clone(), Instant::now());
-            segments.clone().try_for_each(|segment| stage.run(segment, &step, &mut values).map(drop)).map(|()| start.elapsed())
+            segments
+                .clone()
+                .try_for_each(|segment| stage.run(segment, &step, &mut values).map(drop))
+                .map(|()| start.elapsed())
         };
         // The first pass compiles kernels.
         pass()?;

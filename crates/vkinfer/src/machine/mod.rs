@@ -138,7 +138,10 @@ impl Machine {
         on_progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<()> {
         let reporter = Reporter(std::sync::Arc::new(on_progress));
-        let devices = self.worth_reporting().map(|index| self.with_speeds(index, &reporter, false)).collect::<Result<Vec<_>>>()?;
+        let devices = self
+            .worth_reporting()
+            .map(|index| self.with_speeds(index, &reporter, false))
+            .collect::<Result<Vec<_>>>()?;
         let (hosts, cards): (Vec<_>, Vec<_>) = devices.into_iter().partition(Device::is_host);
         write_text_file(path.as_ref(), &rig_file::write(&hosts[0], &cards).map_err(Error::plan)?)
     }
@@ -152,13 +155,22 @@ impl Machine {
         kernels: Kernels,
         on_progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<Checkup> {
-        let (names, (present, indices)): (Vec<String>, _) = (devices.into_iter().map(Into::into).collect(), self.present());
-        let mut chosen: Vec<_> = selection::find_all(&names, &present, Some(self))?.into_iter().map(|at| indices[at]).collect();
+        let (names, (present, indices)): (Vec<String>, _) =
+            (devices.into_iter().map(Into::into).collect(), self.present());
+        let mut chosen: Vec<_> =
+            selection::find_all(&names, &present, Some(self))?.into_iter().map(|at| indices[at]).collect();
         chosen.extend(self.worth_reporting().filter(|_| names.is_empty()));
-        let patient = |&index: &usize| Ok((self.infos[index].clone(), self.backend(index, kernels, host::default_threads())?));
+        let patient =
+            |&index: &usize| Ok((self.infos[index].clone(), self.backend(index, kernels, host::default_threads())?));
         let patients = chosen.iter().map(patient).collect::<Result<Vec<_>>>()?;
-        let others = (0..self.infos.len()).filter(|index| !chosen.contains(index)).map(|index| self.infos[index].clone());
-        Ok(Checkup::of(patients, others.collect(), self.vulkan_problem.clone(), &Reporter(std::sync::Arc::new(on_progress))))
+        let others =
+            (0..self.infos.len()).filter(|index| !chosen.contains(index)).map(|index| self.infos[index].clone());
+        Ok(Checkup::of(
+            patients,
+            others.collect(),
+            self.vulkan_problem.clone(),
+            &Reporter(std::sync::Arc::new(on_progress)),
+        ))
     }
 
     /// The processor and the cards that are used. Software drivers count only if there is no such card.
@@ -176,7 +188,8 @@ impl Machine {
     }
 
     fn with_speeds(&self, index: usize, reporter: &Reporter, afresh: bool) -> Result<Device> {
-        let (mut device, mut backend) = (self.device(index), self.backend(index, Kernels::Auto, host::default_threads())?);
+        let (mut device, mut backend) =
+            (self.device(index), self.backend(index, Kernels::Auto, host::default_threads())?);
         if let Backend::Vulkan(card) = &mut backend {
             card.tune(device.budget(), reporter, afresh).map_err(|fault| Error::fault(&device, &fault))?;
         }

@@ -68,18 +68,13 @@ fn find(name: &str, devices: &[Device]) -> Option<usize> {
 pub(super) fn find_all(names: &[String], present: &[Device], machine: Option<&Machine>) -> Result<Vec<usize>> {
     let missing = |name: &String| {
         let ids: Vec<_> = present.iter().map(|device| device.id.as_str()).collect();
-            let hidden = machine.and_then(|machine| {
-                machine.infos.iter().find(|info| info.id.ends_with(name.as_str()))?.reason.as_deref()
-            });
-            let cause = hidden
-                .or(machine.and_then(Machine::vulkan_problem))
-                .map_or(String::new(), |cause| format!(": {cause}"));
-            Error::new(
-                ErrorKind::Device,
-                format!("there is no device {name:?}{cause}; the devices are {}", ids.join(", ")),
-            )
-        };
-        names.iter().map(|name| find(name, present).ok_or_else(|| missing(name))).collect()
+        let hidden = machine
+            .and_then(|machine| machine.infos.iter().find(|info| info.id.ends_with(name.as_str()))?.reason.as_deref());
+        let cause =
+            hidden.or(machine.and_then(Machine::vulkan_problem)).map_or(String::new(), |cause| format!(": {cause}"));
+        Error::new(ErrorKind::Device, format!("there is no device {name:?}{cause}; the devices are {}", ids.join(", ")))
+    };
+    names.iter().map(|name| find(name, present).ok_or_else(|| missing(name))).collect()
 }
 
 impl Machine {
@@ -110,7 +105,8 @@ impl Machine {
     pub(super) fn backend(&self, index: usize, kernels: Kernels, threads: usize) -> Result<Backend> {
         let Some(card) = self.cards.get(index) else { return Ok(Backend::Cpu { threads }) };
         let untimed = TunedCard::untimed(card, kernels);
-        let untimed = untimed.map_err(|reason| Error::new(ErrorKind::Device, format!("vk{index} ({}): {reason}", card.name)))?;
+        let untimed =
+            untimed.map_err(|reason| Error::new(ErrorKind::Device, format!("vk{index} ({}): {reason}", card.name)))?;
         Ok(Backend::Vulkan(Box::new(untimed)))
     }
 

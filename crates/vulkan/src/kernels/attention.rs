@@ -38,6 +38,7 @@ impl Bucket<'_> {
             push: [shape, [epsilon, rope.magnitude, op.scale].map(f32::to_bits).to_vec()].concat(),
             groups: grid([(heads.query + 2 * heads.kv).div_ceil(THREADS / chunks), self.rows, 1]),
             work: (self.rows * heads.projected_width()) as u64,
+            matrix_name: None,
         }
     }
 
@@ -58,11 +59,19 @@ impl Bucket<'_> {
                 push: words([heads.query, heads.kv, first]),
                 groups: grid([parts, head_groups, count]),
                 work: group_work * count as u64,
+                matrix_name: None,
             }
         });
         let together = if self.rows < MIN_PREFILL_ROWS && !self.tuning.features.software { 8 } else { 1 };
-        let push = words([heads.size / 4, parts]);
-        attend.chain([self.preparing("merge", together, heads.query_width(), output, &[scratch.wide], &push)]).collect()
+        let merge = self.preparing(
+            "merge",
+            &[together, heads.size / 4],
+            heads.query_width(),
+            output,
+            &[scratch.wide],
+            &words([parts]),
+        );
+        attend.chain([merge]).collect()
     }
 
     fn lane_attention(self, heads: Heads) -> Attending {
@@ -79,18 +88,21 @@ impl Bucket<'_> {
         let slot_groups = slots.div_ceil(MAX_OWN_SLOTS).next_power_of_two();
         let key_groups = (thread_groups / slot_groups).min(8);
         let shares = (THREADS / slots.next_power_of_two()).min(8);
-        let constants = [THREADS, slot_groups, key_groups, shares, chunks, self.is_q8(), own_heads, rows, attention.staged.into()];
+        let constants =
+            [THREADS, slot_groups, key_groups, shares, chunks, self.is_q8(), own_heads, rows, attention.staged.into()];
         (Kernel::new("attend.fp32", constants), own_heads, rows)
     }
 
     fn cooperative_attention(self, heads: Heads) -> Option<Attending> {
         let features = self.tuning.features;
-        let applies = self.tuning.attention.cooperative && self.rows >= MIN_PREFILL_ROWS && heads.size <= MAX_COOPERATIVE_HEAD;
+        let applies =
+            self.tuning.attention.cooperative && self.rows >= MIN_PREFILL_ROWS && heads.size <= MAX_COOPERATIVE_HEAD;
         let ([m, n, k], subgroup) = features.matrices.zip(features.full_subgroups).filter(|_| applies)?;
         let shares = (subgroup / m).clamp(1, 8);
         // A band of the page, and for each slot its scores, weights, shrinking and softmaxes.
         let bytes = |slots: usize| 144 * PAGE_TOKENS + slots * (272 + 144 + 4 * n + 8 * shares);
-        let fits = |count: &usize| bytes(count * m) <= features.shared_memory && count * subgroup <= features.max_threads;
+        let fits =
+            |count: &usize| bytes(count * m) <= features.shared_memory && count * subgroup <= features.max_threads;
         let subgroups = [4, 2, 1].into_iter().find(fits)?;
         let slots = subgroups * m;
         let own_heads = heads_within(heads, slots);

@@ -1,6 +1,7 @@
 //! Chooses the kernel, its constants and its grid for each operation. Pure: it needs no device.
 
 mod attention;
+pub(crate) mod ceilings;
 mod prepare;
 mod product;
 mod tuning;
@@ -22,7 +23,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    fn new<const N: usize>(module: impl Into<String>, constants: [usize; N]) -> Kernel {
+    fn new(module: impl Into<String>, constants: impl IntoIterator<Item = usize>) -> Kernel {
         Kernel { module: module.into(), constants: words(constants), full_subgroups: false }
     }
 }
@@ -43,6 +44,19 @@ pub struct Dispatch {
     pub groups: [u32; 3],
     /// At most this many multiply-adds.
     pub work: u64,
+    /// For a product, as in `ffn_down`.
+    pub matrix_name: Option<String>,
+}
+
+impl Dispatch {
+    /// For traces.
+    pub fn name(&self) -> String {
+        [Some(self.kernel.module.as_str()), self.matrix_name.as_deref()]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
 }
 
 /// A batch size for which commands are recorded. Kernels skip the rows that a step does not have.
@@ -55,8 +69,8 @@ pub struct Bucket<'a> {
     pub picked: bool,
 }
 
-fn words<const N: usize>(values: [usize; N]) -> Vec<u32> {
-    values.map(|value| value as u32).to_vec()
+fn words(values: impl IntoIterator<Item = usize>) -> Vec<u32> {
+    values.into_iter().map(|value| value as u32).collect()
 }
 
 fn grid(groups: [usize; 3]) -> [u32; 3] {
@@ -107,6 +121,7 @@ impl<'a> Bucket<'a> {
             push: words([vocabulary, SHORTLIST_ROOM]),
             groups: grid([SHORTLIST_PARTS, self.rows, 1]),
             work: (self.rows * vocabulary) as u64,
+            matrix_name: None,
         })
     }
 

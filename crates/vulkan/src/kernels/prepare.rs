@@ -23,8 +23,10 @@ impl Bucket<'_> {
     /// What `producer` must make for the products at the start of `rest`.
     pub(super) fn input(self, producer: &Op, rest: &[Op]) -> Input {
         let (tuning, scratch) = (self.tuning, self.program.scratch);
-        let formats = || rest.iter().map_while(|op| if let Op::Product(op) = op { Some(op.matrix.format()) } else { None });
-        let (any_float, any_wide) = (formats().any(Format::is_float), formats().any(|format| matches!(format, Format::F32 | Format::BF16)));
+        let formats =
+            || rest.iter().map_while(|op| if let Op::Product(op) = op { Some(op.matrix.format()) } else { None });
+        let (any_float, any_wide) =
+            (formats().any(Format::is_float), formats().any(|format| matches!(format, Format::F32 | Format::BF16)));
         let matmul = match tuning.float_matmul {
             _ if self.is_small() => Matmul::Matvec,
             _ if !any_float => tuning.matmul,
@@ -58,24 +60,35 @@ impl Bucket<'_> {
             Op::Normalize(ref op) => {
                 let norm = if input.deferred_norm.is_some() { 1 } else { 2 };
                 let (buffers, push) = ([scratch.residual, op.weight], [op.picked.into(), op.epsilon.to_bits()]);
-                self.preparing("prepare", norm, self.program.hidden, input, &buffers, &push)
+                self.preparing("prepare", &[norm], self.program.hidden, input, &buffers, &push)
             }
             // A binding must be valid even when it is not read.
-            Op::Prepare { width, .. } => self.preparing("prepare", 0, width, input, &[scratch.wide, self.count()], &[0, 0]),
+            Op::Prepare { width, .. } => {
+                self.preparing("prepare", &[0], width, input, &[scratch.wide, self.count()], &[0, 0])
+            }
             _ => unreachable!("{} prepares nothing by itself", op.name()),
         }
     }
 
-    /// Any kernel built on `lib/prepare.glsl`. `own` is its third constant.
-    pub(super) fn preparing(self, module: &str, own: usize, width: usize, input: Input, buffers: &[BufferId], push: &[u32]) -> Dispatch {
+    /// Any kernel built on `lib/prepare.glsl`. `own` are its further constants.
+    pub(super) fn preparing(
+        self,
+        module: &str,
+        own: &[usize],
+        width: usize,
+        input: Input,
+        buffers: &[BufferId],
+        push: &[u32],
+    ) -> Dispatch {
         let threads = self.tuning.small_threads();
         let groups_per_row = (self.tuning.busy_groups / self.rows).clamp(1, (width / 4).div_ceil(threads));
         Dispatch {
-            kernel: Kernel::new(module, [threads, input.family.form(), own]),
+            kernel: Kernel::new(module, [&[threads, input.family.form()], own].concat()),
             buffers: [&[self.count(), input.buffer], buffers].concat(),
             push: [&words([width / 4, self.pitch()]), push].concat(),
             groups: grid([groups_per_row, self.rows, 1]),
             work: (self.rows * width) as u64,
+            matrix_name: None,
         }
     }
 }

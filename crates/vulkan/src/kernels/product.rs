@@ -7,9 +7,9 @@ use crate::repack::spans;
 
 /// Tokens that share one read of the weights.
 const MATVEC_TOKENS: usize = 8;
-/// With more stored rows in a lane, or more sums, a card runs too few subgroups at once.
+/// With more stored rows in a lane, a card runs too few subgroups at once.
 const MAX_LANE_ROWS: usize = 2;
-/// Leaves room for two workgroups where there is least shared memory.
+/// With more, few workgroups would fit a compute unit.
 const MAX_MATVEC_SHARED_BYTES: usize = 16 << 10;
 
 impl Bucket<'_> {
@@ -23,7 +23,8 @@ impl Bucket<'_> {
         let mut push = [words(shape), vec![op.finish as u32, op.bias.is_some().into()]].concat();
         let (kernel, groups) = match input.matmul {
             Matmul::Matvec => {
-                let next_norm = emitted.and_then(|next| next.deferred_norm).map_or(self.count(), |(weights, _)| weights);
+                let next_norm =
+                    emitted.and_then(|next| next.deferred_norm).map_or(self.count(), |(weights, _)| weights);
                 buffers.extend([next_norm, emitted.map_or(scratch.queries, |next| next.buffer)]);
                 let epsilon = input.deferred_norm.map_or(0.0, |(_, epsilon)| epsilon);
                 push.push(emitted.map_or(0, |next| next.family.form() as u32));
@@ -36,7 +37,8 @@ impl Bucket<'_> {
             ),
             Matmul::Cooperative { row_groups, tokens } => self.cooperative(module("matmul"), op, row_groups, tokens),
         };
-        Dispatch { kernel, buffers, push, groups: grid(groups), work: matrix.weights() * self.rows as u64 }
+        let matrix_name = matrix.sources[0].name.rsplit('.').nth(1).map(Into::into);
+        Dispatch { kernel, buffers, push, groups: grid(groups), work: matrix.weights() * self.rows as u64, matrix_name }
     }
 
     fn matvec(self, module: String, op: &Product, normalizes: bool) -> (Kernel, [usize; 3]) {
@@ -44,15 +46,26 @@ impl Bucket<'_> {
         let (matvec, features, padded_rows) = (tuning.matvec, tuning.features, op.matrix.tiles() / depth * TILE_ROWS);
         let is_wide = padded_rows / (matvec.wide.lanes * matvec.wide.rows) >= tuning.busy_groups;
         let Tile { mut lanes, mut rows, threads } = if is_wide { matvec.wide } else { matvec.narrow };
-        if !features.software {
+        if !features.software || tokens > 1 {
             rows = rows.min(MAX_LANE_ROWS / depth);
             lanes = lanes.max(BLOCK_LEN / rows);
         }
-        // Each thread has its sums and three words in shared memory.
+        // Each thread passes its sums through shared memory.
         let room = MAX_MATVEC_SHARED_BYTES.min(features.shared_memory / 2) / (4 * rows * depth * tokens);
         let slices = (threads.min(room) / lanes).max(1);
         let subgroup = features.full_subgroups.filter(|&size| slices > 1 && lanes.is_multiple_of(size));
-        let constants = [lanes * slices, rows * depth, tokens, lanes, slices, depth, normalizes.into(), subgroup.unwrap_or(0)];
+        let in_flight = tokens == 1 && !features.software;
+        let constants = [
+            lanes * slices,
+            rows * depth,
+            tokens,
+            lanes,
+            slices,
+            depth,
+            normalizes.into(),
+            subgroup.unwrap_or(0),
+            in_flight.into(),
+        ];
         let kernel = Kernel { full_subgroups: subgroup.is_some(), ..Kernel::new(module, constants) };
         (kernel, [padded_rows.div_ceil(lanes * rows), self.rows.div_ceil(tokens), 1])
     }

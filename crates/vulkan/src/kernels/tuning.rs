@@ -178,7 +178,8 @@ impl Tuning {
 
 impl std::fmt::Display for Matvec {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let [narrow, wide] = [self.narrow, self.wide].map(|Tile { lanes, rows, threads }| format!("{lanes}x{rows}x{}", threads / lanes));
+        let [narrow, wide] =
+            [self.narrow, self.wide].map(|Tile { lanes, rows, threads }| format!("{lanes}x{rows}x{}", threads / lanes));
         write!(f, "{} {narrow} {wide}{}", self.family, if self.fused { "" } else { " unfused" })
     }
 }

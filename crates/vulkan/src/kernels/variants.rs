@@ -15,7 +15,8 @@ const fn tile(lanes: usize, rows: usize, threads: usize) -> Tile {
     Tile { lanes, rows, threads }
 }
 
-const PLAIN_MATVEC: Matvec = Matvec { family: Family::Fp32, narrow: tile(64, 1, 64), wide: tile(64, 1, 64), fused: false };
+const PLAIN_MATVEC: Matvec =
+    Matvec { family: Family::Fp32, narrow: tile(64, 1, 64), wide: tile(64, 1, 64), fused: false };
 const PLAIN_ATTENTION: Attention = Attention { slots: 1, staged: false, cooperative: false };
 
 impl Features {
@@ -23,7 +24,7 @@ impl Features {
     /// share each read of the activations; more threads keep more loads in flight.
     fn tiles(&self) -> Vec<[Tile; 2]> {
         if self.software {
-            return vec![[tile(16, 2, 16); 2], [tile(64, 1, 64); 2], [tile(8, 4, 8); 2], [tile(32, 2, 32); 2]];
+            return vec![[tile(16, 2, 16); 2], [tile(8, 8, 8); 2], [tile(16, 4, 16); 2]];
         }
         let mut tiles = vec![
             [tile(32, 1, 256), tile(64, 1, 256)],
@@ -43,17 +44,25 @@ impl Features {
     fn lane_matmuls(&self, family: Family) -> Vec<Matmul> {
         // Where a shared value costs a load, each is used for more rows.
         let shapes: &[_] = match self {
-            Features { software: true, .. } => &[(64, 4, 16, false), (64, 2, 16, false), (64, 4, 8, false)],
+            Features { software: true, .. } => &[(64, 2, 8, false), (64, 4, 8, false), (64, 8, 8, false)],
             Features { scalar_loads: true, .. } => &[(128, 2, 16, false), (64, 4, 8, false), (128, 4, 16, true)],
             _ => &[(128, 4, 16, true), (128, 2, 32, true), (64, 2, 16, true)],
         };
-        let matmuls = shapes.iter().map(|&(threads, rows, tokens, staged)| Matmul::Lanes { family, threads, rows, tokens, staged });
+        let matmuls = shapes.iter().map(|&(threads, rows, tokens, staged)| Matmul::Lanes {
+            family,
+            threads,
+            rows,
+            tokens,
+            staged,
+        });
         matmuls.filter(|matmul| self.fits(*matmul)).collect()
     }
 
     fn fits(&self, matmul: Matmul) -> bool {
         match matmul {
-            Matmul::Lanes { family, tokens, staged, .. } => !staged || 2 * tokens * (16 / family.form() + 2) * 16 <= self.shared_memory,
+            Matmul::Lanes { family, tokens, staged, .. } => {
+                !staged || 2 * tokens * (16 / family.form() + 2) * 16 <= self.shared_memory
+            }
             Matmul::Cooperative { row_groups, tokens } => {
                 (128 + tokens) * 144 <= self.shared_memory
                     && self.full_subgroups.is_some_and(|size| 2 * row_groups * size <= self.max_threads)
@@ -64,8 +73,10 @@ impl Features {
 
     /// All that it can run, the likeliest to be fastest first.
     pub(super) fn matmuls(&self) -> Vec<Matmul> {
-        let shapes = [(2, 64), (4, 128), (2, 128)].map(|(row_groups, tokens)| Matmul::Cooperative { row_groups, tokens });
-        let mut matmuls: Vec<_> = shapes.into_iter().filter(|&matmul| self.matrices.is_some() && self.fits(matmul)).collect();
+        let shapes =
+            [(2, 64), (4, 128), (2, 128)].map(|(row_groups, tokens)| Matmul::Cooperative { row_groups, tokens });
+        let mut matmuls: Vec<_> =
+            shapes.into_iter().filter(|&matmul| self.matrices.is_some() && self.fits(matmul)).collect();
         for (family, offered) in [(Family::Int8, self.integer_dot), (Family::Fp32, true), (Family::Fp16, self.fp16)] {
             matmuls.extend(self.lane_matmuls(family).into_iter().filter(|_| offered));
         }
@@ -97,19 +108,30 @@ impl Variants {
             return Err(format!("it cannot run {family} kernels, because its driver lacks {lack}"));
         }
         // On a card, an emulated integer dot cannot beat the multiply-adds that it is made of.
-        let is_plausible = |family| family != Family::Int8 || features.fast_integer_dot || features.software && features.integer_dot;
+        let is_plausible =
+            |family| family != Family::Int8 || features.fast_integer_dot || features.software && features.integer_dot;
         let choose = |families: &[Family]| match forced {
             Some(family) if families.contains(&family) => vec![family],
             _ => families.iter().copied().filter(|&family| is_plausible(family)).collect(),
         };
-        let matmuls = |families: Vec<Family>| Vec::from_iter(features.matmuls().into_iter().filter(|matmul| families.contains(&matmul.family())));
+        let matmuls = |families: Vec<Family>| {
+            Vec::from_iter(features.matmuls().into_iter().filter(|matmul| families.contains(&matmul.family())))
+        };
         let cooperates = |cooperative: bool| forced.is_none_or(|family| cooperative == (family == Family::Coopmat));
-        let floats = [Family::Fp32, Family::Coopmat].into_iter().filter(|&family| cooperates(family == Family::Coopmat));
+        let floats =
+            [Family::Fp32, Family::Coopmat].into_iter().filter(|&family| cooperates(family == Family::Coopmat));
         Ok(Variants {
-            matvec: choose(&[Family::Int8, Family::Fp32]).into_iter().flat_map(|family| features.matvecs(family)).collect(),
+            matvec: choose(&[Family::Int8, Family::Fp32])
+                .into_iter()
+                .flat_map(|family| features.matvecs(family))
+                .collect(),
             matmul: matmuls(choose(&Family::ALL)),
             float_matmul: matmuls(floats.collect()),
-            attention: features.attentions().into_iter().filter(|attention| cooperates(attention.cooperative)).collect(),
+            attention: features
+                .attentions()
+                .into_iter()
+                .filter(|attention| cooperates(attention.cooperative))
+                .collect(),
         })
     }
 
@@ -147,7 +169,13 @@ impl Tuning {
     pub fn changes(&self, other: &Tuning) -> Vec<String> {
         let parts = |tuning: &Tuning| {
             let picker = if tuning.shortlists { "the device" } else { "the host" };
-            [tuning.matvec.to_string(), tuning.matmul.to_string(), tuning.float_matmul.to_string(), tuning.attention.to_string(), picker.into()]
+            [
+                tuning.matvec.to_string(),
+                tuning.matmul.to_string(),
+                tuning.float_matmul.to_string(),
+                tuning.attention.to_string(),
+                picker.into(),
+            ]
         };
         let jobs = ["decoding", "prefill", "prefill of float weights", "attention", "top-k"];
         let changed = jobs.into_iter().zip(parts(self)).zip(parts(other)).filter(|((_, old), new)| old != new);
@@ -174,7 +202,9 @@ impl Tuning {
                 }
             }
         }
-        all.extend(all.clone().into_iter().map(|(distance, tuning)| (distance + 1, Tuning { shortlists: false, ..tuning })));
+        all.extend(
+            all.clone().into_iter().map(|(distance, tuning)| (distance + 1, Tuning { shortlists: false, ..tuning })),
+        );
         all.sort_by_key(|(distance, _)| *distance);
         all.into_iter().map(|(_, tuning)| tuning).collect()
     }

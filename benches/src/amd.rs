@@ -1,0 +1,104 @@
+//! Compiles kernels for AMD cards that are not there, with Mesa's RADV driver.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow};
+use vkinfer_gguf::Format;
+use vkinfer_model::program::Blueprint;
+use vkinfer_model::synthetic::Shape;
+use vkinfer_model::{CacheFormat, Capacity, Heads};
+use vkinfer_vulkan::kernels::{self, Family, Features, Kernel, Tuning, Variants};
+use vkinfer_vulkan::{Card, Compiled, Instance};
+
+/// The MI50, the FirePro W7000, the RX 580 and the RX 6800.
+pub const CHIPS: [&str; 4] = ["vega20", "pitcairn", "polaris10", "navi21"];
+const CHIP_VARIABLE: &str = "RADV_FORCE_FAMILY";
+
+/// The driver's manifest, where distributions put it.
+pub fn driver() -> Option<&'static str> {
+    let names = ["/usr/share/vulkan/icd.d/radeon_icd.x86_64.json", "/usr/share/vulkan/icd.d/radeon_icd.json"];
+    names.into_iter().find(|name| Path::new(name).exists())
+}
+
+/// This program again, where the driver pretends to have `chip`. It reads the variable only once in a process.
+pub fn again_for(chip: &str) -> Result<Command> {
+    let driver = driver().context("RADV is not installed (the package is mesa-vulkan-drivers)")?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.env(CHIP_VARIABLE, chip).env("VK_ICD_FILENAMES", driver).env("VK_DRIVER_FILES", driver);
+    Ok(command)
+}
+
+/// The chip and its card, in a process that [`again_for`] started.
+pub fn pretended() -> Result<Option<(String, Card)>> {
+    let Ok(chip) = std::env::var(CHIP_VARIABLE) else { return Ok(None) };
+    let cards = Instance::new().and_then(|instance| instance.cards()).map_err(|cause| anyhow!("{cause}"))?;
+    Ok(cards.into_iter().next().map(|card| (chip, card)))
+}
+
+/// Tunings that between them hold every variant that timing or a failed check may choose.
+pub fn tunings(features: &Features) -> Result<Vec<Tuning>> {
+    let base = Tuning::untimed(*features, None).map_err(anyhow::Error::msg)?;
+    let lists = [Variants::of(features, None), Variants::with_last_resorts(features, Family::Fp32)];
+    let lists = lists.into_iter().collect::<Result<Vec<_>, _>>().map_err(anyhow::Error::msg)?;
+    Ok(lists.iter().flat_map(|variants| variants.cover(&base)).collect())
+}
+
+/// The kernels of those tunings for every format, batch size and cache, and the heads of published models.
+pub fn choosable_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
+    let shape = |format, heads: Heads| Shape {
+        hidden: 2048,
+        feed_forward: 2048,
+        heads,
+        rope_dimensions: heads.size,
+        vocabulary: 32000,
+        ..Shape::awkward(format)
+    };
+    let formats = Format::ALL.map(|format| shape(format, Heads { query: 16, kv: 4, size: 128 }));
+    let heads = [64, 80, 96, 128, 256, 512].into_iter().flat_map(|size| {
+        [1, 2, 3, 4, 5, 6, 7, 8, 16].map(|query| Shape {
+            architecture: if query % 2 == 0 { "qwen3" } else { "llama" },
+            ..shape(Format::F16, Heads { query, kv: 1, size })
+        })
+    });
+    let (tunings, mut all) = (tunings(&card.features)?, BTreeSet::new());
+    for shape in formats.into_iter().chain(heads) {
+        let model = shape.outline(|_| shape.format)?;
+        let caches =
+            [CacheFormat::F16, CacheFormat::Q8_0].into_iter().take(1 + usize::from(shape.heads.size % 32 == 0));
+        for cache in caches {
+            let blueprint = Blueprint::new(&model, Capacity { cache, ..Capacity::new(512, 4096, 8) }, card.target());
+            let program = blueprint.program(std::slice::from_ref(&(0..model.unit_count())))?;
+            // These make every matrix narrow, and then wide.
+            for (tuning, busy_groups) in tunings.iter().flat_map(|tuning| [(tuning, 1 << 20), (tuning, 1)]) {
+                all.extend(kernels::needed(&program, &Tuning { busy_groups, ..tuning.clone() }));
+            }
+        }
+    }
+    Ok(all)
+}
+
+/// RADV's statistics.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub vector_registers: u64,
+    pub scalar_registers: u64,
+    /// Registers of either kind that did not fit, and words of any array that the compiler put in memory.
+    pub spills: u64,
+    pub shared_bytes: u64,
+    pub waves_per_simd: u64,
+}
+
+impl Usage {
+    pub fn of(compiled: &Compiled) -> Result<Usage> {
+        let get = |name: &str| compiled.statistics.get(name).copied().with_context(|| format!("RADV gave no {name:?}"));
+        Ok(Usage {
+            vector_registers: get("VGPRs")?,
+            scalar_registers: get("SGPRs")?,
+            spills: get("Spilled VGPRs")? + get("Spilled SGPRs")? + get("Scratch size")? / 4,
+            shared_bytes: get("LDS size")?,
+            waves_per_simd: get("Subgroups per SIMD")?,
+        })
+    }
+}

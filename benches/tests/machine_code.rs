@@ -1,0 +1,59 @@
+//! What RADV makes of the kernels for four AMD cards. Without that driver these tests are reported as ignored.
+
+use libtest_mimic::{Arguments, Trial};
+use vkinfer_benches::amd::{self, CHIPS, Usage};
+use vkinfer_benches::{assembly, usual};
+use vkinfer_gguf::Format;
+use vkinfer_vulkan::{Card, Compiler};
+
+fn nothing_spills_or_overfills(card: &Card) {
+    let kernels = amd::choosable_kernels(card).unwrap();
+    assert!(kernels.len() > 500);
+    let (mut compiler, mut faults) = (Compiler::new(card, false).unwrap(), Vec::new());
+    for kernel in kernels {
+        let usage = Usage::of(&compiler.compile(&kernel).unwrap()).unwrap();
+        if usage.spills > 0 || usage.shared_bytes > card.features.shared_memory as u64 {
+            faults.push(format!("{kernel}: {usage:?}"));
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+fn hot_loops_are_tight(card: &Card) {
+    let mut compiler = Compiler::new(card, true).unwrap();
+    for (format, most) in [(Format::Q4_0, 1.5), (Format::Q8_0, 1.0), (Format::Q4_K, 2.0), (Format::Q6_K, 2.5)] {
+        let dispatch = usual::square_product(card, format, 1).unwrap();
+        let compiled = compiler.compile(&dispatch.kernel).unwrap();
+        let count = usual::instructions_per_weight(&dispatch.kernel, assembly::hot_loop(&compiled.assembly).unwrap());
+        assert!(count.unwrap() <= most, "{format}: {count:?}");
+        assert!(
+            Usage::of(&compiled).unwrap().waves_per_simd >= 4 && usual::subgroups(card, &dispatch) >= 240,
+            "{format}"
+        );
+
+        let compiled = compiler.compile(&usual::square_product(card, format, 512).unwrap().kernel).unwrap();
+        let hot = assembly::hot_loop(&compiled.assembly).unwrap();
+        assert!(100 * hot.multiplying >= 55 * hot.vector, "{format}: {hot:?}");
+    }
+}
+
+const CHECKS: [(&str, fn(&Card), &[&str]); 2] = [
+    ("nothing_spills_or_overfills", nothing_spills_or_overfills, &CHIPS),
+    ("hot_loops_are_tight", hot_loops_are_tight, &["vega20"]),
+];
+
+fn main() {
+    if let Some((_, card)) = amd::pretended().unwrap() {
+        let name = std::env::args().nth(1).unwrap();
+        return CHECKS.iter().find(|(own, ..)| *own == name).unwrap().1(&card);
+    }
+    let trial = |name: &'static str, chip: &'static str| {
+        let run = move || {
+            let output = amd::again_for(chip)?.arg(name).output()?;
+            if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
+        };
+        Trial::test(format!("{chip}::{name}"), run).with_ignored_flag(amd::driver().is_none())
+    };
+    let trials = CHECKS.iter().flat_map(|(name, _, chips)| chips.iter().map(move |chip| trial(name, chip)));
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+}

@@ -1,0 +1,148 @@
+//! Tuning, the check at first use and `doctor`, through the command, on the first Vulkan device.
+//! With no device they are reported as ignored.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use libtest_mimic::{Arguments, Trial};
+use serde_json::{Value, json};
+
+/// A user with an empty cache.
+struct Newcomer(tempfile::TempDir);
+
+struct Ran {
+    status: i32,
+    json: Value,
+    err: String,
+}
+
+impl Newcomer {
+    fn new() -> Newcomer {
+        Newcomer(tempfile::tempdir().unwrap())
+    }
+
+    fn run(&self, variables: &[(&str, &str)], line: &str) -> Ran {
+        let output = Command::new(env!("CARGO_BIN_EXE_vkinfer"))
+            .args(line.split(' ').chain(["--json"]))
+            .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures"))
+            .env("XDG_CACHE_HOME", self.0.path())
+            .envs(variables.iter().copied())
+            .output()
+            .unwrap();
+        let (json, err) =
+            (serde_json::from_slice(&output.stdout).unwrap_or_default(), String::from_utf8(output.stderr).unwrap());
+        Ran { status: output.status.code().unwrap(), json, err }
+    }
+
+    fn perplexity(&self, variables: &[(&str, &str)], flags: &str) -> Ran {
+        let tokens: Vec<_> = (100..166).map(|token| token.to_string()).collect();
+        self.run(variables, &format!("eval q4_0.gguf --tokens {} -c 128 {flags}", tokens.join(",")))
+    }
+
+    fn record(&self) -> PathBuf {
+        let files =
+            std::fs::read_dir(self.0.path().join("vkinfer/kernels")).unwrap().map(|entry| entry.unwrap().path());
+        files.into_iter().find(|path| path.extension().unwrap() == "bin").unwrap()
+    }
+}
+
+fn wrong_kernels_are_replaced(broken: &str, flags: &str, replacement: &str) {
+    let user = Newcomer::new();
+    let (expected, ran) = (user.perplexity(&[], "-dev cpu"), user.perplexity(&[("VKINFER_BREAK", broken)], flags));
+    assert!(ran.err.contains("note: vk0 (") && ran.err.contains(&format!("), so {replacement}")), "{}", ran.err);
+    assert_eq!(ran.err.matches("instead of").count(), 1, "{}", ran.err);
+    let ratio = ran.json["perplexity"].as_f64().unwrap() / expected.json["perplexity"].as_f64().unwrap();
+    assert!((ratio - 1.0).abs() < 0.02, "{ratio}");
+}
+
+fn a_card_with_no_right_kernel_is_refused() {
+    let ran = Newcomer::new().perplexity(&[("VKINFER_BREAK", "rotate")], "-dev vk0 -ub 2");
+    assert!(
+        ran.status == 1 && ran.err.contains("error: vk0 (") && ran.err.contains("even with the plainest"),
+        "{}",
+        ran.err
+    );
+}
+
+fn results_are_kept_and_a_damaged_cache_is_rebuilt() {
+    let user = Newcomer::new();
+    let checks = || {
+        let ran = user.perplexity(&[], "-dev vk0 -ub 1");
+        assert_eq!(ran.status, 0, "{}", ran.err);
+        ran.err.contains("note: checking")
+    };
+    assert!(checks() && !checks());
+    let record = String::from_utf8_lossy(&std::fs::read(user.record()).unwrap()).into_owned();
+    assert!(
+        record.contains("matvec.q4_0.") && !record.contains("matmul") && !record.contains("q8_0"),
+        "only what is needed"
+    );
+    let mut bytes = std::fs::read(user.record()).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    std::fs::write(user.record(), bytes).unwrap();
+    assert!(checks() && !checks());
+}
+
+fn tuning_happens_once() {
+    let (user, poor) = (Newcomer::new(), [("VKINFER_HIDE", "int8,fp16,timestamps")]);
+    let tunes = || {
+        let ran = user.run(&poor, &format!("devices --save {}", user.0.path().join("rig.toml").display()));
+        assert_eq!(ran.status, 0, "{}", ran.err);
+        ran.err.contains("note: tuning")
+    };
+    assert!(tunes() && !tunes());
+}
+
+fn a_hidden_feature_cannot_be_forced() {
+    let user = Newcomer::new();
+    for family in ["int8", "fp16", "coopmat"] {
+        let ran = user.perplexity(&[("VKINFER_HIDE", family)], &format!("-dev vk0 --kernels {family}"));
+        assert!(ran.status == 1 && ran.err.contains(&format!("cannot run {family} kernels")), "{}", ran.err);
+    }
+    assert!(user.perplexity(&[("VKINFER_HIDE", "int9")], "-dev vk0").err.contains("\"int9\" is none of int8, "));
+}
+
+fn doctor_names_a_wrong_kernel() {
+    let ran = Newcomer::new().run(&[("VKINFER_BREAK", "matmul.q5_k.fp16")], "doctor --device vk0 --kernels fp16");
+    assert!(
+        ran.status == 1 && ran.json["ok"] == false && ran.err.contains("error: kernels are wrong on vk0"),
+        "{}",
+        ran.err
+    );
+    let checks = ran.json["devices"][0]["checks"].as_array().unwrap();
+    let wrong: Vec<_> = checks.iter().filter(|check| check["right"] == false).collect();
+    assert!(checks.len() > 10 && wrong.len() == 1 && wrong[0]["case"] == json!("Q5_K"), "{wrong:?}");
+    assert!(wrong[0]["kernels"].to_string().contains("matmul.q5_k.fp16("));
+}
+
+fn main() {
+    let devices = Newcomer::new().run(&[], "devices").json;
+    let card = &devices["devices"][0];
+    let has = |feature: &str| {
+        card["id"] == "vk0" && card["features"].to_string().replace("no integer dot", "").contains(feature)
+    };
+    let tests: [(&str, &str, fn()); 8] = [
+        ("a_wrong_matvec_is_replaced", "integer dot", || {
+            wrong_kernels_are_replaced("matvec.q4_0.int8", "-dev vk0 --kernels int8 -ub 2", "decoding uses \"fp32");
+        }),
+        ("a_wrong_matmul_is_replaced", "", || {
+            wrong_kernels_are_replaced("matmul", "-dev vk0 --kernels fp32 -ub 64", "prefill uses \"fp32 by matvec");
+        }),
+        ("wrong_coopmat_attention_is_replaced", "cooperative", || {
+            wrong_kernels_are_replaced("attend.coopmat", "-dev vk0 --kernels coopmat -ub 64", "attention uses \"fp32");
+        }),
+        ("a_card_with_no_right_kernel_is_refused", "", a_card_with_no_right_kernel_is_refused),
+        ("results_are_kept_and_a_damaged_cache_is_rebuilt", "", results_are_kept_and_a_damaged_cache_is_rebuilt),
+        ("tuning_happens_once", "", tuning_happens_once),
+        ("a_hidden_feature_cannot_be_forced", "", a_hidden_feature_cannot_be_forced),
+        ("doctor_names_a_wrong_kernel", "fp16", doctor_names_a_wrong_kernel),
+    ];
+    let trial = |(name, feature, test): (&str, &str, fn())| {
+        let run = move || {
+            test();
+            Ok(())
+        };
+        Trial::test(name, run).with_ignored_flag(!has(feature))
+    };
+    libtest_mimic::run(&Arguments::from_args(), tests.map(trial).into()).exit();
+}

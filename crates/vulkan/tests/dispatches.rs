@@ -1,0 +1,80 @@
+//! Which kernels are chosen, for devices described as data.
+
+use vkinfer_gguf::Format;
+use vkinfer_model::program::{Blueprint, Op, Program, Target};
+use vkinfer_model::synthetic::Shape;
+use vkinfer_model::{Capacity, Heads};
+use vkinfer_vulkan::kernels::{self, Bucket, Family, Features, Tuning, Variants};
+
+const PASCAL: Features = Features {
+    shared_memory: 48 << 10,
+    max_threads: 1024,
+    integer_dot: true,
+    fast_integer_dot: true,
+    fp16: true,
+    full_subgroups: Some(32),
+    ..Features::LEAST
+};
+
+fn program(format_of: impl Fn(&str) -> Format) -> Program {
+    let heads = Heads { query: 32, kv: 8, size: 128 };
+    let shape = Shape {
+        layers: 4,
+        hidden: 4096,
+        feed_forward: 14336,
+        heads,
+        rope_dimensions: 128,
+        ..Shape::awkward(Format::Q4_K)
+    };
+    let model = shape.outline(format_of).unwrap();
+    Blueprint::new(&model, Capacity::new(512, 32768, 8), Target::Device { max_binding: 1 << 30 })
+        .program(&[0..8, 8..9])
+        .unwrap()
+}
+
+#[test]
+fn a_layer_decodes_in_seven_dispatches_and_one_for_each_further_format() {
+    let tuning = Tuning::untimed(PASCAL, None).unwrap();
+    for (others, expected) in [(&[][..], 7), (&["attn_v", "ffn_down"], 8), (&["attn_k"], 9)] {
+        let program =
+            program(|name| if others.iter().any(|other| name.contains(other)) { Format::Q6_K } else { Format::Q4_K });
+        let ops = &program.segments[0].layers;
+        assert_eq!(ops.iter().map(Op::dispatches).sum::<usize>(), 4 * expected);
+        for rows in 1..=8 {
+            let dispatches = Bucket::holding(&program, &tuning, rows, false).dispatches(ops);
+            assert_eq!(dispatches.len(), 1 + 4 * expected, "a range starts with one more");
+            let mut products = dispatches.iter().filter(|dispatch| dispatch.matrix_name.is_some());
+            assert!(products.all(|dispatch| dispatch.groups[1] == 1), "{rows} rows read the weights once");
+        }
+    }
+}
+
+#[test]
+fn a_forced_family_is_used_wherever_it_has_a_kernel() {
+    let (turing, program) = (Features { matrices: Some([16; 3]), ..PASCAL }, program(|_| Format::Q4_K));
+    let modules = |family| {
+        let needed = kernels::needed(&program, &Tuning::untimed(turing, Some(family)).unwrap());
+        let mut modules: Vec<_> =
+            needed.into_iter().map(|kernel| kernel.module).filter(|name| name.contains('.')).collect();
+        modules.dedup();
+        modules.join(" ")
+    };
+    assert_eq!(modules(Family::Fp32), "attend.fp32 matmul.q4_k.fp32 matvec.q4_k.fp32");
+    assert_eq!(modules(Family::Fp16), "attend.fp32 matmul.q4_k.fp16 matvec.q4_k.int8");
+    assert_eq!(modules(Family::Int8), "attend.fp32 matmul.q4_k.int8 matvec.q4_k.int8");
+    assert_eq!(modules(Family::Coopmat), "attend.coopmat attend.fp32 matmul.q4_k.coopmat matvec.q4_k.int8");
+    assert!(Tuning::untimed(PASCAL, Some(Family::Coopmat)).unwrap_err().contains("VK_KHR_cooperative_matrix"));
+}
+
+#[test]
+fn fp16_is_only_chosen_by_timing_and_emulated_int8_never() {
+    let families = |features| {
+        let mut families: Vec<_> =
+            Variants::of(&features, None).unwrap().matmul.iter().map(|matmul| matmul.family()).collect();
+        families.dedup();
+        families
+    };
+    assert_eq!(families(PASCAL), [Family::Int8, Family::Fp32, Family::Fp16]);
+    assert_eq!(families(Features { fast_integer_dot: false, ..PASCAL }), [Family::Fp32, Family::Fp16]);
+    assert_eq!(families(Features::LEAST), [Family::Fp32]);
+}
