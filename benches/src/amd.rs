@@ -14,6 +14,9 @@ use vkinfer_vulkan::{Card, Compiled, Instance};
 
 /// The MI50, the FirePro W7000, the RX 580 and the RX 6800.
 pub const CHIPS: [&str; 4] = ["vega20", "pitcairn", "polaris10", "navi21"];
+/// Head sizes, each with the numbers of query heads that share a key head.
+const PUBLISHED_HEADS: [(usize, &[usize]); 6] =
+    [(64, &[1, 3, 4, 7, 8]), (80, &[1]), (96, &[1]), (128, &[1, 2, 3, 4, 5, 6, 7, 8, 12, 16]), (256, &[1, 2, 4, 6, 8]), (512, &[4, 8, 16])];
 const CHIP_VARIABLE: &str = "RADV_FORCE_FAMILY";
 
 /// The driver's manifest, where distributions put it.
@@ -56,8 +59,8 @@ pub fn choosable_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
         ..Shape::awkward(format)
     };
     let formats = Format::ALL.map(|format| shape(format, Heads { query: 16, kv: 4, size: 128 }));
-    let heads = [64, 80, 96, 128, 256, 512].into_iter().flat_map(|size| {
-        [1, 2, 3, 4, 5, 6, 7, 8, 16].map(|query| Shape {
+    let heads = PUBLISHED_HEADS.into_iter().flat_map(|(size, groups)| {
+        groups.iter().map(move |&query| Shape {
             architecture: if query % 2 == 0 { "qwen3" } else { "llama" },
             ..shape(Format::F16, Heads { query, kv: 1, size })
         })

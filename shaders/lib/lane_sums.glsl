@@ -35,7 +35,7 @@ float with_offsets(float sum, vec4 offset, vec4 totals, uint block) {
 #include "lib/sums_fp32.glsl"
 #endif
 
+// A loop and not two calls: drivers inline before they simplify, so each place of call adds to their time.
 void accumulate_step(Step steps[ROWS], uint first) {
-    accumulate_block(steps, 0, first);
-    accumulate_block(steps, 1, first);
+    UNROLL for (uint block = 0; block < 2; block++) accumulate_block(steps, block, first);
 }

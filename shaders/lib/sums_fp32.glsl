@@ -1,5 +1,4 @@
-// Single-precision multiply-adds. Not fma(): GCN 1 has a fast multiply-add, but its fused one runs at a sixteenth of
-// the rate.
+// Single-precision multiply-adds.
 
 #ifdef FLOAT_WEIGHTS
 const bool SCALE_WEIGHTS = true;
@@ -8,32 +7,30 @@ const bool SCALE_WEIGHTS = true;
 const bool SCALE_WEIGHTS = TOKENS >= 16;
 #endif
 
-void accumulate_half(Step steps[ROWS], uint block, uint side, uint first) {
-    uint first_word = 8 * block + 4 * side;
+// Sixteen weights of each row, from `word` on.
+void accumulate_half(Step steps[ROWS], uint word, uint first) {
     mat4 values[ROWS];
     UNROLL for (uint row = 0; row < ROWS; row++) {
         Step step = steps[row];
         mat4 own;
-        UNROLL for (uint i = 0; i < 4; i++) {
-            if (SCALE_WEIGHTS) own[i] = step_weights(step, first_word + i);
+        UNROLL for (uint i = 0; i < 4; i++) own[i] = step_values(step, word + i);
 #ifndef FLOAT_WEIGHTS
-            else own[i] = step_values(step, first_word + i);
+        if (SCALE_WEIGHTS) own = own * step.factors.scale[group_of(word)] + step.factors.offset[group_of(word)];
 #endif
-        }
         values[row] = own;
     }
     UNROLL for (uint token = 0; token < TOKENS; token++) {
         mat4 inputs;
-        UNROLL for (uint i = 0; i < 4; i++) inputs[i] = uintBitsToFloat(activations(first, token * ENTRY_VECTORS + first_word + i));
+        UNROLL for (uint i = 0; i < 4; i++) inputs[i] = uintBitsToFloat(activations(first, token * ENTRY_VECTORS + word + i));
         UNROLL for (uint row = 0; row < ROWS; row++) {
             mat4 own = values[row];
             float sum = SCALE_WEIGHTS ? sums[row * TOKENS + token] : 0.0;
-            UNROLL for (uint i = 0; i < 16; i++) sum += own[i / 4][i % 4] * inputs[i / 4][i % 4];
+            UNROLL for (uint i = 0; i < 4; i++) sum = add_products(sum, own[i], inputs[i]);
 #ifndef FLOAT_WEIGHTS
             if (!SCALE_WEIGHTS) {
                 Factors factors = steps[row].factors;
-                sum = sums[row * TOKENS + token] + factors.scale[group_of(first_word)] * sum;
-                if (side == 1) sum = with_offsets(sum, factors.offset, entry_sums(first, token), block);
+                sum = sums[row * TOKENS + token] + factors.scale[group_of(word)] * sum;
+                if (word % 8 == 4) sum = with_offsets(sum, factors.offset, entry_sums(first, token), word / 8);
             }
 #endif
             sums[row * TOKENS + token] = sum;
@@ -42,6 +39,5 @@ void accumulate_half(Step steps[ROWS], uint block, uint side, uint first) {
 }
 
 void accumulate_block(Step steps[ROWS], uint block, uint first) {
-    accumulate_half(steps, block, 0, first);
-    accumulate_half(steps, block, 1, first);
+    UNROLL for (uint side = 0; side < 2; side++) accumulate_half(steps, 8 * block + 4 * side, first);
 }

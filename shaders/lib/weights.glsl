@@ -34,6 +34,7 @@ struct Step {
 
 Scales load_scales(uint span, uint lane) { return 0; }
 Step load_step(uint span, uint lane, Scales scales, uint index) { return Step(span, lane); }
+vec4 step_values(Step step, uint word) { return load_values(step.place, step.lane, word); }
 
 #else
 
@@ -103,7 +104,7 @@ uint group_of(uint word) { return word / (GROUP / 4); }
 // Weights 4 word to 4 word + 3 of a step.
 vec4 step_weights(Step step, uint word) {
 #ifdef FLOAT_WEIGHTS
-    return load_values(step.place, step.lane, word);
+    return step_values(step, word);
 #else
     return step_values(step, word) * step.factors.scale[group_of(word)] + step.factors.offset[group_of(word)];
 #endif

@@ -19,9 +19,7 @@ shared uvec4 weights[SLOTS * LINE];     // and at the start, a band of the queri
 shared vec4 kept[SLOTS * N / 4];        // by how much each slot's sums shrink, in all N columns
 shared vec2 softmaxes[SLOTS * SHARES];  // the slot's largest score so far, and the share's total weight
 
-uvec4 as_halves(vec4 low, vec4 high) {
-    return uvec4(pack_halves(clamp(low, -HALF_MAX, HALF_MAX)), pack_halves(clamp(high, -HALF_MAX, HALF_MAX)));
-}
+uvec4 as_halves(vec4 low, vec4 high) { return uvec4(pack_halves(within_halves(low)), pack_halves(within_halves(high))); }
 
 void stage_queries(uint index) {
     barrier();
@@ -67,8 +65,10 @@ void weigh(uint first_position) {
         for (uint chunk = share; chunk < PAGE_TOKENS / 8; chunk += SHARES) {
             vec4 low = weights_of(masked_scores(slot, 2 * chunk, first_position), top);
             vec4 high = weights_of(masked_scores(slot, 2 * chunk + 1, first_position), top);
-            weights[slot * LINE + chunk] = uvec4(pack_halves(low), pack_halves(high));
-            totals += low + high;
+            // The total is of the weights as they are rounded, so that they still add up to one.
+            uvec4 words = uvec4(pack_halves_roughly(low), pack_halves_roughly(high));
+            weights[slot * LINE + chunk] = words;
+            totals += unpack_halves(words.xy) + unpack_halves(words.zw);
         }
         for (uint vector = share; vector < N / 4; vector += SHARES) kept[slot * N / 4 + vector] = vec4(shrink);
         softmaxes[item] = vec2(top, softmax.y * shrink + totals.x + totals.y + totals.z + totals.w);

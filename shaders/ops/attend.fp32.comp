@@ -39,8 +39,7 @@ void score(uint slab, uint first_position, uint key_count) {
                 mat2x4 own = widen(load_key(slab, key, start + i));
                 UNROLL for (uint slot = 0; slot < SLOTS; slot++) {
                     vec4 query_low = query(slot, 2 * (start + i)), query_high = query(slot, 2 * (start + i) + 1);
-                    UNROLL for (uint j = 0; j < 4; j++) scores[slot] += own[0][j] * query_low[j];
-                    UNROLL for (uint j = 0; j < 4; j++) scores[slot] += own[1][j] * query_high[j];
+                    scores[slot] = add_products(add_products(scores[slot], own[0], query_low), own[1], query_high);
                 }
             }
         }

@@ -23,7 +23,8 @@ uint first_token, first_tile;
 void stage_block(Step step, uint row, uint block) {
     UNROLL for (uint i = 0; i < 4; i++) {
         uint word = 8 * block + 2 * i;
-        weights[row * LINE + 4 * block + i] = uvec4(pack_halves(step_weights(step, word).xzyw), pack_halves(step_weights(step, word + 1).xzyw));
+        vec4 low = step_weights(step, word).xzyw, high = step_weights(step, word + 1).xzyw;
+        weights[row * LINE + 4 * block + i] = uvec4(pack_halves_roughly(low), pack_halves_roughly(high));
     }
 }
 

@@ -59,23 +59,26 @@ void accumulate(uint place, uint first, Scales scales[ROWS], uint index) {
 void accumulate_span(uint place, uint first) {
     Scales scales[ROWS];
     UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(row_places[row] + place, row_lanes[row]);
-    if (SPAN_STEPS == 1 || IN_FLIGHT) {
-        UNROLL for (uint index = 0; index < SPAN_STEPS; index++) accumulate(place, first, scales, index);
-    } else {
+#if SPAN_STEPS > 1
+    if (!IN_FLIGHT) {
         LOOP for (uint index = 0; index < SPAN_STEPS; index++) accumulate(place, first, scales, index);
+        return;
     }
+#endif
+    UNROLL for (uint index = 0; index < SPAN_STEPS; index++) accumulate(place, first, scales, index);
 }
 
 void accumulate_slice(uint slice) {
     const uint PLACE_STRIDE = SLICES * SPAN_BYTES;
     uint place = slice * SPAN_BYTES, end = spans * SPAN_BYTES;
     uint first = (slice * SPAN_STEPS * pitch + first_token) * ENTRY_VECTORS, first_stride = SLICES * SPAN_STEPS * pitch * ENTRY_VECTORS;
-    if (IN_FLIGHT && SPAN_STEPS == 1 && SPAN_BYTES * ROWS <= 72) {
+#if SPAN_STEPS == 1 && BITS <= 8
+    if (IN_FLIGHT && SPAN_BYTES * ROWS <= 72) {
         LOOP for (; place + PLACE_STRIDE < end; place += 2 * PLACE_STRIDE, first += 2 * first_stride) {
-            accumulate_span(place, first);
-            accumulate_span(place + PLACE_STRIDE, first + first_stride);
+            UNROLL for (uint i = 0; i < 2; i++) accumulate_span(place + i * PLACE_STRIDE, first + i * first_stride);
         }
     }
+#endif
     LOOP for (; place < end; place += PLACE_STRIDE, first += first_stride) accumulate_span(place, first);
 }
 

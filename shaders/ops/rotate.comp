@@ -113,8 +113,8 @@ void main() {
         queries[at] = low * query_scale;
         queries[at + 1] = high * query_scale;
     }
-    low = clamp(low, -HALF_MAX, HALF_MAX);
-    high = clamp(high, -HALF_MAX, HALF_MAX);
+    low = within_halves(low);
+    high = within_halves(high);
     if (Q8) {
         chunk_sizes[thread] = max(largest_bits(low), largest_bits(high));
         barrier();

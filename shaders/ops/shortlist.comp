@@ -1,5 +1,6 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
+#extension GL_KHR_memory_scope_semantics : require
 
 // Lists a few logits that include the `top` largest, so that the vocabulary need not cross the link.
 //
@@ -21,6 +22,8 @@ layout(binding = 1) readonly restrict buffer Logits { uint logits[]; };
 layout(binding = 2) writeonly restrict buffer Lists { uvec2 lists[]; };
 
 const uint TOGETHER = 8;
+// Atomics have the device's scope by default, which a device that is opened with the Vulkan memory model may refuse.
+#define IN_WORKGROUP gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed
 
 shared uint bests[gl_WorkGroupSize.x];
 shared uint threshold;
@@ -52,7 +55,7 @@ void main() {
     barrier();
     uint better = 0;
     for (uint other = 0; other < gl_WorkGroupSize.x; other++) better += bests[other] > best ? 1 : 0;
-    if (better < top) atomicMin(threshold, best);
+    if (better < top) atomicMin(threshold, best, IN_WORKGROUP);
     barrier();
 
     uint least = threshold, end = best >= least ? vocabulary : 0;
@@ -62,7 +65,7 @@ void main() {
         UNROLL for (uint i = 0; i < TOGETHER; i++) {
             uint token = start + i * stride;
             if (token >= vocabulary || rank_of(own[i]) < least) continue;
-            uint place = atomicAdd(listed, 1) + 1;
+            uint place = atomicAdd(listed, 1, IN_WORKGROUP) + 1;
             if (place < room) lists[list + place] = uvec2(token, own[i]);
         }
     }

@@ -11,7 +11,7 @@ use vkinfer_vulkan::{Card, Compiler};
 struct Arguments {
     #[arg(long, value_delimiter = ',', default_values = CHIPS)]
     chips: Vec<String>,
-    /// Every kernel that could be chosen, and not only the first choice for a 2048 by 2048 matrix
+    /// Every kernel that could be chosen, and not only the first choice for a 2048 by 2048 matrix. Leaves out the hot loops
     #[arg(long)]
     all: bool,
     /// Only kernels whose names contain this
@@ -33,7 +33,7 @@ fn tabulate(chip: &str, card: &Card, arguments: &Arguments) -> Result<()> {
         }
         kernels.extend(usual::other_kernels(card)?.into_iter().map(|kernel| (kernel, None)));
     }
-    let mut compiler = Compiler::new(card, true)?;
+    let mut compiler = Compiler::new(card, !arguments.all || arguments.assembly)?;
     for (kernel, subgroups) in kernels.iter().filter(|(kernel, _)| kernel.to_string().contains(&arguments.only)) {
         let compiled = compiler.compile(kernel)?;
         let Usage { vector_registers, scalar_registers, spills, shared_bytes, waves_per_simd } = Usage::of(&compiled)?;

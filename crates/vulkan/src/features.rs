@@ -72,6 +72,8 @@ pub(crate) fn query(card: &Card, dot_is_accelerated: bool) -> Features {
         offered.matrices.cooperative_matrix,
     ]
     .map(|flag| flag == vk::TRUE);
+    // MoltenVK promises full subgroups of one size, and may run another.
+    let full_subgroups = full_subgroups && !card.has(khr::portability_subset::NAME);
     Features {
         integer_dot,
         fast_integer_dot: integer_dot && dot_is_accelerated,

@@ -69,7 +69,7 @@ fn card_cases(base: &Tuning, family: Family) -> Result<Vec<(Case, Tuning)>, Stri
     }
     for &matvec in variants.matvec.iter().filter(|_| decodes) {
         let classes =
-            [("narrow", 1 << 20), ("wide", 1)].into_iter().take(1 + usize::from(matvec.narrow != matvec.wide));
+            [("narrow", 1 << 20), ("wide", 1)].into_iter().take(1 + usize::from(matvec.one[0] != matvec.one[1]));
         cases.extend(classes.map(|(class, busy_groups)| {
             (
                 case(format!("matvec {matvec}, {class}"), &SMALL_PASSES),

@@ -44,16 +44,17 @@ impl Bucket<'_> {
     fn matvec(self, module: String, op: &Product, normalizes: bool) -> (Kernel, [usize; 3]) {
         let (tuning, depth, tokens) = (self.tuning, op.matrix.depth(), self.pitch().min(MATVEC_TOKENS));
         let (matvec, features, padded_rows) = (tuning.matvec, tuning.features, op.matrix.tiles() / depth * TILE_ROWS);
-        let is_wide = padded_rows / (matvec.wide.lanes * matvec.wide.rows) >= tuning.busy_groups;
-        let Tile { mut lanes, mut rows, threads } = if is_wide { matvec.wide } else { matvec.narrow };
-        if !features.software || tokens > 1 {
+        let [narrow, wide] = if tokens == 1 { matvec.one } else { matvec.several };
+        let is_wide = padded_rows / (wide.lanes * wide.rows) >= tuning.busy_groups;
+        let Tile { mut lanes, mut rows, threads } = if is_wide { wide } else { narrow };
+        if !features.software {
             rows = rows.min(MAX_LANE_ROWS / depth);
             lanes = lanes.max(BLOCK_LEN / rows);
         }
         // Each thread passes its sums through shared memory.
         let room = MAX_MATVEC_SHARED_BYTES.min(features.shared_memory / 2) / (4 * rows * depth * tokens);
         let slices = (threads.min(room) / lanes).max(1);
-        let subgroup = features.full_subgroups.filter(|&size| slices > 1 && lanes.is_multiple_of(size));
+        let subgroup = features.full_subgroups.filter(|&size| features.scalar_loads && slices > 1 && lanes.is_multiple_of(size));
         let in_flight = tokens == 1 && !features.software;
         let constants = [
             lanes * slices,

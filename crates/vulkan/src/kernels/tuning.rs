@@ -98,9 +98,9 @@ pub struct Tile {
 pub struct Matvec {
     /// `Fp32` or `Int8`. Float weights always use `Fp32`.
     pub family: Family,
-    pub narrow: Tile,
-    /// For a matrix with enough rows to keep the device busy with it.
-    pub wide: Tile,
+    /// For one token: a narrow tile, and a wide one for matrices with enough rows to keep the device busy with it.
+    pub one: [Tile; 2],
+    pub several: [Tile; 2],
     /// Whether it prepares the next product's input, and finishes its own input's norm.
     pub fused: bool,
 }
@@ -172,14 +172,14 @@ impl Tuning {
 
     /// Threads in a workgroup of the small kernels. A processor pays heavily for each barrier.
     pub(super) fn small_threads(&self) -> usize {
-        if self.features.software { 16 } else { 256.min(1 << self.features.max_threads.ilog2()) }
+        if self.features.software { 16 } else { self.features.threads_within(256) }
     }
 }
 
 impl std::fmt::Display for Matvec {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let [narrow, wide] =
-            [self.narrow, self.wide].map(|Tile { lanes, rows, threads }| format!("{lanes}x{rows}x{}", threads / lanes));
+            self.one.map(|Tile { lanes, rows, threads }| format!("{lanes}x{rows}x{}", threads / lanes));
         write!(f, "{} {narrow} {wide}{}", self.family, if self.fused { "" } else { " unfused" })
     }
 }

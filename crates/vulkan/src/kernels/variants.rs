@@ -16,7 +16,7 @@ const fn tile(lanes: usize, rows: usize, threads: usize) -> Tile {
 }
 
 const PLAIN_MATVEC: Matvec =
-    Matvec { family: Family::Fp32, narrow: tile(64, 1, 64), wide: tile(64, 1, 64), fused: false };
+    Matvec { family: Family::Fp32, one: [tile(64, 1, 64); 2], several: [tile(64, 1, 64); 2], fused: false };
 const PLAIN_ATTENTION: Attention = Attention { slots: 1, staged: false, cooperative: false };
 
 impl Features {
@@ -31,21 +31,32 @@ impl Features {
             [tile(16, 2, 256), tile(32, 2, 256)],
             [tile(32, 1, 512), tile(64, 1, 512)],
             [tile(64, 1, 512), tile(64, 2, 256)],
-            [tile(32, 1, 128), tile(32, 2, 128)],
         ];
-        tiles.retain(|pair| pair.iter().all(|tile| tile.threads <= self.max_threads));
+        tiles.truncate(if self.max_threads >= 512 { 4 } else { 2 });
+        tiles.iter_mut().flatten().for_each(|tile| tile.threads = self.threads_within(tile.threads));
         tiles
     }
 
+    pub(super) fn threads_within(&self, wanted: usize) -> usize {
+        wanted.min(1 << self.max_threads.ilog2())
+    }
+
     fn matvecs(&self, family: Family) -> impl Iterator<Item = Matvec> {
-        self.tiles().into_iter().map(move |[narrow, wide]| Matvec { family, narrow, wide, fused: true })
+        // Several tokens have several times the activations to read, so they always share or avoid those reads.
+        let threads = self.threads_within(256);
+        let several = match self {
+            Features { software: true, .. } => [tile(16, 2, 16); 2],
+            Features { scalar_loads: true, .. } => [tile(16, 2, threads), tile(64, 1, threads)],
+            _ => [tile(16, 2, threads), tile(32, 2, threads)],
+        };
+        self.tiles().into_iter().map(move |one| Matvec { family, one, several, fused: true })
     }
 
     fn lane_matmuls(&self, family: Family) -> Vec<Matmul> {
         // Where a shared value costs a load, each is used for more rows.
         let shapes: &[_] = match self {
             Features { software: true, .. } => &[(64, 2, 8, false), (64, 4, 8, false), (64, 8, 8, false)],
-            Features { scalar_loads: true, .. } => &[(128, 2, 16, false), (64, 4, 8, false), (128, 4, 16, true)],
+            Features { scalar_loads: true, .. } => &[(128, 2, 16, false), (128, 4, 8, false), (128, 2, 8, false)],
             _ => &[(128, 4, 16, true), (128, 2, 32, true), (64, 2, 16, true)],
         };
         let matmuls = shapes.iter().map(|&(threads, rows, tokens, staged)| Matmul::Lanes {
