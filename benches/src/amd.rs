@@ -15,8 +15,14 @@ use vkinfer_vulkan::{Card, Compiled, Instance};
 /// The MI50, the FirePro W7000, the RX 580 and the RX 6800.
 pub const CHIPS: [&str; 4] = ["vega20", "pitcairn", "polaris10", "navi21"];
 /// Head sizes, each with the numbers of query heads that share a key head.
-const PUBLISHED_HEADS: [(usize, &[usize]); 6] =
-    [(64, &[1, 3, 4, 7, 8]), (80, &[1]), (96, &[1]), (128, &[1, 2, 3, 4, 5, 6, 7, 8, 12, 16]), (256, &[1, 2, 4, 6, 8]), (512, &[4, 8, 16])];
+const PUBLISHED_HEADS: [(usize, &[usize]); 6] = [
+    (64, &[1, 3, 4, 7, 8]),
+    (80, &[1]),
+    (96, &[1]),
+    (128, &[1, 2, 3, 4, 5, 6, 7, 8, 12, 16]),
+    (256, &[1, 2, 4, 6, 8]),
+    (512, &[4, 8, 16]),
+];
 const CHIP_VARIABLE: &str = "RADV_FORCE_FAMILY";
 
 /// The driver's manifest, where distributions put it.

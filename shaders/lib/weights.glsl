@@ -33,7 +33,8 @@ struct Step {
 };
 
 Scales load_scales(uint span, uint lane) { return 0; }
-Step load_step(uint span, uint lane, Scales scales, uint index) { return Step(span, lane); }
+Step load_quants(uint span, uint lane, uint index) { return Step(span, lane); }
+void set_factors(inout Step step, Scales scales, uint index) {}
 vec4 step_values(Step step, uint word) { return load_values(step.place, step.lane, word); }
 
 #else
@@ -63,7 +64,7 @@ struct Step {
     Factors factors;
 };
 
-Step load_step(uint span, uint lane, Scales scales, uint index) {
+Step load_quants(uint span, uint lane, uint index) {
     uint place = span + SCALE_BYTES + index * 8 * BITS;
     Step step;
     UNROLL for (uint i = 0; i < UPPER_BITS / 2; i++) step.upper[i] = load16(place + 16 * i, lane) ^ FLIP;
@@ -72,11 +73,14 @@ Step load_step(uint span, uint lane, Scales scales, uint index) {
 #elif LOWER_BITS == 1
     step.lower = load8(place + 8 * UPPER_BITS, lane).xyxy;
 #endif
+    return step;
+}
+
+void set_factors(inout Step step, Scales scales, uint index) {
     step.factors = step_factors(scales, index);
     // Floats stay unsigned, as are the file's quants where it has an offset. The other forms are centred.
     if (HAS_OFFSET != (FORM == FLOATS)) step.factors.offset += step.factors.scale * float((HAS_OFFSET ? 1 : -1) << (BITS - 1));
     step.factors.scale *= 1.0 / float(1 << (8 - BITS));
-    return step;
 }
 
 // Takes field number `field` from the top of each byte, and puts it `below` bits from the top.
@@ -100,6 +104,12 @@ vec4 step_values(Step step, uint word) { return unsigned_bytes(step_quants(step,
 uint group_of(uint word) { return word / (GROUP / 4); }
 
 #endif
+
+Step load_step(uint span, uint lane, Scales scales, uint index) {
+    Step step = load_quants(span, lane, index);
+    set_factors(step, scales, index);
+    return step;
+}
 
 // Weights 4 word to 4 word + 3 of a step.
 vec4 step_weights(Step step, uint word) {

@@ -21,9 +21,8 @@ layout(constant_id = 6) const bool NORMALIZES = false;
 // The size of the pipeline's full subgroups, which divides LANES, or 0. With it the compiler can see that a subgroup
 // has one slice, and so one address for its activations.
 layout(constant_id = 7) const uint SUBGROUP = 0;
-// Whether to have many loads in flight: all of a long span's, or two short spans'. Several tokens have work to hide
-// their loads behind instead.
-layout(constant_id = 8) const bool IN_FLIGHT = true;
+// Steps whose loads are in flight at once: 1, 2 or 4.
+layout(constant_id = 8) const uint TOGETHER = 1;
 
 layout(binding = 5) readonly buffer NextNorm { vec4 next_norm[]; };
 layout(binding = 6) writeonly buffer Emitted { uint emitted[]; };
@@ -42,11 +41,7 @@ float squares[TOKENS];
 
 uvec4 activations(uint first, uint index) { return prepared[first + index]; }
 
-// `place` is the span's within a row, and `first` is where its activations start.
-void accumulate(uint place, uint first, Scales scales[ROWS], uint index) {
-    Step steps[ROWS];
-    UNROLL for (uint row = 0; row < ROWS; row++) steps[row] = load_step(row_places[row] + place, row_lanes[row], scales[row], index);
-    first += index * pitch * ENTRY_VECTORS;
+void accumulate(Step steps[ROWS], uint first) {
     accumulate_step(steps, first);
     if (NORMALIZES) {
         UNROLL for (uint token = 0; token < TOKENS; token++) {
@@ -56,30 +51,47 @@ void accumulate(uint place, uint first, Scales scales[ROWS], uint index) {
     }
 }
 
-void accumulate_span(uint place, uint first) {
-    Scales scales[ROWS];
-    UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(row_places[row] + place, row_lanes[row]);
-#if SPAN_STEPS > 1
-    if (!IN_FLIGHT) {
-        LOOP for (uint index = 0; index < SPAN_STEPS; index++) accumulate(place, first, scales, index);
-        return;
+// Steps of one span, or `count` spans of one step, each the slice's next. All of their loads go out before any is used.
+// `place` is the first span's within a row, and `first` is where its activations start.
+void accumulate_together(uint place, uint first, Scales scales[ROWS], uint first_index, uint count) {
+    const uint PLACE_STRIDE = SPAN_STEPS == 1 ? SLICES * SPAN_BYTES : 0, STEP_STRIDE = SPAN_STEPS == 1 ? SLICES : 1;
+    Step loaded[TOGETHER * ROWS];
+    Scales own_scales[TOGETHER * ROWS];
+    UNROLL for (uint at = 0; at < count * ROWS; at++) {
+        uint i = at / ROWS, row = at % ROWS, span = row_places[row] + place + i * PLACE_STRIDE;
+        own_scales[at] = SPAN_STEPS == 1 ? load_scales(span, row_lanes[row]) : scales[row];
+        loaded[at] = load_quants(span, row_lanes[row], (first_index + i) % SPAN_STEPS);
     }
-#endif
-    UNROLL for (uint index = 0; index < SPAN_STEPS; index++) accumulate(place, first, scales, index);
+    UNROLL for (uint i = 0; i < count; i++) {
+        Step steps[ROWS];
+        UNROLL for (uint row = 0; row < ROWS; row++) {
+            steps[row] = loaded[i * ROWS + row];
+            set_factors(steps[row], own_scales[i * ROWS + row], (first_index + i) % SPAN_STEPS);
+        }
+        accumulate(steps, first + (first_index + i * STEP_STRIDE) * pitch * ENTRY_VECTORS);
+    }
 }
 
 void accumulate_slice(uint slice) {
-    const uint PLACE_STRIDE = SLICES * SPAN_BYTES;
-    uint place = slice * SPAN_BYTES, end = spans * SPAN_BYTES;
+    uint place = slice * SPAN_BYTES, place_stride = SLICES * SPAN_BYTES, end = spans * SPAN_BYTES;
     uint first = (slice * SPAN_STEPS * pitch + first_token) * ENTRY_VECTORS, first_stride = SLICES * SPAN_STEPS * pitch * ENTRY_VECTORS;
-#if SPAN_STEPS == 1 && BITS <= 8
-    if (IN_FLIGHT && SPAN_BYTES * ROWS <= 72) {
-        LOOP for (; place + PLACE_STRIDE < end; place += 2 * PLACE_STRIDE, first += 2 * first_stride) {
-            UNROLL for (uint i = 0; i < 2; i++) accumulate_span(place + i * PLACE_STRIDE, first + i * first_stride);
+    Scales scales[ROWS];
+#if SPAN_STEPS == 1
+    if (TOGETHER > 1) {
+        LOOP for (; place + (TOGETHER - 1) * place_stride < end; place += TOGETHER * place_stride, first += TOGETHER * first_stride)
+            accumulate_together(place, first, scales, 0, TOGETHER);
+    }
+    LOOP for (; place < end; place += place_stride, first += first_stride) accumulate_together(place, first, scales, 0, 1);
+#else
+    LOOP for (; place < end; place += place_stride, first += first_stride) {
+        UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(row_places[row] + place, row_lanes[row]);
+        if (TOGETHER == 1) {
+            LOOP for (uint index = 0; index < SPAN_STEPS; index++) accumulate_together(place, first, scales, index, 1);
+        } else {
+            UNROLL for (uint index = 0; index < SPAN_STEPS; index += TOGETHER) accumulate_together(place, first, scales, index, TOGETHER);
         }
     }
 #endif
-    LOOP for (; place < end; place += PLACE_STRIDE, first += first_stride) accumulate_span(place, first);
 }
 
 vec4 four_sums(uint token, uint side, uint row) {

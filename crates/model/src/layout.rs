@@ -32,6 +32,11 @@ impl Span {
         Span { len, bytes, scale_bytes: with_block!(format, B => bytes - len * B::BITS / 8, float => 0) }
     }
 
+    /// The quants of one step of one row.
+    pub fn step_bytes(self) -> usize {
+        (self.bytes - self.scale_bytes) * STEP_LEN / self.len
+    }
+
     /// One span of all the rows of a tile: the unit of repacking.
     pub fn piece_bytes(self) -> usize {
         self.bytes * TILE_ROWS

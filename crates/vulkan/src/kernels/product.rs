@@ -1,4 +1,4 @@
-use vkinfer_model::layout::{BLOCK_LEN, TILE_ROWS};
+use vkinfer_model::layout::{BLOCK_LEN, Span, TILE_ROWS};
 use vkinfer_model::program::{Finish, Product};
 
 use super::prepare::Input;
@@ -9,6 +9,8 @@ use crate::repack::spans;
 const MATVEC_TOKENS: usize = 8;
 /// With more stored rows in a lane, a card runs too few subgroups at once.
 const MAX_LANE_ROWS: usize = 2;
+/// The most quants that a lane loads ahead: 32 registers.
+const IN_FLIGHT_BYTES: usize = 128;
 /// With more, few workgroups would fit a compute unit.
 const MAX_MATVEC_SHARED_BYTES: usize = 16 << 10;
 
@@ -54,8 +56,11 @@ impl Bucket<'_> {
         // Each thread passes its sums through shared memory.
         let room = MAX_MATVEC_SHARED_BYTES.min(features.shared_memory / 2) / (4 * rows * depth * tokens);
         let slices = (threads.min(room) / lanes).max(1);
-        let subgroup = features.full_subgroups.filter(|&size| features.scalar_loads && slices > 1 && lanes.is_multiple_of(size));
-        let in_flight = tokens == 1 && !features.software;
+        let subgroup =
+            features.full_subgroups.filter(|&size| features.scalar_loads && slices > 1 && lanes.is_multiple_of(size));
+        // Several tokens have work to hide their loads behind.
+        let step_bytes = rows * depth * Span::of(op.matrix.format()).step_bytes();
+        let together = if tokens > 1 { 1 } else { 1 << (IN_FLIGHT_BYTES / step_bytes).clamp(1, matvec.ahead).ilog2() };
         let constants = [
             lanes * slices,
             rows * depth,
@@ -65,7 +70,7 @@ impl Bucket<'_> {
             depth,
             normalizes.into(),
             subgroup.unwrap_or(0),
-            in_flight.into(),
+            together,
         ];
         let kernel = Kernel { full_subgroups: subgroup.is_some(), ..Kernel::new(module, constants) };
         (kernel, [padded_rows.div_ceil(lanes * rows), self.rows.div_ceil(tokens), 1])

@@ -101,6 +101,8 @@ pub struct Matvec {
     /// For one token: a narrow tile, and a wide one for matrices with enough rows to keep the device busy with it.
     pub one: [Tile; 2],
     pub several: [Tile; 2],
+    /// The most steps that one token loads ahead: 1, 2 or 4.
+    pub ahead: usize,
     /// Whether it prepares the next product's input, and finishes its own input's norm.
     pub fused: bool,
 }
@@ -180,7 +182,7 @@ impl std::fmt::Display for Matvec {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let [narrow, wide] =
             self.one.map(|Tile { lanes, rows, threads }| format!("{lanes}x{rows}x{}", threads / lanes));
-        write!(f, "{} {narrow} {wide}{}", self.family, if self.fused { "" } else { " unfused" })
+        write!(f, "{} {narrow} {wide} +{}{}", self.family, self.ahead, if self.fused { "" } else { " unfused" })
     }
 }
 

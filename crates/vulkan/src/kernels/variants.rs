@@ -16,24 +16,26 @@ const fn tile(lanes: usize, rows: usize, threads: usize) -> Tile {
 }
 
 const PLAIN_MATVEC: Matvec =
-    Matvec { family: Family::Fp32, one: [tile(64, 1, 64); 2], several: [tile(64, 1, 64); 2], fused: false };
+    Matvec { family: Family::Fp32, one: [tile(64, 1, 64); 2], several: [tile(64, 1, 64); 2], ahead: 1, fused: false };
 const PLAIN_ATTENTION: Attention = Attention { slots: 1, staged: false, cooperative: false };
 
 impl Features {
-    /// Narrow and wide tiles. More lanes read longer runs, and with 64 an AMD card's activations are scalar; more rows
-    /// share each read of the activations; more threads keep more loads in flight.
-    fn tiles(&self) -> Vec<[Tile; 2]> {
+    /// Narrow and wide tiles, and the steps loaded ahead. More lanes read longer runs, and with 64 an AMD card's
+    /// activations are scalar; more rows share each read of the activations; more threads or steps keep more loads in
+    /// flight, though four steps leave room for only three subgroups on a GCN SIMD.
+    fn tiles(&self) -> Vec<([Tile; 2], usize)> {
         if self.software {
-            return vec![[tile(16, 2, 16); 2], [tile(8, 8, 8); 2], [tile(16, 4, 16); 2]];
+            return [tile(16, 2, 16), tile(8, 8, 8), tile(16, 4, 16)].map(|own| ([own; 2], 1)).into();
         }
+        let threads = self.threads_within(256);
         let mut tiles = vec![
-            [tile(32, 1, 256), tile(64, 1, 256)],
-            [tile(16, 2, 256), tile(32, 2, 256)],
-            [tile(32, 1, 512), tile(64, 1, 512)],
-            [tile(64, 1, 512), tile(64, 2, 256)],
+            ([tile(32, 1, threads), tile(64, 1, threads)], 2),
+            ([tile(16, 2, threads), tile(32, 2, threads)], 2),
+            ([tile(32, 1, threads), tile(64, 1, threads)], 4),
         ];
-        tiles.truncate(if self.max_threads >= 512 { 4 } else { 2 });
-        tiles.iter_mut().flatten().for_each(|tile| tile.threads = self.threads_within(tile.threads));
+        if self.max_threads >= 512 {
+            tiles.extend([([tile(32, 1, 512), tile(64, 1, 512)], 2), ([tile(64, 1, 512), tile(64, 2, 256)], 2)]);
+        }
         tiles
     }
 
@@ -49,7 +51,7 @@ impl Features {
             Features { scalar_loads: true, .. } => [tile(16, 2, threads), tile(64, 1, threads)],
             _ => [tile(16, 2, threads), tile(32, 2, threads)],
         };
-        self.tiles().into_iter().map(move |one| Matvec { family, one, several, fused: true })
+        self.tiles().into_iter().map(move |(one, ahead)| Matvec { family, one, several, ahead, fused: true })
     }
 
     fn lane_matmuls(&self, family: Family) -> Vec<Matmul> {
