@@ -16,7 +16,7 @@
 
 layout(constant_id = 3) const uint LANES = 64;
 layout(constant_id = 4) const uint SLICES = 1;
-layout(constant_id = 5) const uint DEPTH = 1; // 2 for a paired matrix
+layout(constant_id = 5) const uint DEPTH = 1; // 2 for a paired matrix, whose sides have threads of their own
 layout(constant_id = 6) const bool NORMALIZES = false;
 // The size of the pipeline's full subgroups, which divides LANES, or 0. With it the compiler can see that a subgroup
 // has one slice, and so one address for its activations.
@@ -30,7 +30,7 @@ layout(binding = 6) writeonly buffer Emitted { uint emitted[]; };
 #include "lib/write_prepared.glsl"
 
 // Rows of output in a workgroup: a power of two, and at least a block.
-const uint WIDTH = LANES * ROWS / DEPTH;
+const uint WIDTH = LANES * ROWS;
 
 shared float slice_sums[SLICES * TOKENS * DEPTH * WIDTH];
 shared float slice_squares[SLICES * TOKENS];
@@ -131,15 +131,15 @@ void main() {
     first_token = gl_WorkGroupID.y * TOKENS;
     if (first_token >= token_count) return;
     first_row = gl_WorkGroupID.x * WIDTH;
-    uint lane = gl_LocalInvocationID.x % LANES, slice = SLICES == 1 ? 0 : gl_LocalInvocationID.x / LANES;
+    uint lane = gl_LocalInvocationID.x % LANES, team = SLICES * DEPTH == 1 ? 0 : gl_LocalInvocationID.x / LANES;
     if (SUBGROUP != 0) {
         lane = (gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID) % LANES;
-        slice = gl_SubgroupID * SUBGROUP / LANES;
+        team = gl_SubgroupID * SUBGROUP / LANES;
     }
+    uint slice = SLICES == 1 ? 0 : team / DEPTH, side = team % DEPTH;
     UNROLL for (uint row = 0; row < ROWS; row++) {
-        uint offset = row / DEPTH * LANES;
-        row_places[row] = tile_place((first_row / TILE_ROWS + offset / TILE_ROWS) * DEPTH + row % DEPTH);
-        row_lanes[row] = first_row % TILE_ROWS + lane + offset % TILE_ROWS;
+        row_places[row] = tile_place((first_row / TILE_ROWS + row * LANES / TILE_ROWS) * DEPTH + side);
+        row_lanes[row] = first_row % TILE_ROWS + lane + row * LANES % TILE_ROWS;
     }
 
     clear_sums();
@@ -148,9 +148,9 @@ void main() {
 
     UNROLL for (uint i = 0; i < ROWS * TOKENS; i++) {
         uint row = i / TOKENS, token = i % TOKENS;
-        slice_sums[((slice * TOKENS + token) * DEPTH + row % DEPTH) * WIDTH + row / DEPTH * LANES + lane] = sums[i];
+        slice_sums[((slice * TOKENS + token) * DEPTH + side) * WIDTH + row * LANES + lane] = sums[i];
     }
-    if (NORMALIZES && lane == 0) {
+    if (NORMALIZES && lane == 0 && side == 0) {
         UNROLL for (uint token = 0; token < TOKENS; token++) slice_squares[slice * TOKENS + token] = squares[token];
     }
     barrier();

@@ -1,4 +1,4 @@
-use vkinfer_model::layout::{BLOCK_LEN, Span, TILE_ROWS};
+use vkinfer_model::layout::{Span, TILE_ROWS};
 use vkinfer_model::program::{Finish, Product};
 
 use super::prepare::Input;
@@ -7,8 +7,6 @@ use crate::repack::spans;
 
 /// Tokens that share one read of the weights.
 const MATVEC_TOKENS: usize = 8;
-/// With more stored rows in a lane, a card runs too few subgroups at once.
-const MAX_LANE_ROWS: usize = 2;
 /// The most quants that a lane loads ahead: 32 registers.
 const IN_FLIGHT_BYTES: usize = 128;
 /// With more, few workgroups would fit a compute unit.
@@ -48,22 +46,18 @@ impl Bucket<'_> {
         let (matvec, features, padded_rows) = (tuning.matvec, tuning.features, op.matrix.tiles() / depth * TILE_ROWS);
         let [narrow, wide] = if tokens == 1 { matvec.one } else { matvec.several };
         let is_wide = padded_rows / (wide.lanes * wide.rows) >= tuning.busy_groups;
-        let Tile { mut lanes, mut rows, threads } = if is_wide { wide } else { narrow };
-        if !features.software {
-            rows = rows.min(MAX_LANE_ROWS / depth);
-            lanes = lanes.max(BLOCK_LEN / rows);
-        }
+        let Tile { lanes, rows, threads } = if is_wide { wide } else { narrow };
         // Each thread passes its sums through shared memory.
-        let room = MAX_MATVEC_SHARED_BYTES.min(features.shared_memory / 2) / (4 * rows * depth * tokens);
-        let slices = (threads.min(room) / lanes).max(1);
+        let room = MAX_MATVEC_SHARED_BYTES.min(features.shared_memory / 2) / (4 * rows * tokens);
+        let slices = (threads.min(room) / (lanes * depth)).max(1);
         let subgroup =
             features.full_subgroups.filter(|&size| features.scalar_loads && slices > 1 && lanes.is_multiple_of(size));
         // Several tokens have work to hide their loads behind.
-        let step_bytes = rows * depth * Span::of(op.matrix.format()).step_bytes();
+        let step_bytes = rows * Span::of(op.matrix.format()).step_bytes();
         let together = if tokens > 1 { 1 } else { 1 << (IN_FLIGHT_BYTES / step_bytes).clamp(1, matvec.ahead).ilog2() };
         let constants = [
-            lanes * slices,
-            rows * depth,
+            lanes * depth * slices,
+            rows,
             tokens,
             lanes,
             slices,

@@ -89,7 +89,7 @@ pub struct Tile {
     pub lanes: usize,
     /// For each lane.
     pub rows: usize,
-    /// Lanes times the slices that share out the rows' length.
+    /// Lanes times the slices that share out the rows' length. A paired matrix has half the slices for each side.
     pub threads: usize,
 }
 
