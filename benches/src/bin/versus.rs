@@ -19,6 +19,9 @@ struct Arguments {
     rounds: u32,
     #[arg(long, default_value = "llama-bench")]
     llama_bench: PathBuf,
+    /// llama.cpp's attention paths, of which it gets the better
+    #[arg(long, default_value = "0,1")]
+    flash_attn: String,
     /// [default: the one beside this program]
     #[arg(long)]
     vkinfer: Option<PathBuf>,
@@ -61,7 +64,10 @@ fn compare(model: &Path, arguments: &Arguments, vkinfer: &Path) -> Result<()> {
     for _ in 0..arguments.rounds {
         for (index, rounds) in theirs.iter_mut().enumerate() {
             let mut peer = Command::new(&arguments.llama_bench);
-            peer.arg("-m").arg(model).args(["-dev", "Vulkan0", "-fa", "0,1"]).env("GGML_VK_VISIBLE_DEVICES", device);
+            peer.arg("-m")
+                .arg(model)
+                .args(["-dev", "Vulkan0", "-fa", &arguments.flash_attn])
+                .env("GGML_VK_VISIBLE_DEVICES", device);
             rounds.push(speeds(peer.envs((index == 1).then_some(("GGML_VK_DISABLE_COOPMAT2", "1"))), work)?);
         }
         ours.push(speeds(Command::new(vkinfer).arg("bench").arg(model).args(["--device", device]), work)?);

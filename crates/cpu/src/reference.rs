@@ -18,8 +18,14 @@ pub struct Reference<'a> {
 
 type Rows = Vec<Vec<f32>>;
 
+/// Over the length of `a`. Eight sums side by side keep users from waiting on one long chain of additions.
 fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+    let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<8>(), b[..a.len()].as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    for (a, b) in a_runs.iter().zip(b_runs) {
+        sums = std::array::from_fn(|i| sums[i] + f64::from(a[i]) * f64::from(b[i]));
+    }
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(&a, &b)| f64::from(a) * f64::from(b))).sum()
 }
 
 impl<'a> Reference<'a> {

@@ -101,7 +101,7 @@ impl TunedCard {
             {
                 let (file, model) = shape.build(7).map_err(unbuildable)?;
                 let mut stage =
-                    exam::open(&self.card, &file, exam::program(&self.card, &model, capacity)?, &tuning, &[])?;
+                    exam::open(&self.card, &file, exam::program(self.card.target(), &model, capacity)?, &tuning, &[])?;
                 let answers = exam::ask(&mut stage, &file, &model, &exam::questions(capacity, passes))?;
                 let worst =
                     answers.into_iter().max_by(|a, b| (a.error / a.tolerance).total_cmp(&(b.error / b.tolerance)));

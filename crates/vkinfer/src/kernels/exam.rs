@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use vkinfer_cpu::conformance::{self, EXACT_TOLERANCE, Exam, HALF_TOLERANCE, INT8_TOLERANCE, Pass, SEGMENTS};
 use vkinfer_gguf::Gguf;
-use vkinfer_model::program::{Blueprint, Program};
+use vkinfer_model::program::{Blueprint, Program, Target};
 use vkinfer_model::{CacheFormat, Capacity, Fault, Model};
 use vkinfer_vulkan::kernels::{Bucket, Kernel, Tuning};
 use vkinfer_vulkan::{Card, Options, VulkanStage};
@@ -33,8 +33,8 @@ impl Answer {
     }
 }
 
-pub(super) fn program(card: &Card, model: &Model, capacity: Capacity) -> Result<Program, Fault> {
-    Blueprint::new(model, capacity, card.target()).program(&conformance::ranges(model)).map_err(unbuildable)
+pub(super) fn program(target: Target, model: &Model, capacity: Capacity) -> Result<Program, Fault> {
+    Blueprint::new(model, capacity, target).program(&conformance::ranges(model)).map_err(unbuildable)
 }
 
 /// Every segment with every pass that fits it.

@@ -3,6 +3,7 @@
 mod checkup;
 mod doctor;
 mod exam;
+mod likeness;
 mod proof;
 mod record;
 mod timing;

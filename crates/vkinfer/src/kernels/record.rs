@@ -1,6 +1,6 @@
 //! What is cached for each card: its variants' times, the kernels that proved right, and the driver's pipeline cache.
 //!
-//! The file is a checksum, a line of JSON, and the driver's bytes. The checksum also covers the driver and the shaders,
+//! A file is a checksum, a line of JSON, and the driver's bytes. The checksum also covers the driver and the shaders,
 //! so a file that is damaged or out of date counts as empty, and its bytes never reach the driver.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,10 +39,20 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 impl RecordFile {
-    pub fn open(card: &Card) -> RecordFile {
+    /// For times, which equal cards share.
+    pub fn of_kind(card: &Card) -> RecordFile {
+        RecordFile::open(card, "times", None)
+    }
+
+    /// For proofs and pipelines: one of several equal cards may be the faulty one.
+    pub fn of_card(card: &Card) -> RecordFile {
+        RecordFile::open(card, "proofs", card.pci_address.as_deref())
+    }
+
+    fn open(card: &Card, purpose: &str, address: Option<&str>) -> RecordFile {
         let folder = vkinfer_hub::cache_folder().join("kernels");
-        let name = hash((&card.name, &card.pci_address, format!("{:?}", card.features), &card.broken));
-        let path = folder.join(format!("{name:016x}.bin"));
+        let name = hash((&card.name, card.product, address, format!("{:?}", card.features), &card.broken));
+        let path = folder.join(format!("{purpose}-{name:016x}.bin"));
         // Where nothing can be written, there is nothing to guard either.
         let lock = std::fs::create_dir_all(&folder).and_then(|()| File::create(path.with_extension("lock")));
         let fingerprint = hash((env!("CARGO_PKG_VERSION"), vkinfer_vulkan::SHADERS, &card.driver, card.compiler));

@@ -102,7 +102,7 @@ impl Task {
 impl TunedCard {
     /// Times the variants that the cache lacks, or all if `afresh`. With too little `room` for that, it keeps guesses.
     pub fn tune(&mut self, room: u64, reporter: &Reporter, afresh: bool) -> Result<(), Fault> {
-        let (file, base) = (RecordFile::open(&self.card), &self.tuning);
+        let (file, base) = (RecordFile::of_kind(&self.card), &self.tuning);
         let mut record = file.read();
         if afresh {
             record.seconds.clear();
