@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::Blueprint;
-use vkinfer_model::synthetic::Shape;
+use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Heads};
 use vkinfer_vulkan::kernels::{self, Family, Features, Kernel, Tuning, Variants};
 use vkinfer_vulkan::{Card, Compiled, Instance};
@@ -54,7 +54,8 @@ pub fn tunings(features: &Features) -> Result<Vec<Tuning>> {
     Ok(lists.iter().flat_map(|variants| variants.cover(&base)).collect())
 }
 
-/// The kernels of those tunings for every format, batch size and cache, and the heads of published models.
+/// The kernels of those tunings for every format, batch size and cache, the heads of published models, and every
+/// family's features in the formats that it is mostly published in.
 pub fn choosable_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
     let shape = |format, heads: Heads| Shape {
         hidden: 2048,
@@ -67,12 +68,24 @@ pub fn choosable_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
     let formats = Format::ALL.map(|format| shape(format, Heads { query: 16, kv: 4, size: 128 }));
     let heads = PUBLISHED_HEADS.into_iter().flat_map(|(size, groups)| {
         groups.iter().map(move |&query| Shape {
-            architecture: if query % 2 == 0 { "qwen3" } else { "llama" },
+            style: if query % 2 == 0 { Style::Qwen3 } else { Style::Llama },
             ..shape(Format::F16, Heads { query, kv: 1, size })
         })
     });
+    let families = [
+        (Style::Qwen35, Format::Q4_K, (256, 8), 128),
+        (Style::Qwen35, Format::IQ2_S, (256, 8), 64),
+        (Style::Gemma4, Format::Q6_K, (128, 8), 256),
+        (Style::GptOss, Format::MXFP4, (32, 4), 64),
+    ];
+    let families = families.map(|(style, format, experts, size)| Shape {
+        style,
+        layers: 2,
+        experts: Some(experts),
+        ..shape(format, Heads { query: 16, kv: 4, size })
+    });
     let (tunings, mut all) = (tunings(&card.features)?, BTreeSet::new());
-    for shape in formats.into_iter().chain(heads) {
+    for shape in formats.into_iter().chain(heads).chain(families) {
         let model = shape.outline(|_| shape.format)?;
         let caches =
             [CacheFormat::F16, CacheFormat::Q8_0].into_iter().take(1 + usize::from(shape.heads.size % 32 == 0));

@@ -37,7 +37,9 @@ fn hot_loops_are_tight(card: &Card) {
     }
 }
 
-const CHECKS: [(&str, fn(&Card), &[&str]); 2] = [
+type Check = fn(&Card);
+
+const CHECKS: [(&str, Check, &[&str]); 2] = [
     ("nothing_spills_or_overfills", nothing_spills_or_overfills, &CHIPS),
     ("hot_loops_are_tight", hot_loops_are_tight, &["vega20"]),
 ];

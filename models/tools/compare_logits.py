@@ -22,7 +22,9 @@ PLAIN_FLOATS = (gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.F16)
 
 def mismatches(model: Path, args: argparse.Namespace, scratch: Path) -> int:
     tokens = oracle.tokenize(model, [TEXT * (2 + args.depth // 50)])[0][: args.depth + oracle.POSITIONS]
-    is_float = all(tensor.tensor_type in PLAIN_FLOATS for tensor in gguf.GGUFReader(model).tensors)
+    tensors = gguf.GGUFReader(model).tensors
+    is_float = all(tensor.tensor_type in PLAIN_FLOATS for tensor in tensors)
+    by_rank = is_float and args.kv == "f16" and any("_exps" in tensor.name for tensor in tensors)
     expected, tolerance = oracle.expectation(model, tokens, is_float, scratch, args.kv == "q8_0")
     count = 0
     for flags in args.flags:
@@ -31,7 +33,7 @@ def mismatches(model: Path, args: argparse.Namespace, scratch: Path) -> int:
             command = [args.vkinfer, "eval", model, "--tokens", ",".join(map(str, tokens)), "--logits", out]
             sizes = ["-c", str(args.depth + 128), "-ub", rows, "--kv", args.kv]
             subprocess.run([*command, *sizes, *flags.split()], check=True, capture_output=True)
-            found = oracle.divergence(expected, np.load(out, mmap_mode="r")[-oracle.POSITIONS :])
+            found = oracle.divergence(expected, np.load(out, mmap_mode="r")[-oracle.POSITIONS :], by_rank)
             count += not found <= tolerance
             print(
                 f"{model.name} {flags} -ub {rows}: {found:.2e} of {tolerance:.2e}",

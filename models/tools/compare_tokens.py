@@ -44,7 +44,7 @@ def main(paths: list[Path], scratch: Path) -> int:
     for path in paths:
         total += differences(path.name, path, texts)
         source = gguf.GGUFReader(path)
-        for name in strings.PRETOKENIZERS if "tokenizer.ggml.merges" in source.fields else []:
+        for name in strings.PRETOKENIZERS if source.fields["tokenizer.ggml.model"].contents() == "gpt2" else []:
             total += differences(f"  as {name}", with_pretokenizer(source, name, scratch / f"{name}.gguf"), texts)
     return total
 

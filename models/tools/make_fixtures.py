@@ -2,12 +2,15 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
+import families
+import file_forms
 import oracle
 import strings
 import templates
@@ -16,6 +19,16 @@ from tiny_models import Tiny, finish
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 FORMATS = ["BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+MATRICES = ["attn_q", "attn_[kv]", "attn_output", "ffn_(gate|up)", "ffn_down"]
+MIXES = {
+    "iq_small": ["iq1_s", "iq2_xxs", "iq1_m", "iq2_xs", "iq2_s"],
+    "iq_large": ["iq3_xxs", "iq4_nl", "iq3_s", "mxfp4", "iq4_xs"],
+}
+# With their layers. The other variants have no feature that these lack.
+FAMILIES = {
+    "mixtral": 2, "qwen3moe": 2, "phi3-long": 2, "mistral3": 2, "granite": 2, "gpt-oss": 2, "gemma3": 7,
+    "gemma4-e": 9, "gemma4-26b": 3, "qwen35": 4, "qwen35moe-fused": 4,
+}  # fmt: skip
 WITH_QUANTISED_CACHE = ["llama3", "qwen3", "q4_0"]
 VOCABULARY_SIZE = 288
 
@@ -40,7 +53,7 @@ def describe(path: Path, tokens: list[int], is_float: bool, scratch: Path) -> di
 def write_models(scratch: Path) -> None:
     pieces, bytes_ = vocabularies.sentencepiece(VOCABULARY_SIZE), vocabularies.byte_level(VOCABULARY_SIZE)
     scaled = {"factor": 4.0, "original_max_position_embeddings": 256}
-    families = {
+    dense = {
         "llama": Tiny("llama", pieces, layers=8, hidden=32, ffn=64, head=16, dtype=np.float32),
         "llama3": Tiny(
             "llama",
@@ -55,11 +68,11 @@ def write_models(scratch: Path) -> None:
     }
     tokens = np.random.default_rng(0).integers(VOCABULARY_SIZE, size=96).tolist()
     models = []
-    for name, tiny in families.items():
+    for name, tiny in dense.items():
         tiny.write_gguf(FIXTURES / f"{name}.gguf")
         models.append(describe(FIXTURES / f"{name}.gguf", tokens, True, scratch))
     for name in ("llama3", "qwen3", "yarn"):
-        families[name].write_checkpoint(FIXTURES / f"{name}-checkpoint")
+        dense[name].write_checkpoint(FIXTURES / f"{name}-checkpoint")
     Tiny("llama", pieces, layers=1, hidden=256, ffn=256, kv_heads=1, head=64, tied=True).write_gguf(
         scratch / "wide.gguf"
     )
@@ -67,17 +80,42 @@ def write_models(scratch: Path) -> None:
         path = FIXTURES / f"{form.lower()}.gguf"
         oracle.quantize(scratch / "wide.gguf", path, form)
         models.append(describe(path, tokens, False, scratch))
+    (scratch / "text").write_text("".join(strings.generate(100, 4)))
+    for name, formats in MIXES.items():
+        oracle.mix(
+            scratch / "wide.gguf",
+            FIXTURES / f"{name}.gguf",
+            dict(zip(MATRICES, formats, strict=True)),
+            scratch / "text",
+        )
+        models.append(describe(FIXTURES / f"{name}.gguf", tokens, False, scratch))
+    for name, layers in FAMILIES.items():
+        head = {"phi3": 8, "qwen": 32}.get(name[:4], 16)
+        draft = families.draft(name, layers=layers, hidden=32, ffn=24, heads=4, head=head, vocab=VOCABULARY_SIZE)
+        draft.write(FIXTURES / f"{name}.gguf")
+        facts = {"layers": layers, "has_experts": draft.shape.experts > 0}
+        models.append(describe(FIXTURES / f"{name}.gguf", tokens, True, scratch) | facts)
     save("models.json", {"tokens": tokens, "models": models})
 
 
 def write_tokens(scratch: Path) -> None:
-    texts = [*strings.generate(150, 2), "a<think> b<|im_end|>"]
+    texts = [*strings.generate(150, 2), "a<think> b<|im_end|>", "a\n\n\nb"]
     pieces, bytes_ = vocabularies.sentencepiece(1000), vocabularies.byte_level(1500)
     expected = {}
     for name in ["sentencepiece", *strings.PRETOKENIZERS]:
         path = (FIXTURES if name in ("sentencepiece", "gpt-2") else scratch) / f"vocabulary-{name}.gguf"
         writer = gguf.GGUFWriter(path, "llama")
         (pieces if name == "sentencepiece" else bytes_).write(writer, name)
+        finish(writer)
+        expected[name] = oracle.tokenize(path, texts)
+    for name, path in (("gemma4", FIXTURES / "vocabulary-gemma4.gguf"), ("phi3", scratch / "phi3.gguf")):
+        writer = gguf.GGUFWriter(path, "llama")
+        writer.add_name(name)
+        if name == "gemma4":
+            vocabularies.write_gemma4(writer, 1000)
+        else:
+            # llama.cpp insists that Phi-3 has this token.
+            replace(pieces, kinds=pieces.kinds | {"<|endoftext|>": vocabularies.CONTROL}).write(writer)
         finish(writer)
         expected[name] = oracle.tokenize(path, texts)
     save("tokens.json", {"texts": texts, "expected": expected})
@@ -87,4 +125,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         write_models(Path(folder))
         write_tokens(Path(folder))
-    save("templates.json", templates.cases())
+    file_forms.write(FIXTURES / "forms")
+    save("templates.json", templates.cases({str(index): own for index, own in enumerate(templates.TEMPLATES)}))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -80,6 +81,7 @@ def byte_level(size: int) -> Vocabulary:
     return Vocabulary(kinds, learn(texts, kinds, size), True)
 
 
+@cache
 def sentencepiece(size: int) -> Vocabulary:
     texts = [text.replace(" ", "▁") for text in training_texts()]
     kinds = (
@@ -87,3 +89,14 @@ def sentencepiece(size: int) -> Vocabulary:
     )
     kinds |= {character: NORMAL for character, _ in Counter("".join(texts)).most_common((size - len(kinds)) // 4)}
     return Vocabulary(kinds, learn(texts, kinds, size), False)
+
+
+def write_gemma4(writer: gguf.GGUFWriter, size: int) -> None:
+    """Spelled as SentencePiece spells, but with a list of merges, and a token that no merge arrives at."""
+    pieces = sentencepiece(size)
+    kinds = pieces.kinds | {"\n\n\n": NORMAL}
+    merges = [" ".join(pair) for pair in pieces.merges if "\n" not in "".join(pair)]
+    writer.add_tokenizer_model("gemma4")
+    writer.add_token_list(list(kinds))
+    writer.add_token_types(list(kinds.values()))
+    writer.add_token_merges(merges)

@@ -1,5 +1,5 @@
 // The frame of flash attention over the paged cache. A workgroup reads each key and value of one head once for all of
-// its slots: HEADS query heads in each of ROWS rows. It stops at the last page that its rows can see.
+// its slots: HEADS query heads in each of ROWS rows. It visits only the pages that its rows can see.
 //
 // Workgroups: x is the part of the context, y the query heads, z the rows. With ROWS > 1 there is one part.
 
@@ -18,6 +18,8 @@ layout(push_constant) uniform Shape {
     uint query_heads;
     uint kv_heads;
     uint first_row_group;
+    uint window;
+    uint ring_pages;
 };
 
 layout(binding = 1) readonly restrict buffer Queries { vec4 queries[]; };
@@ -57,7 +59,10 @@ uint head_of(uint slot) { return gl_WorkGroupID.y * HEADS + slot % HEADS; }
 bool is_real(uint slot) { return slot < HEADS * ROWS && first_row + slot / HEADS <= last_row; }
 uint query_start(uint slot) { return (row_of(slot) * query_heads + head_of(slot)) * 2 * CHUNKS; }
 uint position_of_slot(uint slot) { return position_of(first_row) + row_of(slot) - first_row; }
-uint slab_of(uint index) { return page_of(table_of(first_row), index) * kv_heads + head_of(0) / (query_heads / kv_heads); }
+// A later key wraps around to a large distance. A slot whose first pages are all masked gathers values from them, but
+// those shrink to nothing at its first real score.
+bool sees(uint slot, uint position) { return position_of_slot(slot) - position < window; }
+uint slab_of(uint index) { return page_of(first_row, index, ring_pages) * kv_heads + head_of(0) / (query_heads / kv_heads); }
 
 // No value past this many may be used: unwritten memory may hold NaNs, which a weight of zero would not cancel.
 uint keys_in_page(uint index) { return min(position_of(last_row) + 1 - index * PAGE_TOKENS, PAGE_TOKENS); }
@@ -74,13 +79,13 @@ void main() {
     LOOP for (first_row = start_row; first_row < end_row; first_row = last_row + 1) {
         last_row = first_row;
         if (ROWS > 1) {
-            while (last_row + 1 < end_row && table_of(last_row + 1) == table_of(first_row)) last_row++;
+            while (last_row + 1 < end_row && run_of(last_row + 1) == run_of(first_row)) last_row++;
             // The last run may still be reading shared memory.
             barrier();
         }
-        uint last_position = position_of(last_row);
-        uint own_pages = pages_per_part(last_position, gl_NumWorkGroups.x), first_page = gl_WorkGroupID.x * own_pages;
-        uint end_page = min(first_page + own_pages, last_position / PAGE_TOKENS + 1);
+        uint start = first_page_of(position_of(first_row), window), end = position_of(last_row) / PAGE_TOKENS + 1;
+        uint own_pages = div_ceil(end - start, gl_NumWorkGroups.x), first_page = start + gl_WorkGroupID.x * own_pages;
+        uint end_page = min(first_page + own_pages, end);
         if (first_page < end_page) attend_pages(first_page, end_page);
     }
 }

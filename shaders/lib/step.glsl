@@ -1,13 +1,21 @@
-// The step: a position and a page table's start for each row, then the page tables.
+// The step: three words for each row, five for each run (the rows of one sequence), then the page tables.
 
-layout(binding = 0) readonly restrict buffer Step { uint row_count; uint step_words[]; };
+layout(binding = 0) readonly restrict buffer Step { uint row_count; uint run_count; uint step_words[]; };
 
-uint position_of(uint row) { return step_words[2 * row]; }
-uint table_of(uint row) { return step_words[2 * row + 1]; }
-uint page_of(uint table, uint index) { return step_words[2 * row_count + table + index]; }
+uint position_of(uint row) { return step_words[3 * row]; }
+uint run_of(uint row) { return step_words[3 * row + 2]; }
 
-// Attention shares a row's pages out among at most `most_parts` workgroups. This is how many each takes.
-uint pages_per_part(uint position, uint most_parts) { return div_ceil(position / PAGE_TOKENS + 1, most_parts); }
+const uint FIRST_ROW = 0, END_ROW = 1, RING = 2, STATE_BEFORE = 3, STATE_AFTER = 4;
+uint run_word(uint run, uint word) { return step_words[3 * row_count + 5 * run + word]; }
+
+// Where page `index` of a row's sequence lies. `ring_pages` is 0 for a layer without a window.
+uint page_of(uint row, uint index, uint ring_pages) {
+    if (ring_pages != 0) return run_word(run_of(row), RING) * ring_pages + index % ring_pages;
+    return step_words[3 * row_count + 5 * run_count + step_words[3 * row + 1] + index];
+}
+
+// The first page that a token sees. A layer without a window has one of 2^31.
+uint first_page_of(uint position, uint window) { return (position + 1 - min(window, position + 1)) / PAGE_TOKENS; }
 
 // The score of a masked key.
 const float LOWEST = -1e30;

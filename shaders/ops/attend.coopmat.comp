@@ -49,7 +49,8 @@ void stage_band(bool is_key, uint slab, uint key_count, uint index) {
 }
 
 vec4 masked_scores(uint slot, uint vector, uint first_position) {
-    bvec4 visible = lessThanEqual(first_position + 4 * vector + uvec4(0, 1, 2, 3), uvec4(position_of_slot(slot)));
+    uint first = first_position + 4 * vector;
+    bvec4 visible = bvec4(sees(slot, first), sees(slot, first + 1), sees(slot, first + 2), sees(slot, first + 3));
     return mix(vec4(LOWEST), scores[slot * SCORE_LINE + vector], visible);
 }
 

@@ -45,7 +45,7 @@ void score(uint slab, uint first_position, uint key_count) {
         }
     }
     UNROLL for (uint slot = 0; slot < SLOTS; slot++)
-        weights[slot * PITCH + key] = first_position + key <= position_of_slot(slot) ? scores[slot] : LOWEST;
+        weights[slot * PITCH + key] = sees(slot, first_position + key) ? scores[slot] : LOWEST;
 }
 
 // Second role: SHARES threads turn a slot's scores into weights. Each keeps the slot's largest score so far, and its

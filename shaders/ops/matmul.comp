@@ -9,6 +9,7 @@
 // Products for many tokens. Each lane keeps a ROWS by TOKENS tile of sums in registers, and unpacks a weight once for
 // all of those tokens. Tokens vary fastest across workgroups, so that they meet the same weights in the cache.
 
+#define OWN_CONSTANTS 4
 #include "lib/product.glsl"
 #include "lib/lane_sums.glsl"
 
@@ -29,20 +30,20 @@ vec4 four_sums(uint row, uint token) {
 // Four tokens of one of the lane's rows. A paired matrix keeps its partners in the odd tiles.
 void finish_tokens(uint tile, uint lane, uint token, vec4 own, vec4 partners) {
     uint row = (finish == GATE_PAIR ? tile / 2 : tile) * TILE_ROWS + lane;
-    if (row >= rows || token >= token_count || finish == GATE_PAIR && tile % 2 == 1) return;
-    uvec4 tokens = min(token + uvec4(0, 1, 2, 3), token_count - 1), places = tokens * stride + column + row;
+    if (row >= rows || token >= end_token || finish == GATE_PAIR && tile % 2 == 1) return;
+    uvec4 tokens = min(token + uvec4(0, 1, 2, 3), end_token - 1), places = tokens * stride + column + row;
     vec4 scales = vec4(token_scale(tokens.x), token_scale(tokens.y), token_scale(tokens.z), token_scale(tokens.w));
-    own *= scales;
-    if (has_bias != 0) own += bias[row];
-    vec4 values = finished(own, partners * scales, places);
+    vec2 both = vec2(0);
+    if (has_bias != 0) both = biases(row);
+    vec4 values = finished(own * scales + both.x, partners * scales + both.y, places);
     UNROLL for (uint i = 0; i < 4; i++) {
-        if (token + i < token_count) outputs[places[i]] = values[i];
+        if (token + i < end_token) outputs[places[i]] = values[i];
     }
 }
 
 void main() {
-    uint first_token = gl_WorkGroupID.x * TOKENS;
-    if (first_token >= token_count) return;
+    if (!find_tokens(gl_WorkGroupID.x, TOKENS)) return;
+    load_codebook();
     uint thread = gl_LocalInvocationID.x;
     uint lane = thread % TILE_ROWS;
     uint first_tile = (gl_WorkGroupID.y * gl_WorkGroupSize.x + thread) / TILE_ROWS * ROWS;

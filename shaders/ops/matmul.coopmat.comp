@@ -5,6 +5,7 @@
 // the weights to halves in shared memory, and each subgroup multiplies its share of the rows by its share of the tokens.
 
 #include "lib/cooperative.glsl"
+#define OWN_CONSTANTS 6
 #include "lib/product.glsl"
 
 layout(constant_id = 4) const uint TOKENS = 64;
@@ -18,7 +19,7 @@ const uint SUM_LINE = GROUP_ROWS / 4 + 1;
 shared uvec4 weights[GROUP_ROWS * LINE];
 shared uvec4 inputs[TOKENS * LINE];
 
-uint first_token, first_tile;
+uint first_tile;
 
 void stage_block(Step step, uint row, uint block) {
     UNROLL for (uint i = 0; i < 4; i++) {
@@ -50,7 +51,7 @@ void finish_staged(uint index) {
     LOOP for (uint item = gl_LocalInvocationID.x; item < TOKEN_GROUPS * N * vectors; item += gl_WorkGroupSize.x) {
         uint line = item / vectors, vector = item % vectors;
         uint token = first_token + (line / N * OWN_TOKENS + index) * N + line % N, row = first_row + 4 * vector;
-        if (token >= token_count || row >= rows) continue;
+        if (token >= end_token || row >= rows) continue;
         vec4 own = uintBitsToFloat(weights[line * SUM_LINE + vector]);
         vec4 partners = uintBitsToFloat(weights[line * SUM_LINE + (vector | TILE_VECTORS)]);
         finish_rows(token, row, own * token_scale(token), partners * token_scale(token), true);
@@ -58,8 +59,8 @@ void finish_staged(uint index) {
 }
 
 void main() {
-    first_token = gl_WorkGroupID.x * TOKENS;
-    if (first_token >= token_count) return;
+    if (!find_tokens(gl_WorkGroupID.x, TOKENS)) return;
+    load_codebook();
     first_tile = 2 * gl_WorkGroupID.y;
     uint token_group = gl_SubgroupID / ROW_GROUPS;
     uint own_row = gl_SubgroupID % ROW_GROUPS * OWN_ROWS * M, own_token = token_group * OWN_TOKENS * N;

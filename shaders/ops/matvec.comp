@@ -11,6 +11,7 @@
 // It can also prepare its output for the next product, and finish the norm of its input, which saves three dispatches
 // a layer. Dividing by the root mean square can wait, because it commutes with the product and with rounding to bytes.
 
+#define OWN_CONSTANTS 9
 #include "lib/product.glsl"
 #include "lib/lane_sums.glsl"
 
@@ -24,8 +25,8 @@ layout(constant_id = 7) const uint SUBGROUP = 0;
 // Steps whose loads are in flight at once: 1, 2 or 4.
 layout(constant_id = 8) const uint TOGETHER = 1;
 
-layout(binding = 5) readonly buffer NextNorm { vec4 next_norm[]; };
-layout(binding = 6) writeonly buffer Emitted { uint emitted[]; };
+layout(binding = 6) readonly buffer NextNorm { vec4 next_norm[]; };
+layout(binding = 7) writeonly buffer Emitted { uint emitted[]; };
 
 #include "lib/write_prepared.glsl"
 
@@ -35,7 +36,7 @@ const uint WIDTH = LANES * ROWS;
 shared float slice_sums[SLICES * TOKENS * DEPTH * WIDTH];
 shared float slice_squares[SLICES * TOKENS];
 
-uint first_token, first_row;
+uint first_row;
 uint row_places[ROWS], row_lanes[ROWS];
 float squares[TOKENS];
 
@@ -115,7 +116,7 @@ void finish_workgroup() {
     LOOP for (uint start = 0; start < TOKENS * WIDTH / 4; start += gl_WorkGroupSize.x) {
         uint item = start + gl_LocalInvocationID.x, token = item / (WIDTH / 4), own_row = item % (WIDTH / 4) * 4;
         uint row = first_row + own_row, vector = (column + row) / 4;
-        bool real = token < TOKENS && first_token + token < token_count && row < tiles / DEPTH * TILE_ROWS;
+        bool real = token < TOKENS && first_token + token < end_token && row < tiles / DEPTH * TILE_ROWS;
         vec4 values = vec4(0), weights = vec4(1);
         if (real && row < rows) {
             if (emit != 0 && finish == ADD) weights = next_norm[vector];
@@ -128,8 +129,8 @@ void finish_workgroup() {
 }
 
 void main() {
-    first_token = gl_WorkGroupID.y * TOKENS;
-    if (first_token >= token_count) return;
+    if (!find_tokens(gl_WorkGroupID.y, TOKENS)) return;
+    load_codebook();
     first_row = gl_WorkGroupID.x * WIDTH;
     uint lane = gl_LocalInvocationID.x % LANES, team = SLICES * DEPTH == 1 ? 0 : gl_LocalInvocationID.x / LANES;
     if (SUBGROUP != 0) {

@@ -14,10 +14,15 @@ layout(push_constant) uniform Shape {
     uint vectors;
     uint pitch;
     uint most_parts;
+    uint window;
+    uint has_sinks;
+    uint gates_start; // in `queries`, or 0
 };
 
 // [row][part][head]: the weighted values, then (largest score, total weight, unused, unused).
 layout(binding = 2) readonly restrict buffer Parts { vec4 parts[]; };
+layout(binding = 3) readonly buffer Sinks { float sinks[]; };
+layout(binding = 4) readonly restrict buffer Queries { vec4 queries[]; };
 
 uint count; // of the row's parts
 
@@ -28,6 +33,10 @@ vec4 source(uint vector) {
 
     vec4 sum = vec4(0);
     float top = LOWEST, total = 0.0;
+    if (has_sinks != 0) {
+        top = sinks[vector / HEAD_VECTORS];
+        total = 1.0;
+    }
     LOOP for (uint start = 0; start < count; start += TOGETHER) {
         vec4 values[TOGETHER];
         vec2 softmaxes[TOGETHER];
@@ -51,11 +60,14 @@ vec4 source(uint vector) {
     return sum / total;
 }
 
-vec4 factors(uint vector) { return vec4(1); }
+vec4 factors(uint vector) {
+    if (gates_start == 0) return vec4(1);
+    return queries[gates_start + gl_WorkGroupID.y * vectors + vector];
+}
 
 void main() {
     if (gl_WorkGroupID.y >= row_count) return;
-    uint position = position_of(gl_WorkGroupID.y);
-    count = position / PAGE_TOKENS / pages_per_part(position, most_parts) + 1;
+    uint position = position_of(gl_WorkGroupID.y), pages = position / PAGE_TOKENS + 1 - first_page_of(position, window);
+    count = div_ceil(pages, div_ceil(pages, most_parts));
     prepare_token(vectors, pitch);
 }

@@ -12,12 +12,13 @@ layout(constant_id = 2) const uint NORM = NO_NORM;
 layout(push_constant) uniform Shape {
     uint vectors;
     uint pitch;
-    uint picked;
+    uint stride;      // of the inputs, in vectors
+    uint pick_stride; // of the list of rows to take, or 0 to take them in order
     float epsilon;
 };
 
-// The rest is there only if `picked`.
-layout(binding = 0) readonly buffer Count { uint token_count; uint top; uint picks[]; };
+// The step, its picks or its routes.
+layout(binding = 0) readonly buffer Count { uint token_count; uint unused; uint picks[]; };
 layout(binding = 2) readonly restrict buffer Inputs { vec4 inputs[]; };
 layout(binding = 3) readonly buffer Weights { vec4 weights[]; };
 
@@ -33,8 +34,8 @@ vec4 factors(uint vector) {
 
 void main() {
     if (gl_WorkGroupID.y >= token_count) return;
-    row_start = gl_WorkGroupID.y * vectors;
-    if (picked != 0) row_start = picks[gl_WorkGroupID.y] * vectors;
+    row_start = gl_WorkGroupID.y * stride;
+    if (pick_stride != 0) row_start = picks[gl_WorkGroupID.y * pick_stride] * stride;
     if (NORM == WHOLE_NORM) {
         float squares = 0.0;
         for (uint vector = gl_LocalInvocationID.x; vector < vectors; vector += gl_WorkGroupSize.x) {

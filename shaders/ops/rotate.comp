@@ -7,6 +7,7 @@
 // which their product does not notice.
 
 #include "lib/common.glsl"
+#include "lib/activation.glsl"
 #include "lib/step.glsl"
 
 layout(local_size_x = 64) in;
@@ -21,6 +22,14 @@ layout(push_constant) uniform Shape {
     uint kv_heads;
     uint turning_pairs;
     uint halves; // pair i is values i and i + turning_pairs
+    uint all_heads;     // without keys and values where the layer reads another's
+    uint stride;        // of a projected row, in heads
+    uint values_start;  // in that row: where the keys are, if one matrix makes both
+    uint gates_start;   // in `queries`, or 0
+    uint normed_heads;
+    uint ring_pages;
+    uint period;        // with `growth`, of the temperature
+    float growth;
     float epsilon;
     float magnitude;
     float query_scale;
@@ -71,14 +80,16 @@ void store_bytes(bool is_key, uvec2 place, uint chunk, vec4 low, vec4 high) {
 
 void main() {
     const uint HEADS = 64 / CHUNKS;
-    uint row = gl_WorkGroupID.y, thread = gl_LocalInvocationID.x, all_heads = query_heads + 2 * kv_heads;
+    uint row = gl_WorkGroupID.y, thread = gl_LocalInvocationID.x;
     if (row >= row_count) return;
     uint head = gl_WorkGroupID.x * HEADS + thread / CHUNKS, chunk = thread % CHUNKS;
     // Spare threads repeat a head as far as the barriers, and write nothing.
     bool real = thread < HEADS * CHUNKS && head < all_heads;
     head = min(head, all_heads - 1);
     bool is_query = head < query_heads, is_value = head >= query_heads + kv_heads;
-    uint position = position_of(row), start = (row * all_heads + head) * 8 * CHUNKS;
+    uint kv_head = head - query_heads - (is_value ? kv_heads : 0), query_stride = gates_start == 0 ? 1 : 2;
+    uint column = is_query ? head * query_stride : kv_head + (is_value ? values_start : query_heads * query_stride);
+    uint position = position_of(row), start = (row * stride + column) * 8 * CHUNKS;
     uint own_turning = is_value ? 0 : turning_pairs;
 
     vec2 pairs[4];
@@ -93,12 +104,13 @@ void main() {
     if (HAS_NORMS) {
         chunk_squares[thread] = squares;
         barrier();
-        if (real && !is_value) {
+        if (real && head < normed_heads) {
             squares = 0.0;
             UNROLL for (uint i = 0; i < CHUNKS; i++) squares += chunk_squares[thread - chunk + i];
             float inverse_size = inversesqrt(squares / float(8 * CHUNKS) + epsilon);
             uint first = is_query ? 0 : 8 * CHUNKS;
-            UNROLL for (uint i = 0; i < 4; i++) pairs[i] *= inverse_size * vec2(norms[first + places[i].x], norms[first + places[i].y]);
+            UNROLL for (uint i = 0; i < 4; i++)
+                pairs[i] *= inverse_size * (is_value ? vec2(1) : vec2(norms[first + places[i].x], norms[first + places[i].y]));
         }
     }
     UNROLL for (uint i = 0; i < 4; i++) {
@@ -110,8 +122,13 @@ void main() {
     vec4 low = vec4(pairs[0], pairs[1]), high = vec4(pairs[2], pairs[3]);
     if (real && is_query) {
         uint at = ((row * query_heads + head) * CHUNKS + chunk) * 2;
-        queries[at] = low * query_scale;
-        queries[at + 1] = high * query_scale;
+        float scale = query_scale * (1.0 + growth * log(float(position / period + 1)));
+        queries[at] = low * scale;
+        queries[at + 1] = high * scale;
+        for (uint i = 0; gates_start != 0 && i < 2; i++) {
+            uint gate = start + 8 * (CHUNKS + chunk) + 4 * i;
+            queries[gates_start + at + i] = sigmoid(vec4(projected[gate], projected[gate + 1], projected[gate + 2], projected[gate + 3]));
+        }
     }
     low = within_halves(low);
     high = within_halves(high);
@@ -120,7 +137,7 @@ void main() {
         barrier();
     }
     if (!real || is_query) return;
-    uint slab = page_of(table_of(row), position / PAGE_TOKENS) * kv_heads + head - query_heads - (is_value ? kv_heads : 0);
+    uint slab = page_of(row, position / PAGE_TOKENS, ring_pages) * kv_heads + kv_head;
     uvec2 place = chunk_place(!is_value, slab, position % PAGE_TOKENS, chunk);
     if (Q8) {
         store_bytes(!is_value, place, chunk, low, high);

@@ -3,7 +3,9 @@
 use std::ffi::OsString;
 
 /// llama.cpp's flags of one dash and several letters.
-const SPELLINGS: [(&str, &str); 9] = [
+const SPELLINGS: [(&str, &str); 11] = [
+    ("-ncmoe", "--n-cpu-moe"),
+    ("-cmoe", "--cpu-moe"),
     ("-ngl", "--n-gpu-layers"),
     ("-ts", "--tensor-split"),
     ("-sm", "--split-mode"),

@@ -27,7 +27,7 @@ const EXAMPLES: &str = "Examples:
 #[derive(Subcommand)]
 enum Command {
     /// Answer a prompt or piped input, or else open a chat
-    Run(commands::run::Run),
+    Run(Box<commands::run::Run>),
     /// Show where a model would run, in how much memory and how fast, without loading it
     Plan(commands::plan::Plan),
     /// List every card, used or not, and why

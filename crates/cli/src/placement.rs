@@ -12,7 +12,7 @@ use crate::console::Progress;
 
 #[derive(Args)]
 pub struct Model {
-    /// A GGUF file, a folder of safetensors, or hf:owner/repo[:QUANT] (also -m MODEL)
+    /// A GGUF file or any of its shards, a folder of safetensors, hf:owner/repo[:QUANT] or ollama:name[:tag] (also -m MODEL)
     pub model: PathBuf,
 }
 
@@ -106,6 +106,12 @@ pub struct Placement {
     /// Layers on the cards; the rest run on the CPU. Also `all` (-ngl)
     #[arg(long, alias = "gpu-layers", value_parser = parse_layers, allow_negative_numbers = true, value_name = "N")]
     n_gpu_layers: Option<usize>,
+    /// Keep the experts of the first N layers on the CPU (-ncmoe) [default: the planner's choice]
+    #[arg(long, value_name = "N")]
+    n_cpu_moe: Option<usize>,
+    /// Keep all experts on the CPU (-cmoe)
+    #[arg(long, conflicts_with = "n_cpu_moe")]
+    cpu_moe: bool,
     /// How the model may be divided (-sm)
     #[arg(long, value_enum, default_value = "auto")]
     split_mode: SplitMode,
@@ -194,6 +200,7 @@ impl Placement {
             .on_progress(progress.reporter());
         builder = set(builder, self.tensor_split.clone().map(|shares| shares.0), EngineBuilder::tensor_split);
         builder = set(builder, self.n_gpu_layers, EngineBuilder::gpu_layers);
+        builder = set(builder, self.n_cpu_moe.or(self.cpu_moe.then_some(usize::MAX)), EngineBuilder::cpu_expert_layers);
         builder = set(builder, self.plan.clone(), EngineBuilder::saved_plan);
         builder = set(builder, self.context(), EngineBuilder::context);
         builder = set(builder, self.ubatch_size, EngineBuilder::ubatch_size);
@@ -206,7 +213,11 @@ impl Placement {
 /// As `vk0 (20 layers), cpu (12 layers)`.
 pub fn describe(plan: &vkinfer::Plan) -> String {
     let stage = |stage: &vkinfer::Stage| {
-        format!("{} ({} layer{})", stage.device, stage.layers, if stage.layers == 1 { "" } else { "s" })
+        let experts: usize =
+            stage.parts.iter().filter(|part| part.kind == "experts").map(|part| part.layers[1] - part.layers[0]).sum();
+        let (prefix, layers) =
+            if stage.layers == 0 && experts > 0 { ("experts of ", experts) } else { ("", stage.layers) };
+        format!("{} ({prefix}{layers} layer{})", stage.device, if layers == 1 { "" } else { "s" })
     };
     plan.stages().iter().map(stage).collect::<Vec<_>>().join(", ")
 }

@@ -5,7 +5,7 @@ use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use vkinfer_gguf::Format;
 use vkinfer_gguf::blocks::f16_to_f32;
 use vkinfer_model::layout::BLOCK_LEN;
-use vkinfer_model::{CacheFormat, Heads, PAGE_TOKENS, Step};
+use vkinfer_model::{CacheFormat, Heads, PAGE_TOKENS};
 
 use crate::simd::Simd;
 
@@ -14,26 +14,15 @@ pub(crate) fn start(format: CacheFormat, heads: Heads, slot: usize, head: usize)
     ((slot / PAGE_TOKENS * heads.kv + head) * PAGE_TOKENS + slot % PAGE_TOKENS) * format.head_bytes(heads.size)
 }
 
-/// Stores the keys or the values that start at `column` of each projected row.
-pub(crate) fn store(
-    format: CacheFormat,
-    heads: Heads,
-    step: &Step,
-    projected: &mut [f32],
-    column: usize,
-    cache: &mut [u8],
-) {
-    for (values, &row) in projected.chunks_mut(heads.projected_width()).zip(&step.rows) {
-        let slot = step.slot(row, row.position as usize);
-        for (head, values) in values[column..][..heads.kv_width()].chunks_mut(heads.size).enumerate() {
-            values.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
-            let out = &mut cache[start(format, heads, slot, head)..][..format.head_bytes(heads.size)];
-            match format {
-                CacheFormat::F16 => {
-                    bytemuck::cast_slice_mut::<_, u16>(out).reinterpret_cast_mut::<f16>().convert_from_f32_slice(values)
-                }
-                CacheFormat::Q8_0 => quantise(values, out),
+/// Stores one token's keys or values, which are within the range of `f16`.
+pub(crate) fn store(format: CacheFormat, heads: Heads, slot: usize, values: &[f32], cache: &mut [u8]) {
+    for (head, values) in values.chunks(heads.size).enumerate() {
+        let out = &mut cache[start(format, heads, slot, head)..][..format.head_bytes(heads.size)];
+        match format {
+            CacheFormat::F16 => {
+                bytemuck::cast_slice_mut::<_, u16>(out).reinterpret_cast_mut::<f16>().convert_from_f32_slice(values)
             }
+            CacheFormat::Q8_0 => quantise(values, out),
         }
     }
 }

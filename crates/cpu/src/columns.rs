@@ -24,7 +24,7 @@ impl<'a> Columns<'a> {
         stride: usize,
         columns: Range<usize>,
         width: usize,
-    ) -> impl ParallelIterator<Item = (usize, Columns<'a>)> {
+    ) -> impl IndexedParallelIterator<Item = (usize, Columns<'a>)> {
         assert!(columns.end <= stride);
         let (base, rows) = (values.as_mut_ptr(), values.len() / stride);
         let band = |start: usize| {

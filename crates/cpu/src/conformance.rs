@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use vkinfer_gguf::Gguf;
-use vkinfer_model::{Capacity, Fault, Model, PAGE_TOKENS, Shortlist, Stage, Step};
+use vkinfer_model::{Capacity, Fault, Model, PAGE_TOKENS, STATE_SLOTS, Shortlist, Stage, Step};
 
 use crate::Reference;
 
@@ -23,16 +23,20 @@ pub type Pass = [usize; 2];
 /// Single rows, every small batch shape, a full batch, mixed batches, and pages entered midway.
 pub const PASSES: [Pass; 9] = [[1, 0], [2, 0], [0, 3], [75, 0], [1, 1], [6, 1], [21, 46], [30, 0], [1, 0]];
 
+/// Segments and passes that meet a format in one kernel for prefill and two for decoding, and in no others. A software
+/// driver takes seconds to compile each.
+pub const FORMAT_PASSES: [(usize, Pass); 3] = [(0, [21, 46]), (2, [1, 1]), (2, [1, 0])];
+
 const TOP: usize = 40;
 
-/// The first attention alone, since it adds little beside a feed-forward; the other units together; the head.
+/// The first mixer alone, since it adds little beside a feed-forward; the other units together; the head.
 pub fn ranges(model: &Model) -> [Range<usize>; 3] {
     let head = model.unit_count() - 1;
     [0..1, 1..head, head..head + 1]
 }
 
 /// What the segments of [`ranges`] are called.
-pub const SEGMENTS: [&str; 3] = ["attention", "layers", "head"];
+pub const SEGMENTS: [&str; 3] = ["mixer", "layers", "head"];
 
 /// Feeds random activations to a stage that was built from [`ranges`], and to the reference.
 pub struct Exam<'a> {
@@ -42,6 +46,8 @@ pub struct Exam<'a> {
     tables: Vec<Vec<u32>>,
     /// Of each sequence in each segment.
     lengths: [Pass; 3],
+    /// Likewise, which of its slots holds its state.
+    slots: [[usize; 2]; 3],
 }
 
 impl<'a> Exam<'a> {
@@ -50,21 +56,34 @@ impl<'a> Exam<'a> {
         let mut pages: Vec<u32> = (0..capacity.pages() as u32).collect();
         rng.shuffle(&mut pages);
         let tables = pages.chunks(capacity.context.div_ceil(PAGE_TOKENS)).map(Vec::from).collect();
-        Exam { reference: Reference::new(file, model), model, rng, tables, lengths: Default::default() }
+        Exam {
+            reference: Reference::new(file, model),
+            model,
+            rng,
+            tables,
+            lengths: Default::default(),
+            slots: Default::default(),
+        }
     }
 
     /// Continues the segment's sequences. Returns the root-mean-square error of the worst row, as a share of what the
     /// segment adds to that row. In the head every row is picked.
     pub fn error(&mut self, stage: &mut dyn Stage, segment: usize, pass: Pass) -> Result<f64, Fault> {
         let (model, mut step) = (self.model, Step::default());
-        for ((count, length), table) in pass.into_iter().zip(&mut self.lengths[segment]).zip(&self.tables) {
-            if count > 0 {
-                step.push(&vec![0; count], *length, table, count);
-                *length += count;
-            }
+        for (sequence, count) in pass.into_iter().enumerate().filter(|(_, count)| *count > 0) {
+            let (length, slot) = (&mut self.lengths[segment][sequence], &mut self.slots[segment][sequence]);
+            // A state stays in its slot or moves to another, as it does at a checkpoint.
+            let before = std::mem::replace(slot, self.rng.usize(..STATE_SLOTS));
+            let run = step.push(&vec![0; count], *length, &self.tables[sequence], count);
+            (run.ring, run.states) =
+                (sequence as u32, [before, *slot].map(|own| (sequence * STATE_SLOTS + own) as u32));
+            *length += count;
         }
         step.picks.reverse();
-        let input: Vec<f32> = (0..step.rows.len() * model.hidden).map(|_| 4.0 * self.rng.f32() - 2.0).collect();
+        let mut random =
+            |width: usize| Vec::from_iter((0..step.rows.len() * width).map(|_| 4.0 * self.rng.f32() - 2.0));
+        let (input, extras) = (random(model.hidden), random(model.extras_width()));
+        step.extras = extras;
         let units = ranges(model)[segment].clone();
         let (is_head, expected) = (units.end == model.unit_count(), self.reference.run(units, &step, &input));
         let mut found = input.clone();

@@ -14,7 +14,9 @@ impl Memory {
         let mut memory = Memory { buffers: Vec::new(), mapped_bytes: 0 };
         for buffer in &program.buffers {
             let words = if let Content::Matrix(matrix) = &buffer.content {
-                memory.mapped_bytes += file.rows(&matrix.sources[0], matrix.rows.clone()).len() as u64;
+                memory.mapped_bytes += (0..matrix.experts())
+                    .map(|expert| matrix.sources[0].stored(file, expert, matrix.rows.clone()).len() as u64)
+                    .sum::<u64>();
                 Vec::new()
             } else if let Some(words) = buffer.content.words(file) {
                 words

@@ -40,20 +40,20 @@ pub(crate) fn prepared_words(width: usize, exact: bool) -> usize {
     if exact { width } else { width / 32 * size_of::<InputBlock>() / 4 }
 }
 
-/// `input` and `output` hold the same number of rows.
+/// `input` and `output` hold the same number of rows. `bias` is the expert's.
 pub(crate) fn multiply<S: Simd>(
     simd: S,
     file: &Gguf,
-    op: &Product,
+    (op, expert): (&Product, usize),
     bias: Option<&[f32]>,
     input: &[u32],
     output: &mut [f32],
 ) {
-    let (tensor, columns) = (&op.matrix.sources[0], op.matrix.columns());
+    let (linear, tensor, columns) = (&op.matrix.sources[0], &op.matrix.sources[0].weight, op.matrix.columns());
     let bands = Columns::bands(output, op.stride, op.column..op.column + op.matrix.rows.len(), BAND_ROWS);
     bands.for_each_init(Panels::default, |panels, (start, output)| {
         let first = op.matrix.rows.start + start;
-        let weights = file.rows(tensor, first..first + output.len());
+        let weights = linear.stored(file, expert, first..first + output.len());
         let bias = bias.map(|bias| &bias[start..]);
         let band = Band { weights, row_bytes: tensor.row_bytes(), bias, finish: op.finish, output };
         simd.enter(
@@ -196,10 +196,10 @@ pub(crate) fn finish(finish: Finish, sums: &[f32], bias: Option<&[f32]>, output:
     for (row, (value, sum)) in output.iter_mut().zip(sums).enumerate() {
         let sum = sum + bias.map_or(0.0, |bias| bias[row]);
         *value = match finish {
-            Finish::Store => sum,
-            Finish::Add => *value + sum,
-            Finish::Gate => *value / (1.0 + exp(-*value)) * sum,
-            Finish::GatePair => unreachable!("lowering pairs matrices only for devices"),
+            Finish::Store | Finish::Aside => sum,
+            Finish::Add(share) => *value + share * sum,
+            Finish::Gate(activation) => activation.apply(*value, sum, exp),
+            Finish::GatePair(_) => unreachable!("lowering pairs matrices only for devices"),
         };
     }
 }

@@ -6,7 +6,7 @@ use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, INT8_TOLER
 use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Target};
-use vkinfer_model::synthetic::Shape;
+use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Heads, Stage};
 
 fn check(shape: &Shape, tolerance: f64) {
@@ -35,7 +35,7 @@ fn every_format() {
 
 #[test]
 fn biases_head_norms_and_partial_rotation() {
-    let shape = Shape { architecture: "qwen3", biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F32) };
+    let shape = Shape { style: Style::Qwen3, biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F32) };
     check(&shape, EXACT_TOLERANCE);
 }
 
@@ -58,5 +58,26 @@ fn a_quantised_cache() {
         let shape =
             Shape { heads: Heads { query: 4, kv: 2, size }, rope_dimensions: size, ..Shape::awkward(Format::F16) };
         check_with(&shape, Capacity { cache: CacheFormat::Q8_0, ..CAPACITY }, INT8_TOLERANCE);
+    }
+}
+
+#[test]
+fn every_familys_features() {
+    for (format, tolerance) in [(Format::F32, EXACT_TOLERANCE), (Format::Q8_0, INT8_TOLERANCE)] {
+        Shape::features(format).iter().for_each(|(_, shape)| check(shape, tolerance));
+    }
+}
+
+#[test]
+fn a_window_goes_round_its_ring_and_every_router_looks_at_its_input() {
+    for style in [Style::GptOss, Style::Gemma4] {
+        let shape =
+            Shape { style, layers: 3, experts: Some((6, 2)), steady_routing: false, ..Shape::awkward(Format::F32) };
+        let ((file, model), capacity) = (shape.build(7).unwrap(), Capacity::new(20, 600, 2));
+        let (file, program) =
+            (Arc::new(file), Blueprint::new(&model, capacity, Target::Host).program(&conformance::ranges(&model)));
+        let mut stage = CpuStage::new(file.clone(), program.unwrap(), 2, Isa::best()).unwrap();
+        let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, capacity), &[[17, 3]; 25]).unwrap();
+        assert!(worst.error < EXACT_TOLERANCE, "{style:?}: {worst:?}");
     }
 }

@@ -18,6 +18,8 @@ pub enum Error {
     Malformed(String),
     #[error("tensor {tensor:?} has format {format}, which is not supported; supported: {}", Format::names())]
     UnsupportedFormat { tensor: String, format: String },
+    #[error("shard {name}: {problem}")]
+    Shard { name: String, problem: String },
     #[error("metadata key {0:?} is missing")]
     MissingKey(String),
     #[error("metadata key {key:?} should be {expected}")]

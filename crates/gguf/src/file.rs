@@ -7,7 +7,7 @@ use memmap2::Mmap;
 use crate::cursor::Cursor;
 use crate::error::{Error, Result};
 use crate::header::{Header, Key};
-use crate::{Array, Tensor, Value};
+use crate::{Array, Tensor, Value, shards};
 
 enum Storage {
     Mapped(Mmap),
@@ -23,14 +23,23 @@ impl Storage {
     }
 }
 
-/// A validated GGUF file. Metadata and tensors are read in place.
+/// A validated GGUF file, or a set of shards. Metadata and tensors are read in place.
 pub struct Gguf {
-    storage: Storage,
+    shards: Vec<Storage>,
     header: Header,
 }
 
 impl Gguf {
+    /// Given any shard, it opens them all.
     pub fn open(path: &Path) -> Result<Gguf> {
+        let file = Gguf::open_one(path)?;
+        match shards::count(&file)? {
+            1 => Ok(file),
+            count => shards::open_all(path, count),
+        }
+    }
+
+    pub(crate) fn open_one(path: &Path) -> Result<Gguf> {
         // Checked before opening, which would block on a named pipe.
         if !std::fs::metadata(path)?.is_file() {
             return Err(Error::NotGguf("it is not a regular file"));
@@ -38,7 +47,7 @@ impl Gguf {
         // SAFETY: the mapping is read-only. As with any mapped file, another process must not truncate or rewrite
         // it while it is open; vkinfer itself only ever replaces model files by renaming.
         let map = unsafe { Mmap::map(&File::open(path)?)? };
-        Ok(Gguf { header: Header::parse(&map, map.len() as u64)?, storage: Storage::Mapped(map) })
+        Ok(Gguf { header: Header::parse(&map, map.len() as u64)?, shards: vec![Storage::Mapped(map)] })
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Gguf> {
@@ -48,7 +57,23 @@ impl Gguf {
 
     /// From the start of a file that is `file_bytes` long. It describes tensors, whose data must not be asked for.
     pub fn from_header(bytes: Vec<u8>, file_bytes: u64) -> Result<Gguf> {
-        Ok(Gguf { header: Header::parse(&bytes, file_bytes)?, storage: Storage::Owned(bytes) })
+        Ok(Gguf { header: Header::parse(&bytes, file_bytes)?, shards: vec![Storage::Owned(bytes)] })
+    }
+
+    /// Adds the next shard's tensors. Fails with the name of one that is already here.
+    pub(crate) fn append(&mut self, next: Gguf) -> std::result::Result<(), String> {
+        for tensor in next.header.tensors {
+            if self.header.tensor_index.insert(tensor.name.clone(), self.header.tensors.len()).is_some() {
+                return Err(tensor.name);
+            }
+            self.header.tensors.push(Tensor { shard: self.shards.len(), ..tensor });
+        }
+        self.shards.extend(next.shards);
+        Ok(())
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.shards.len()
     }
 
     pub fn version(&self) -> u32 {
@@ -65,7 +90,7 @@ impl Gguf {
 
     /// The stored bytes of some rows of one of this file's tensors.
     pub fn rows(&self, tensor: &Tensor, rows: Range<usize>) -> &[u8] {
-        let data = &self.storage.bytes()[tensor.offset as usize..][..tensor.bytes as usize];
+        let data = &self.shards[tensor.shard].bytes()[tensor.offset as usize..][..tensor.bytes as usize];
         &data[rows.start * tensor.row_bytes()..rows.end * tensor.row_bytes()]
     }
 
@@ -81,7 +106,8 @@ impl Gguf {
     /// It drops all of them because reading one page maps its neighbours too.
     pub fn release(&self) {
         #[cfg(unix)]
-        if let Storage::Mapped(map) = &self.storage {
+        for storage in &self.shards {
+            let Storage::Mapped(map) = storage else { continue };
             // SAFETY: the mapping is of a file and is never written, so dropped pages read back the same.
             // A failure only means that the pages stay.
             let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
@@ -98,7 +124,7 @@ impl Gguf {
     }
 
     fn value(&self, key: &Key) -> Option<Value<'_>> {
-        Value::peek(&mut Cursor::new(self.storage.bytes(), key.at), key.kind).ok()
+        Value::peek(&mut Cursor::new(self.shards[0].bytes(), key.at), key.kind).ok()
     }
 
     /// An absent key is `None`; one of another type is an error, never a silent default.

@@ -16,14 +16,25 @@ pub enum Format {
     Q4_K = 12,
     Q5_K = 13,
     Q6_K = 14,
+    IQ2_XXS = 16,
+    IQ2_XS = 17,
+    IQ3_XXS = 18,
+    IQ1_S = 19,
+    IQ4_NL = 20,
+    IQ3_S = 21,
+    IQ2_S = 22,
+    IQ4_XS = 23,
+    IQ1_M = 29,
     BF16 = 30,
+    MXFP4 = 39,
 }
 
 /// Evaluates `$quantised` with `$block` naming the format's [`Block`] type, or `$float` for a float format.
 #[macro_export]
 macro_rules! with_block {
     ($format:expr, $block:ident => $quantised:expr, float => $float:expr) => {
-        $crate::with_block!(@each $format, $block, $quantised, $float, Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K)
+        $crate::with_block!(@each $format, $block, $quantised, $float, Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K
+            IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M MXFP4)
     };
     (@each $format:expr, $block:ident, $quantised:expr, $float:expr, $($name:ident)*) => {
         match $format {
@@ -37,9 +48,12 @@ macro_rules! with_block {
 }
 
 impl Format {
-    pub const ALL: [Format; 13] = {
+    pub const ALL: [Format; 23] = {
         use Format::*;
-        [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K]
+        [
+            F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS,
+            IQ2_S, IQ2_XS, IQ2_XXS, IQ1_S, IQ1_M, MXFP4,
+        ]
     };
 
     pub fn from_id(id: u32) -> Option<Format> {
@@ -52,22 +66,25 @@ impl Format {
 
     /// Names a type id that vkinfer does not read, for error messages.
     pub(crate) fn foreign_name(id: u32) -> String {
-        const FROM_15: [&str; 15] = [
-            "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8", "I16", "I32",
-            "I64", "F64", "IQ1_M",
-        ];
         match id {
             9 => "Q8_1".into(),
-            15..30 => FROM_15[id as usize - 15].into(),
+            15 => "Q8_K".into(),
+            24..28 => format!("I{}", 8 << (id - 24)),
+            28 => "F64".into(),
             34 => "TQ1_0".into(),
             35 => "TQ2_0".into(),
-            39 => "MXFP4".into(),
+            40 => "NVFP4".into(),
             _ => format!("number {id}"),
         }
     }
 
     pub fn is_float(self) -> bool {
         self.block_len() == 1
+    }
+
+    /// The table that a device looks its quants up in; empty for most formats.
+    pub fn codebook(self) -> &'static [u32] {
+        with_block!(self, B => B::CODEBOOK, float => None).map_or(&[], |codebook| codebook.words)
     }
 
     /// Values in one block.

@@ -20,7 +20,9 @@ pub struct Tensor {
     /// As GGUF stores it: the row length comes first.
     pub shape: Vec<usize>,
     pub format: Format,
-    /// From the start of the file.
+    /// Which of the model's files holds it.
+    pub shard: usize,
+    /// From the start of that file.
     pub offset: u64,
     pub bytes: u64,
 }
@@ -130,7 +132,7 @@ fn read_tensor(cursor: &mut Cursor) -> Result<Tensor> {
         return Err(Error::Malformed(format!("tensor {name:?} has the impossible shape {sizes:?}")));
     }
     let mut tensor =
-        Tensor { name, shape: sizes.iter().map(|&size| size as usize).collect(), format, offset, bytes: 0 };
+        Tensor { name, shape: sizes.iter().map(|&size| size as usize).collect(), format, shard: 0, offset, bytes: 0 };
     if !tensor.columns().is_multiple_of(format.block_len()) {
         let (name, columns) = (&tensor.name, tensor.columns());
         return Err(Error::Malformed(format!("rows of {columns} values in {name:?} are not whole {format} blocks")));

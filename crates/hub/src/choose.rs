@@ -1,5 +1,7 @@
 //! Picks the files to use from a repository.
 
+use vkinfer_gguf::shards;
+
 use crate::client::RemoteFile;
 use crate::convert::{SIDE_FILES, is_weights};
 use crate::error::{Error, Result};
@@ -8,8 +10,12 @@ use crate::error::{Error, Result};
 const PREFERRED: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
 
 pub(crate) enum Choice<'a> {
-    Gguf(&'a RemoteFile),
-    Safetensors { side_files: Vec<&'a RemoteFile>, weights: Vec<&'a RemoteFile> },
+    /// One file, or its shards in order.
+    Gguf(Vec<&'a RemoteFile>),
+    Safetensors {
+        side_files: Vec<&'a RemoteFile>,
+        weights: Vec<&'a RemoteFile>,
+    },
 }
 
 /// Whether a file is named for this quantisation: `Q4_K` is not in `m-Q4_K_M.gguf`, nor `F16` in `m-BF16.gguf`.
@@ -22,30 +28,25 @@ fn is_named(path: &str, quant: &str) -> bool {
     })
 }
 
-fn is_shard(path: &str) -> bool {
-    path.contains("-of-0")
-}
-
 pub(crate) fn choose<'a>(repo: &str, files: &'a [RemoteFile], quant: Option<&str>) -> Result<Choice<'a>> {
     let is_model = |file: &&RemoteFile| {
         let path = file.path.to_lowercase();
         path.ends_with(".gguf") && !path.contains("mmproj") && !path.contains("imatrix.gguf")
     };
     let mut models: Vec<_> = files.iter().filter(is_model).collect();
-    models.sort_by_key(|file| (is_shard(&file.path), file.path.len(), &file.path));
+    models.sort_by_key(|file| (shards::names(&file.path).is_some(), file.path.len(), &file.path));
     let named = |quant: &str| models.iter().find(|file| is_named(&file.path, quant));
     let found = match quant {
         Some(quant) => named(quant),
         None => PREFERRED.into_iter().find_map(named).or(models.first()),
     };
     if let Some(file) = found {
-        if is_shard(&file.path) {
-            let path = &file.path;
-            return Err(Error::Refused(format!(
-                "{path} is split into shards, which are not supported; name a smaller quantisation"
-            )));
-        }
-        return Ok(Choice::Gguf(file));
+        let find = |name: String| {
+            let shard = models.iter().find(|file| file.path == name).copied();
+            shard.ok_or_else(|| Error::NotFound(format!("{repo} lacks the shard {name}")))
+        };
+        let names = shards::names(&file.path).unwrap_or_else(|| vec![file.path.clone()]);
+        return names.into_iter().map(find).collect::<Result<_>>().map(Choice::Gguf);
     }
     let weights: Vec<_> = files.iter().filter(|file| is_weights(&file.path)).collect();
     if !weights.is_empty() {

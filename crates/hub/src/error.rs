@@ -14,6 +14,8 @@ pub enum Error {
     /// The hub answered, but not with what was asked for.
     #[error("{0}")]
     Refused(String),
+    #[error("{0}")]
+    Unusable(String),
     #[error("cannot convert this model: {0}")]
     Convert(String),
 }

@@ -7,6 +7,7 @@ mod client;
 mod convert;
 mod download;
 mod error;
+mod ollama;
 mod reference;
 mod resolve;
 mod settings;

@@ -9,6 +9,7 @@ const HUB_PREFIXES: [&str; 6] =
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Reference {
     Path(PathBuf),
+    Ollama(String),
     Hub { repo: String, quant: Option<String> },
 }
 
@@ -35,9 +36,8 @@ impl Reference {
             return hub(rest)
                 .ok_or_else(|| Error::BadReference(format!("{text:?} should look like hf:owner/repo[:QUANT]")));
         }
-        if text.starts_with("ollama:") {
-            let remedy = "give the path that `ollama show --modelfile` prints after FROM";
-            return Err(Error::BadReference(format!("ollama: references are not supported; {remedy}")));
+        if let Some(name) = text.strip_prefix("ollama:") {
+            return Ok(Reference::Ollama(name.into()));
         }
         let starts_with_folder = text.split('/').next().is_some_and(|first| Path::new(first).is_dir());
         let may_be_repo = !text.to_lowercase().ends_with(".gguf") && !starts_with_folder;

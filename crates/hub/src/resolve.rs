@@ -14,7 +14,7 @@ use crate::convert::{self, SIDE_FILES, is_weights};
 use crate::download::{Download, hash};
 use crate::error::{Error, Result, at};
 use crate::reference::Reference;
-use crate::{Progress, Report, Settings};
+use crate::{Progress, Report, Settings, ollama};
 
 /// Raised whenever the converter's output changes, so that old conversions are not reused.
 const CONVERTER_VERSION: u32 = 1;
@@ -33,8 +33,12 @@ pub enum Source {
 /// Enough of a model to plan for it.
 pub enum Outline {
     File(PathBuf),
-    /// The start of a GGUF file, and its whole length.
-    Header(Vec<u8>, u64),
+    /// For each shard, its name, the start of it, and its whole length.
+    Headers(Vec<(String, Vec<u8>, u64)>),
+}
+
+fn converted_outline(folder: &Path, headers: Option<&[Vec<u8>]>, format: Format) -> Result<Outline> {
+    convert::header(folder, headers, format).map(|(bytes, len)| Outline::Headers(vec![(String::new(), bytes, len)]))
 }
 
 fn local(path: PathBuf) -> Result<Source> {
@@ -42,7 +46,7 @@ fn local(path: PathBuf) -> Result<Source> {
         Ok(found) if found.is_dir() => Ok(Source::Safetensors(path, None)),
         Ok(_) => Ok(Source::Gguf(path)),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Error::NotFound(format!(
-            "{}: no such file; give a GGUF file, a folder of safetensors, or hf:owner/repo",
+            "{}: no such file; give a GGUF file, a folder of safetensors, hf:owner/repo or ollama:name",
             path.display()
         ))),
         Err(error) => Err(at(&path)(error)),
@@ -53,6 +57,7 @@ fn local(path: PathBuf) -> Result<Source> {
 pub fn locate(model: &Path, settings: &Settings, report: Report) -> Result<Source> {
     match Reference::parse(model)? {
         Reference::Path(path) => local(path),
+        Reference::Ollama(name) => ollama::find(&name, &settings.ollama_stores, report).map(Source::Gguf),
         Reference::Hub { repo, quant } => {
             with_repo(&Client::new(settings, &repo), report, |repo| repo.download(quant.as_deref()))
         }
@@ -64,10 +69,9 @@ pub fn outline(model: &Path, settings: &Settings, report: Report) -> Result<Outl
     match Reference::parse(model)? {
         Reference::Path(path) => match local(path)? {
             Source::Gguf(path) => Ok(Outline::File(path)),
-            Source::Safetensors(folder, _) => {
-                convert::header(&folder, None, DEFAULT_FORMAT).map(|(bytes, len)| Outline::Header(bytes, len))
-            }
+            Source::Safetensors(folder, _) => converted_outline(&folder, None, DEFAULT_FORMAT),
         },
+        Reference::Ollama(name) => ollama::find(&name, &settings.ollama_stores, report).map(Outline::File),
         Reference::Hub { repo, quant } => {
             with_repo(&Client::new(settings, &repo), report, |repo| repo.outline(quant.as_deref()))
         }
@@ -145,7 +149,10 @@ impl<'a> Repo<'a> {
 
     fn download(self, quant: Option<&str>) -> Result<Source> {
         let source = match choose(self.client.repo, &self.listing.files, quant)? {
-            Choice::Gguf(file) => self.file(file).run().map(|()| Source::Gguf(self.snapshot().join(&file.path)))?,
+            Choice::Gguf(files) => {
+                files.iter().try_for_each(|file| self.file(file).run())?;
+                Source::Gguf(self.snapshot().join(&files[0].path))
+            }
             Choice::Safetensors { side_files, weights } => {
                 let format = quant.map(convert::parse_format).transpose()?;
                 side_files.into_iter().try_for_each(|file| self.file(file).run())?;
@@ -163,13 +170,18 @@ impl<'a> Repo<'a> {
 
     fn outline(self, quant: Option<&str>) -> Result<Outline> {
         match choose(self.client.repo, &self.listing.files, quant)? {
-            Choice::Gguf(file) if self.file(file).is_cached() => Ok(Outline::File(self.snapshot().join(&file.path))),
-            Choice::Gguf(file) => {
-                let wants_more = |bytes: &[u8]| {
-                    let parsed = Gguf::from_header(bytes.into(), file.size);
-                    matches!(parsed, Err(vkinfer_gguf::Error::Truncated { found, .. }) if found < file.size)
+            Choice::Gguf(files) if files.iter().all(|file| self.file(file).is_cached()) => {
+                Ok(Outline::File(self.snapshot().join(&files[0].path)))
+            }
+            Choice::Gguf(files) => {
+                let header = |file: &RemoteFile| {
+                    let wants_more = |bytes: &[u8]| {
+                        let parsed = Gguf::from_header(bytes.into(), file.size);
+                        matches!(parsed, Err(vkinfer_gguf::Error::Truncated { found, .. }) if found < file.size)
+                    };
+                    Ok((file.path.clone(), self.start_of(file, wants_more)?, file.size))
                 };
-                Ok(Outline::Header(self.start_of(file, wants_more)?, file.size))
+                files.into_iter().map(header).collect::<Result<_>>().map(Outline::Headers)
             }
             Choice::Safetensors { side_files, weights } => {
                 let format = quant.map_or(Ok(DEFAULT_FORMAT), convert::parse_format)?;
@@ -181,8 +193,7 @@ impl<'a> Repo<'a> {
                 let cached = weights.iter().all(|file| self.file(file).is_cached());
                 let headers =
                     (!cached).then(|| weights.into_iter().map(header).collect::<Result<Vec<_>>>()).transpose()?;
-                convert::header(&self.snapshot(), headers.as_deref(), format)
-                    .map(|(bytes, len)| Outline::Header(bytes, len))
+                converted_outline(&self.snapshot(), headers.as_deref(), format)
             }
         }
     }

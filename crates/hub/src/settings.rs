@@ -9,6 +9,8 @@ pub struct Settings {
     /// Shared with Hugging Face's own tools.
     pub hub_cache: PathBuf,
     pub converted_cache: PathBuf,
+    /// Where Ollama may keep its models.
+    pub ollama_stores: Vec<PathBuf>,
     pub offline: bool,
     /// How long a connection may stay silent.
     pub patience: Duration,
@@ -23,6 +25,13 @@ fn variable(name: &str) -> Option<String> {
 fn user_cache() -> PathBuf {
     let home = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
     variable("XDG_CACHE_HOME").map_or_else(home, PathBuf::from)
+}
+
+/// The user's own, and that of the system's service.
+fn ollama_stores() -> Vec<PathBuf> {
+    let homes = std::env::home_dir().into_iter().chain(cfg!(target_os = "linux").then(|| "/usr/share/ollama".into()));
+    variable("OLLAMA_MODELS")
+        .map_or_else(|| homes.map(|home| home.join(".ollama/models")).collect(), |folder| vec![folder.into()])
 }
 
 /// Where vkinfer keeps what it can make again.
@@ -47,6 +56,7 @@ impl Settings {
             token: token.filter(|token| !token.is_empty()),
             hub_cache: variable("HF_HUB_CACHE").map_or(home.join("hub"), PathBuf::from),
             converted_cache: cache_folder().join("converted"),
+            ollama_stores: ollama_stores(),
             offline: variable("HF_HUB_OFFLINE")
                 .is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase())),
             patience: Duration::from_secs(seconds.unwrap_or(30).clamp(1, 3600)),

@@ -67,3 +67,21 @@ pub const SHORTLIST_ROOM: usize = 256;
 pub const SHORTLIST_WORDS: usize = 2 * SHORTLIST_PARTS * SHORTLIST_ROOM;
 /// The most logits that a shortlist can be asked for. For this many, a part holds about 180.
 pub const MAX_TOP: usize = 128;
+
+/// Tokens past its end that a product over experts' slots may read, and then drops.
+pub const SLOT_PADDING: usize = 128;
+/// A dispatch has at most this many workgroups along one axis.
+pub const MAX_SLOTS: usize = 65_535;
+/// These three are as in the shaders' `lib/routes.glsl`.
+pub const MAX_EXPERTS: usize = 1024;
+pub const MAX_EXPERTS_USED: usize = 64;
+pub const ROUTE_WORDS: usize = 8;
+
+pub fn routes_bytes(slots: usize) -> u64 {
+    4 * (2 + ROUTE_WORDS * slots) as u64
+}
+
+/// Where a format's codebook starts in the buffer that holds them all, in words.
+pub fn codebook_start(format: Format) -> usize {
+    Format::ALL.into_iter().take_while(|&other| other != format).map(|other| other.codebook().len()).sum()
+}

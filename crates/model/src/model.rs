@@ -1,6 +1,6 @@
 use vkinfer_gguf::{Gguf, Tensor};
 
-use crate::{Capacity, PAGE_TOKENS, Rope};
+use crate::{Attention, Capacity, FeedForward, Linear, Mixer, Norm, Step};
 
 /// A transformer, described from a file's header alone. Every shape in it has been checked against the others.
 #[derive(Clone, Debug)]
@@ -12,123 +12,122 @@ pub struct Model {
     pub context: usize,
     /// `[vocabulary, hidden]`. It is read from the mapped file, so it takes no device memory.
     pub embedding: Tensor,
+    pub embedding_scale: f32,
+    /// `[vocabulary, layers, width]`, for layers with an input of their own. It too stays in the file.
+    pub layer_embedding: Option<Tensor>,
+    /// Multiplies what each half of a layer adds to the residual.
+    pub residual_scale: f32,
     pub layers: Vec<Layer>,
     pub head: Head,
 }
 
 #[derive(Clone, Debug)]
 pub struct Layer {
-    pub mixer: Attention,
+    pub mixer: Mixer,
     pub feed_forward: FeedForward,
-}
-
-#[derive(Clone, Debug)]
-pub struct Attention {
-    pub norm: Norm,
-    pub heads: Heads,
-    pub query: Linear,
-    pub key: Linear,
-    pub value: Linear,
-    /// Applied to each query head and each key head before rotation.
-    pub head_norms: Option<[Norm; 2]>,
-    pub rope: Rope,
-    /// Multiplies the scores.
-    pub scale: f32,
-    pub output: Linear,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heads {
-    pub query: usize,
-    /// Divides `query`.
-    pub kv: usize,
-    /// Values in one head; a multiple of 8.
-    pub size: usize,
-}
-
-impl Heads {
-    /// Query heads that share one key and value head.
-    pub fn group(self) -> usize {
-        self.query / self.kv
-    }
-
-    pub fn query_width(self) -> usize {
-        self.query * self.size
-    }
-
-    pub fn kv_width(self) -> usize {
-        self.kv * self.size
-    }
-
-    /// Queries, keys and values side by side.
-    pub fn projected_width(self) -> usize {
-        self.query_width() + 2 * self.kv_width()
-    }
-}
-
-/// `down(silu(gate(x)) * up(x))`
-#[derive(Clone, Debug)]
-pub struct FeedForward {
-    pub norm: Norm,
-    pub gate: Linear,
-    pub up: Linear,
-    pub down: Linear,
 }
 
 #[derive(Clone, Debug)]
 pub struct Head {
     pub norm: Norm,
     pub output: Linear,
-}
-
-#[derive(Clone, Debug)]
-pub struct Linear {
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
-}
-
-/// Root-mean-square normalisation.
-#[derive(Clone, Debug)]
-pub struct Norm {
-    pub weight: Tensor,
-    pub epsilon: f32,
+    /// These two keep the logits' order, so stages leave them to [`Head::finish`].
+    pub scale: f32,
+    pub cap: Option<f32>,
 }
 
 /// The smallest piece that can be placed on a device. Units `2 l` and `2 l + 1` are layer `l`; the head is last.
 #[derive(Clone, Copy, Debug)]
 pub enum Unit<'a> {
-    Mixer(&'a Attention),
+    Mixer(&'a Mixer),
     FeedForward(&'a FeedForward),
     Head(&'a Head),
 }
 
 impl Layer {
-    pub fn matrices(&self) -> [&Tensor; 7] {
-        let Layer { mixer, feed_forward: FeedForward { gate, up, down, .. } } = self;
-        [&mixer.query, &mixer.key, &mixer.value, &mixer.output, gate, up, down].map(|linear| &linear.weight)
+    pub fn new(mixer: impl Into<Mixer>, feed_forward: impl Into<FeedForward>) -> Layer {
+        Layer { mixer: mixer.into(), feed_forward: feed_forward.into() }
+    }
+
+    pub fn linears(&self) -> Vec<&Linear> {
+        [self.mixer.linears(), self.feed_forward.linears()].concat()
     }
 }
 
-impl Unit<'_> {
-    /// Its keys and values together.
-    pub fn cache_bytes(self, capacity: Capacity) -> u64 {
-        match self {
-            Unit::Mixer(attention) => {
-                (capacity.pages() * PAGE_TOKENS) as u64 * capacity.cache.token_bytes(attention.heads) as u64
-            }
-            Unit::FeedForward(_) | Unit::Head(_) => 0,
+impl Head {
+    /// Scales and caps logits that a stage gave. One that is not finite stays so.
+    pub fn finish<'a>(&self, logits: impl Iterator<Item = &'a mut f32>) {
+        match self.cap {
+            Some(cap) => logits
+                .filter(|logit| logit.is_finite())
+                .for_each(|logit| *logit = cap * (*logit * self.scale / cap).tanh()),
+            None if self.scale != 1.0 => logits.for_each(|logit| *logit *= self.scale),
+            None => {}
         }
     }
 }
 
+impl Unit<'_> {
+    pub fn cache_bytes(self, capacity: Capacity) -> u64 {
+        if let Unit::Mixer(mixer) = self { mixer.cache_bytes(capacity).iter().sum() } else { 0 }
+    }
+
+    pub fn has_experts(self) -> bool {
+        matches!(self, Unit::FeedForward(FeedForward { experts: Some(_), .. }))
+    }
+}
+
 impl Model {
+    /// With none of the scales that a few families have.
+    pub fn plain(
+        architecture: &str,
+        context: usize,
+        embedding: Tensor,
+        layers: Vec<Layer>,
+        norm: Norm,
+        output: Linear,
+    ) -> Model {
+        Model {
+            architecture: architecture.into(),
+            hidden: embedding.columns(),
+            vocabulary: embedding.rows(),
+            context,
+            embedding,
+            embedding_scale: 1.0,
+            layer_embedding: None,
+            residual_scale: 1.0,
+            layers,
+            head: Head { norm, output, scale: 1.0, cap: None },
+        }
+    }
+
     pub fn unit_count(&self) -> usize {
         2 * self.layers.len() + 1
     }
 
     /// Those of the layers, then the head's.
-    pub fn matrices(&self) -> impl Iterator<Item = &Tensor> {
-        self.layers.iter().flat_map(Layer::matrices).chain([&self.head.output.weight])
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.layers.iter().flat_map(Layer::linears).chain([&self.head.output])
+    }
+
+    pub fn weight_bytes(&self) -> u64 {
+        self.linears().map(Linear::bytes).sum()
+    }
+
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.layers.iter().filter_map(|layer| layer.mixer.attention())
+    }
+
+    pub fn window(&self) -> Option<usize> {
+        self.attentions().find_map(|attention| attention.window)
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        self.attentions().count() < self.layers.len()
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.layers.iter().any(|layer| layer.feed_forward.experts.is_some())
     }
 
     pub fn unit(&self, index: usize) -> Unit<'_> {
@@ -139,12 +138,36 @@ impl Model {
         }
     }
 
-    /// Replaces `values` with the `[tokens, hidden]` input of the first layer. Tokens are below `vocabulary`.
-    pub fn embed(&self, file: &Gguf, tokens: &[u32], values: &mut Vec<f32>) {
-        values.resize(tokens.len() * self.hidden, 0.0);
-        for (&token, row) in tokens.iter().zip(values.chunks_exact_mut(self.hidden)) {
-            let token = token as usize;
-            self.embedding.format.decode(file.rows(&self.embedding, token..token + 1), row);
+    /// The units that must be on one device, because later layers read an earlier one's cache. Usually none.
+    pub fn inseparable(&self) -> std::ops::Range<usize> {
+        let sharers =
+            || self.layers.iter().enumerate().filter_map(|(index, layer)| Some((layer.mixer.shares()?, index)));
+        sharers().min().zip(sharers().next_back()).map_or(0..0, |((first, _), (_, last))| 2 * first..2 * last + 1)
+    }
+
+    /// Floats in a row of [`Step::extras`].
+    pub fn extras_width(&self) -> usize {
+        self.layer_embedding.as_ref().map_or(0, |table| self.hidden + table.columns())
+    }
+
+    /// Returns the `[rows, hidden]` input of the first layer, and fills the step's extras.
+    /// Its tokens are below `vocabulary`.
+    pub fn embed(&self, file: &Gguf, step: &mut Step) -> Vec<f32> {
+        let append = |values: &mut Vec<f32>, table: &Tensor, token: u32, scale: f32| {
+            let (start, token) = (values.len(), token as usize);
+            values.resize(start + table.columns(), 0.0);
+            table.format.decode(file.rows(table, token..token + 1), &mut values[start..]);
+            values[start..].iter_mut().for_each(|value| *value *= scale);
+        };
+        let mut values = Vec::with_capacity(step.tokens.len() * self.hidden);
+        step.extras.clear();
+        for &token in &step.tokens {
+            append(&mut values, &self.embedding, token, self.embedding_scale);
+            if let Some(table) = &self.layer_embedding {
+                step.extras.extend(&values[values.len() - self.hidden..]);
+                append(&mut step.extras, table, token, ((table.columns() / self.layers.len()) as f32).sqrt());
+            }
         }
+        values
     }
 }

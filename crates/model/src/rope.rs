@@ -11,8 +11,10 @@ pub struct Rope {
     pub dimensions: usize,
     pub base: f32,
     pub scaling: Scaling,
-    /// Llama 3's divisor for each pair's frequency.
+    /// A divisor for each pair's frequency.
     pub factors: Option<Tensor>,
+    /// Long rope: the divisors that replace those where the context is longer than this.
+    pub long_factors: Option<(usize, Tensor)>,
     /// Multiplies the rotated values.
     pub magnitude: f32,
 }
@@ -30,16 +32,30 @@ pub enum Pairing {
 pub enum Scaling {
     /// Every frequency is divided by the factor.
     Linear(f32),
-    /// Only the slow pairs are.
-    Yarn { factor: f32, original_context: usize },
+    /// Pairs that turn more often than the first number in the original context stay; those that turn less often than
+    /// the second are divided.
+    Yarn { factor: f32, original_context: usize, turns: [f32; 2] },
 }
 
 impl Rope {
+    pub fn plain(pairing: Pairing, dimensions: usize, base: f32) -> Rope {
+        Rope {
+            pairing,
+            dimensions,
+            base,
+            scaling: Scaling::Linear(1.0),
+            factors: None,
+            long_factors: None,
+            magnitude: 1.0,
+        }
+    }
+
     /// How far each pair turns per position, in units of 2^-32 of a turn.
     ///
     /// A wrapping multiplication by the position then reduces the angle exactly, which a GPU's sine needs.
-    pub fn turns(&self, file: &Gguf) -> Vec<u32> {
-        let factors = self.factors.as_ref().map(|factors| file.decode(factors));
+    pub fn turns(&self, file: &Gguf, context: usize) -> Vec<u32> {
+        let long = self.long_factors.as_ref().filter(|(original, _)| context > *original).map(|(_, factors)| factors);
+        let factors = long.or(self.factors.as_ref()).map(|factors| file.decode(factors));
         let turn = |pair: usize| {
             let natural = f64::from(self.base).powf(-2.0 * pair as f64 / self.dimensions as f64);
             let divisor = factors.as_ref().map_or(1.0, |factors| f64::from(factors[pair]));
@@ -52,14 +68,13 @@ impl Rope {
     fn stretch(&self, pair: usize) -> f64 {
         match self.scaling {
             Scaling::Linear(factor) => 1.0 / f64::from(factor),
-            Scaling::Yarn { factor, original_context } => {
-                // Pairs that turn over 32 times in the original context stay; those that turn under once are scaled.
+            Scaling::Yarn { factor, original_context, turns: [fast, slow] } => {
                 let dimensions = self.dimensions as f64;
                 let pair_turning = |turns: f64| {
                     dimensions * (original_context as f64 / (turns * TAU)).ln() / (2.0 * f64::from(self.base).ln())
                 };
-                let first = pair_turning(32.0).floor().max(0.0);
-                let last = pair_turning(1.0).ceil().min(dimensions - 1.0);
+                let first = pair_turning(fast.into()).floor().max(0.0);
+                let last = pair_turning(slow.into()).ceil().min(dimensions - 1.0);
                 let scaled = ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
                 1.0 - scaled + scaled / f64::from(factor)
             }

@@ -3,39 +3,44 @@ use vkinfer_model::program::{Blueprint, Target};
 use vkinfer_model::synthetic::Shape;
 use vkinfer_model::{Capacity, Model};
 
-/// Describes a good model's header after an edit.
-fn edited(edit: impl Fn(&mut Writer)) -> Result<Model, String> {
-    let ((file, _), mut writer) = (Shape::awkward(Format::F16).build(0).unwrap(), Writer::default());
-    for (key, value) in file.metadata() {
+/// Describes a fixture's header, without its vocabulary, after an edit.
+fn edit(name: &str, rename: impl Fn(&str) -> String, edit: impl Fn(&mut Writer)) -> Result<Model, String> {
+    let path = format!("{}/../../models/fixtures/{name}.gguf", env!("CARGO_MANIFEST_DIR"));
+    let (file, mut writer) = (Gguf::open(path.as_ref()).unwrap(), Writer::default());
+    for (key, value) in file.metadata().filter(|(key, _)| !key.starts_with("tokenizer")) {
         let entry = match value {
             Value::Integer(number) => Entry::Integer(number as u32),
             Value::Float(number) => Entry::Float(number as f32),
-            other => Entry::String(other.as_str().unwrap().into()),
+            Value::Bool(flag) => Entry::Bool(flag),
+            Value::Array(_) => continue,
+            other => Entry::String(rename(other.as_str().unwrap())),
         };
-        writer.set(key, entry);
+        writer.set(rename(key), entry);
     }
-    file.tensors().iter().for_each(|tensor| writer.declare(&tensor.name, &tensor.shape, tensor.format));
+    file.tensors().iter().for_each(|tensor| writer.declare(rename(&tensor.name), &tensor.shape, tensor.format));
     edit(&mut writer);
     let (header, file_bytes) = writer.header();
     Model::from_header(&Gguf::from_header(header, file_bytes).unwrap()).map_err(|error| error.to_string())
+}
+
+fn edited(change: impl Fn(&mut Writer)) -> Result<Model, String> {
+    edit("llama", str::to_owned, change)
 }
 
 #[test]
 fn what_cannot_run_is_named() {
     let text = |text: &str| Entry::String(text.into());
     let cases = [
-        ("general.architecture", text("mamba"), "\"mamba\" is not supported; supported: llama, qwen2, qwen3"),
+        ("general.architecture", text("mamba"), "\"mamba\" is not supported; supported: gemma3, gemma4, gpt-oss"),
         ("general.architecture", text("clip"), "vision projector"),
         ("general.type", text("adapter"), "LoRA adapter"),
-        ("split.count", Entry::Integer(3), "shard"),
-        ("llama.expert_count", Entry::Integer(8), "Mixtral"),
-        ("llama.block_count", Entry::Integer(2), "blk.1.attn_norm.weight is missing"),
+        ("llama.block_count", Entry::Integer(9), "blk.8.attn_q.weight is missing"),
         ("llama.block_count", Entry::Integer(u32::MAX), "from 1 to 1024"),
-        ("llama.feed_forward_length", Entry::Integer(176), "has shape [100, 172], but the metadata gives [100, 176]"),
+        ("llama.feed_forward_length", Entry::Integer(176), "has shape [32, 64], but the metadata gives [32, 176, 1]"),
         ("llama.attention.head_count", Entry::Integer(0), "head_count should be"),
-        ("llama.attention.head_count_kv", Entry::Integer(2), "cannot share"),
-        ("llama.rope.dimension_count", Entry::Integer(26), "from 1 to 24"),
-        ("llama.rope.scaling.type", text("longrope"), "supported: none, linear, yarn"),
+        ("llama.attention.head_count_kv", Entry::Integer(3), "cannot share"),
+        ("llama.rope.dimension_count", Entry::Integer(26), "from 1 to 16"),
+        ("llama.rope.scaling.type", text("dynamic"), "supported: none, linear, yarn"),
         ("llama.rope.freq_base", text("many"), "should be a finite number"),
     ];
     for (key, entry, expected) in cases {
@@ -51,16 +56,70 @@ fn what_cannot_run_is_named() {
 fn extras_and_per_layer_arrays_load() {
     let model = edited(|writer| {
         writer.declare("v.blk.0.attn_q.weight", &[4], Format::F32);
-        writer.set("llama.attention.head_count_kv", Entry::Integers(vec![1]));
+        writer.set("llama.attention.head_count_kv", Entry::Integers(vec![2; 9]));
+        writer.declare("blk.8.nextn.eh_proj.weight", &[4], Format::F32);
+        writer.set("llama.block_count", Entry::Integer(9));
+        writer.set("llama.nextn_predict_layers", Entry::Integer(1));
     });
-    assert_eq!(model.unwrap().layers[0].mixer.heads.kv, 1);
+    let sizes = |model: Model| (model.layers.len(), model.weight_bytes());
+    assert_eq!(sizes(model.unwrap()), sizes(edited(|_| ()).unwrap()));
+}
+
+#[test]
+fn ollamas_spellings_describe_the_same_model() {
+    let cases: [(&str, &[(&str, &str)]); 3] = [
+        (
+            "gpt-oss",
+            &[
+                ("gpt-oss", "gptoss"),
+                ("attn_output", "attn_out"),
+                ("attn_sinks.weight", "attn_sinks"),
+                ("post_attention_norm", "ffn_norm"),
+            ],
+        ),
+        (
+            "mistral3",
+            &[
+                ("yarn_beta", "beta"),
+                ("yarn_log_multiplier", "mscale_all_dim"),
+                ("attention.temperature_scale", "rope.scaling_beta"),
+            ],
+        ),
+        ("qwen35", &[("ssm_dt.bias", "ssm_dt")]),
+    ];
+    for (name, spellings) in cases {
+        let rename =
+            |text: &str| spellings.iter().fold(text.to_owned(), |text, (usual, theirs)| text.replace(usual, theirs));
+        let layers = |model: Model| {
+            let text = rename(&format!("{:?}", model.layers));
+            // Shorter names move the tensors.
+            text.split("offset: ").map(|part| part.trim_start_matches(char::is_numeric)).collect::<String>()
+        };
+        let (usual, theirs) = (edit(name, str::to_owned, |_| ()).unwrap(), edit(name, rename, |_| ()).unwrap());
+        assert_eq!(usual.architecture, theirs.architecture);
+        assert!(layers(usual) == layers(theirs), "{name}");
+    }
+}
+
+#[test]
+fn a_window_and_a_recurrent_state_do_not_grow_with_the_context() {
+    for (name, growing) in [("gemma3", 1), ("gpt-oss", 1), ("qwen35", 1)] {
+        let model = edit(name, str::to_owned, |_| ()).unwrap();
+        let bytes = |unit, context| model.unit(unit).cache_bytes(Capacity::new(64, context, 1));
+        assert_eq!(
+            (0..model.unit_count()).filter(|&unit| bytes(unit, 1 << 20) > bytes(unit, 512)).count(),
+            growing,
+            "{name}"
+        );
+    }
 }
 
 #[test]
 fn a_programs_bytes_are_the_sum_that_the_planner_takes() {
     let mut rng = fastrand::Rng::with_seed(4);
-    for format in Format::ALL {
-        let (_, model) = Shape { layers: 2, biases: rng.bool(), ..Shape::awkward(format) }.build(0).unwrap();
+    let features = Shape::features(Format::IQ4_NL).into_iter().map(|(_, shape)| shape);
+    for shape in Format::ALL.map(Shape::awkward).into_iter().chain(features) {
+        let model = Shape { layers: 2, biases: rng.bool(), ..shape }.outline(|_| shape.format).unwrap();
         for target in [Target::Host, Target::Device { max_binding: 1 << 20 }] {
             let capacity = Capacity::new(rng.usize(1..100), rng.usize(1..900), rng.usize(1..4));
             let blueprint =

@@ -1,10 +1,13 @@
 //! The cost model. Times are whole nanoseconds, so that equal plans tie exactly, in whatever order they are summed.
 
-use vkinfer_gguf::Format;
+use std::collections::HashMap;
+use std::ops::Range;
+
 use vkinfer_model::layout::SHORTLIST_WORDS;
-use vkinfer_model::program::{Blueprint, Op, STREAMED_PIECE_BYTES, Target};
+use vkinfer_model::program::{Blueprint, STREAMED_PIECE_BYTES, Target};
 use vkinfer_model::{CacheFormat, Capacity, Model};
 
+use crate::work::UnitWork;
 use crate::{Device, Layout, Speeds, Streaming};
 
 pub(crate) type Nanos = u64;
@@ -21,25 +24,11 @@ fn nanos(time: f64) -> Nanos {
     time.round().clamp(0.0, 4e12) as Nanos
 }
 
-/// What one unit asks of any device.
-#[derive(Default)]
-struct UnitWork {
-    weight_bytes: Vec<(Format, f64)>,
-    /// Multiply-adds for each token.
-    products: f64,
-    /// Bytes in and out of its products for each token.
-    product_traffic: f64,
-    /// For each token and each cached token.
-    attention: f64,
-    cache_bytes: f64,
-    dispatches: f64,
-}
-
 /// A model's work, with the depth and the prompt that speeds are predicted for.
-pub(crate) struct Workload {
+pub(crate) struct Workload<'a> {
+    model: &'a Model,
+    cache: CacheFormat,
     units: Vec<UnitWork>,
-    hidden: usize,
-    vocabulary: usize,
     depth: usize,
     prompt: usize,
 }
@@ -59,9 +48,10 @@ pub(crate) struct Times {
     pub first_hop: Nanos,
 }
 
-/// One device's share of a token and of a chunk.
-#[derive(Clone, Copy, Default)]
+/// One leg's share of a token and of a chunk.
+#[derive(Clone, Copy)]
 pub(crate) struct Visit {
+    pub device: usize,
     pub decode: Nanos,
     pub prefill: Nanos,
     prompt_terms: (Nanos, Nanos),
@@ -77,42 +67,32 @@ impl Times {
         }
     }
 
-    pub fn visit(&self, units: &std::ops::Range<usize>) -> Nanos {
+    /// As if each of these units were a visit to the host. The unit after one pays for the hop back.
+    pub fn with_visits(mut self, host: &Times, units: &[usize]) -> Times {
+        let own = self.before.clone();
+        for unit in 0..own.len() - 1 {
+            let time = match units.binary_search(&unit) {
+                Ok(_) => host.visit(&(unit..unit + 1)),
+                Err(earlier) => {
+                    own[unit + 1] - own[unit] + if earlier > 0 && units[earlier - 1] + 1 == unit { self.hop } else { 0 }
+                }
+            };
+            self.before[unit + 1] = self.before[unit] + time;
+        }
+        self
+    }
+
+    pub fn visit(&self, units: &Range<usize>) -> Nanos {
         self.before[units.end] - self.before[units.start] + if units.start == 0 { self.first_hop } else { self.hop }
     }
 }
 
-impl Workload {
-    pub fn new(model: &Model, cache: CacheFormat, depth: usize, prompt: usize) -> Workload {
+impl<'a> Workload<'a> {
+    pub fn new(model: &'a Model, cache: CacheFormat, depth: usize, prompt: usize) -> Self {
         let blueprint = Blueprint::new(model, Capacity::new(1, 1, 1), Target::Device { max_binding: u64::MAX });
-        let unit = |unit| {
-            let mut work = UnitWork::default();
-            // Nothing is too large for this target.
-            for op in blueprint.unit_ops(unit).unwrap_or_default() {
-                work.dispatches += op.dispatches() as f64;
-                match op {
-                    Op::Product(op) => {
-                        let matrix = op.matrix;
-                        work.weight_bytes.push((matrix.format(), matrix.bytes(Target::Host) as f64));
-                        work.products += matrix.weights() as f64;
-                        work.product_traffic += ((matrix.rows.len() + matrix.columns()) * matrix.depth() * 4) as f64;
-                    }
-                    Op::Attend(op) => {
-                        work.attention += 2.0 * op.heads.query_width() as f64;
-                        work.cache_bytes += cache.token_bytes(op.heads) as f64;
-                    }
-                    Op::Normalize(_) | Op::Prepare { .. } | Op::Rotate(_) => {}
-                }
-            }
-            work
-        };
-        Workload {
-            units: (0..model.unit_count()).map(unit).collect(),
-            hidden: model.hidden,
-            vocabulary: model.vocabulary,
-            depth,
-            prompt,
-        }
+        // Nothing is too large for this target.
+        let units = (0..model.unit_count()).map(|unit| UnitWork::of(&blueprint.unit_ops(unit).unwrap_or_default()));
+        Workload { model, cache, units: units.collect(), depth, prompt }
     }
 
     /// The rows of a prefill pass, and how many more such passes follow the first.
@@ -121,8 +101,8 @@ impl Workload {
         (rows, self.prompt as f64 / rows as f64 - 1.0)
     }
 
-    fn reading(work: &UnitWork, speeds: &Speeds) -> f64 {
-        work.weight_bytes.iter().map(|&(format, bytes)| bytes / speeds.reading(format)).sum()
+    fn reading(work: &UnitWork, rows: usize, speeds: &Speeds) -> f64 {
+        work.weights.iter().map(|weights| weights.bytes_read(rows) / speeds.reading(weights.format)).sum()
     }
 
     fn computing(multiply_adds: f64, speeds: &Speeds) -> f64 {
@@ -131,11 +111,13 @@ impl Workload {
 
     /// The products of a pass, where the weights are or through a card.
     fn multiplying(work: &UnitWork, rows: usize, home: &Speeds, card: Option<&Speeds>) -> f64 {
-        let own = |speeds| Workload::reading(work, speeds) + Workload::computing(rows as f64 * work.products, speeds);
+        let own =
+            |speeds| Workload::reading(work, rows, speeds) + Workload::computing(rows as f64 * work.products, speeds);
         let Some(card) = card else { return own(home) };
-        let bytes: f64 = work.weight_bytes.iter().map(|(_, bytes)| bytes).sum();
+        let bytes: f64 = work.weights.iter().map(|weights| weights.bytes_read(rows)).sum();
         let carrying = bytes / card.link_gbs.min(REPACK_SHARE * home.weights_gbs);
-        let submits = 2.0 * work.weight_bytes.len() as f64 + bytes / STREAMED_PIECE_BYTES as f64;
+        let submits = 2.0 * work.weights.iter().map(|weights| weights.reached(rows)).sum::<f64>()
+            + bytes / STREAMED_PIECE_BYTES as f64;
         carrying.max(own(card)) + rows as f64 * work.product_traffic / card.link_gbs + submits * card.hop_us * 1e3
     }
 
@@ -145,32 +127,49 @@ impl Workload {
         let mut before = vec![0];
         for (index, work) in self.units.iter().enumerate() {
             let is_head = index == self.units.len() - 1;
-            let logits = if is_head { carrying(self.vocabulary.min(SHORTLIST_WORDS)) } else { 0.0 };
+            let logits = if is_head { carrying(self.model.vocabulary.min(SHORTLIST_WORDS)) } else { 0.0 };
             before.push(
                 before[index] + nanos(unit_time(work, is_head) + work.dispatches * speeds.dispatch_us * 1e3 + logits),
             );
         }
-        let hop = |us: f64| nanos(us * 1e3 + carrying(2 * rows * self.hidden));
+        let hop = |us: f64| nanos(us * 1e3 + carrying(2 * rows * self.model.hidden));
         Times { before, hop: hop(speeds.hop_us), first_hop: hop(speeds.hop_us.min(MAX_FIRST_HOP_US)) }
     }
 
+    /// Of one token in a unit: the time to read the weights, and the cache or the state.
+    fn decoding(&self, work: &UnitWork, speeds: &Speeds) -> [f64; 2] {
+        [Workload::reading(work, 1, speeds), work.mixing(self.depth as f64, self.cache).0 / speeds.cache_gbs]
+    }
+
     pub fn decode(&self, device: &Device) -> Times {
-        let speeds = &device.speeds;
-        self.times(device, 1, |work, _| {
-            Workload::reading(work, speeds) + self.depth as f64 * work.cache_bytes / speeds.cache_gbs
-        })
+        self.times(device, 1, |work, _| self.decoding(work, &device.speeds).iter().sum())
+    }
+
+    /// What most of a token's time in these units goes to.
+    pub fn main_cost(&self, speeds: &Speeds, ranges: &[Range<usize>]) -> &'static str {
+        let sum = |time: &dyn Fn(&UnitWork) -> f64| {
+            ranges.iter().flat_map(|units| &self.units[units.clone()]).map(time).sum::<f64>()
+        };
+        let causes = [
+            (sum(&|work| self.decoding(work, speeds)[0]), "reading weights"),
+            (sum(&|work| self.decoding(work, speeds)[1]), "reading the cache"),
+            (sum(&|work| work.dispatches * speeds.dispatch_us * 1e3), "starting kernels"),
+            (ranges.len().saturating_sub(1) as f64 * speeds.hop_us * 1e3, "in hops to and from the experts"),
+        ];
+        causes.iter().max_by(|a, b| a.0.total_cmp(&b.0)).map_or("", |(_, cause)| cause)
     }
 
     /// One chunk from the middle of the prompt. `helper` is the card that streams the host's layers, from some rows on.
     pub fn prefill(&self, device: &Device, chunk: usize, helper: Option<(&Device, usize)>) -> Times {
         let (speeds, (rows, more_passes)) = (&device.speeds, self.chunking(chunk));
         let card = helper.filter(|&(_, from_rows)| device.is_host() && rows >= from_rows).map(|(card, _)| &card.speeds);
-        let pairs = rows as f64 * (self.depth as f64 + self.prompt as f64 / 2.0);
+        let depth = self.depth as f64 + self.prompt as f64 / 2.0;
         self.times(device, rows, |work, is_head| match is_head {
             // It runs once, for the prompt's last token.
-            true => Workload::reading(work, speeds) / (1.0 + more_passes),
+            true => Workload::reading(work, 1, speeds) / (1.0 + more_passes),
             false => {
-                Workload::multiplying(work, rows, speeds, card) + Workload::computing(pairs * work.attention, speeds)
+                Workload::multiplying(work, rows, speeds, card)
+                    + Workload::computing(rows as f64 * work.mixing(depth, self.cache).1, speeds)
             }
         })
     }
@@ -200,20 +199,23 @@ impl Workload {
         (times.scaled(1.0), times)
     }
 
-    /// One for each entry of the route.
+    /// One for each leg. Where experts interleave the legs, chunks do not overlap.
     pub fn visits(&self, devices: &[Device], layout: &Layout) -> Vec<Visit> {
-        let (chunk, helper) = (
-            layout.capacity.rows,
-            layout.streaming.map(|Streaming { device, from_rows }| (&devices[device], from_rows)),
-        );
-        let visit = |(device, units): &(usize, _)| {
-            let device = &devices[*device];
-            let (cost, load) = self.prompt_terms(device, chunk, helper);
-            let (decode, prefill) =
-                (self.decode(device).visit(units), self.prefill(device, chunk, helper).visit(units));
-            Visit { decode, prefill, prompt_terms: (cost.visit(units), load.visit(units)) }
+        let (chunk, mut known) = (layout.capacity.rows, HashMap::new());
+        let helper = layout.streaming.map(|Streaming { device, from_rows }| (&devices[device], from_rows));
+        let visit = |(index, units): (usize, _)| {
+            let device = &devices[index];
+            let all_times =
+                || (self.decode(device), self.prefill(device, chunk, helper), self.prompt_terms(device, chunk, helper));
+            let (decode, prefill, (cost, load)) = known.entry(index).or_insert_with(all_times);
+            let prefill = prefill.visit(&units);
+            let prompt_terms = match layout.host_experts {
+                Some(_) => ((prefill as f64 * (1.0 + self.chunking(chunk).1)).min(1e15) as Nanos, 0),
+                None => (cost.visit(&units), load.visit(&units)),
+            };
+            Visit { device: index, decode: decode.visit(&units), prefill, prompt_terms }
         };
-        layout.route.iter().map(visit).collect()
+        layout.legs(self.model).into_iter().map(visit).collect()
     }
 
     pub fn prompt_time(&self, visits: &[Visit], chunk: usize) -> f64 {

@@ -16,6 +16,8 @@ pub struct Explanation {
     pub unused: Vec<(Device, String)>,
     /// Layers shared among all cards by their memory, as other engines do. `None` with fewer than two cards.
     pub by_memory: Option<Prediction>,
+    /// For an expert model on several devices, the best plan of the kind that was not chosen, in words.
+    pub alternative: Option<(String, Prediction)>,
 }
 
 impl Planner<'_> {
@@ -26,7 +28,24 @@ impl Planner<'_> {
             bottleneck: self.bottleneck(plan),
             unused: unused.map(|device| (device.clone(), self.why_unused(device, plan))).collect(),
             by_memory: self.by_memory(plan).map(|layout| self.predict(&layout)),
+            alternative: self.alternative(plan),
         }
+    }
+
+    /// Whole layers if the host keeps experts, and the other way round.
+    fn alternative(&self, plan: &Plan) -> Option<(String, Prediction)> {
+        let request = Request { host_experts: None, ..self.request.clone() };
+        let free = Planner::new(self.model, self.devices, &request).ok()?;
+        let most = Some(*free.expert_counts().end()).filter(|&most| most > 0 && plan.stages.len() > 1)?;
+        let (counts, kind) = match plan.layout.host_experts {
+            Some(_) => (0..=0, "whole layers"),
+            None => (1..=most, "experts in host memory"),
+        };
+        let other = free.describe(free.best(None, plan.layout.capacity.context, counts, f64::INFINITY)?).ok()?;
+        let stages: Vec<_> =
+            other.stages.iter().map(|stage| format!("{}: {}", stage.device.id, stage.holdings())).collect();
+        let differs = other.layout.host_experts.is_some() != plan.layout.host_experts.is_some();
+        differs.then(|| (format!("{kind} ({})", stages.join("; ")), other.predicted))
     }
 
     fn why_this_context(&self, context: usize) -> String {
@@ -49,14 +68,7 @@ impl Planner<'_> {
         if prefilling {
             return format!("{id} takes {share:.0}% of each chunk's time, and every further chunk waits for it");
         }
-        let cache = slowest.cache_bytes as f64 * plan.depth as f64
-            / (plan.layout.capacity.context * self.request.sequences) as f64;
-        let causes = [
-            (slowest.weight_bytes() as f64 / speeds.weights_gbs, "reading weights"),
-            (cache / speeds.cache_gbs, "reading the cache"),
-            (5e3 * slowest.units.len() as f64 * speeds.dispatch_us, "starting kernels"),
-        ];
-        let cause = causes.iter().max_by(|a, b| a.0.total_cmp(&b.0)).map_or("", |(_, cause)| cause);
+        let cause = self.workload.main_cost(speeds, &slowest.ranges);
         format!("{id} takes {share:.0}% of each token's time, most of it {cause}")
     }
 
@@ -73,7 +85,8 @@ impl Planner<'_> {
             };
             times.before[self.model.unit_count()] as f64
         };
-        let used = plan.stages.iter().filter(|stage| !stage.units.is_empty());
+        let used =
+            plan.stages.iter().filter(|stage| plan.layout.route.iter().any(|(device, _)| *device == stage.index));
         let slowest =
             used.map(|stage| &stage.device).max_by(|a, b| whole_model(a).total_cmp(&whole_model(b))).unwrap_or(device);
         let (ratio, activity) =
@@ -118,7 +131,7 @@ impl Planner<'_> {
             let counts = cards.iter().copied().zip(counts);
             let route = route_of_layers(self.host().map(|host| (host, on_host)).into_iter().chain(counts));
             let capacity = self.capacity(plan.layout.capacity.context, CHUNKS[0]);
-            self.without_idle_streaming(Layout { capacity, route, streaming: self.streaming(capacity, &cards) })
+            self.simplified(Layout { streaming: self.streaming(capacity, &cards), ..Layout::new(capacity, route) })
         };
         (0..=if self.host().is_some() { layers } else { 0 }).map(layout).find(|layout| self.check_fit(layout).is_ok())
     }
@@ -129,10 +142,7 @@ impl Planner<'_> {
         let capacity = self.least_capacity(context);
         let only_device = [(0, 0..self.model.unit_count())];
         let problem = match route.or((self.devices.len() == 1).then_some(&only_device)) {
-            Some(route) => self
-                .check_fit(&Layout { capacity, route: route.into(), streaming: None })
-                .err()
-                .map(|error| error.to_string()),
+            Some(route) => self.check_fit(&self.given_layout(route, capacity)).err().map(|error| error.to_string()),
             None => self.shortfall(context),
         };
         let mut remedies =

@@ -16,9 +16,28 @@ pub(crate) struct Footprint {
 }
 
 impl Footprint {
+    pub fn unit_bytes(&self, units: &Range<usize>) -> u64 {
+        self.before[units.end] - self.before[units.start]
+    }
+
+    /// For a device whose last range has this end.
+    pub fn scratch_bytes(&self, end: usize, streams: bool) -> u64 {
+        self.scratch[usize::from(streams)][usize::from(end == self.before.len() - 1)]
+    }
+
     pub fn bytes(&self, units: &Range<usize>, streams: bool) -> u64 {
-        let has_head = units.end == self.before.len() - 1;
-        self.scratch[usize::from(streams)][usize::from(has_head)] + self.before[units.end] - self.before[units.start]
+        self.scratch_bytes(units.end, streams) + self.unit_bytes(units)
+    }
+
+    /// As if these units, which are in order, took no room.
+    pub fn without(&self, units: &[usize]) -> Footprint {
+        let mut before = vec![0];
+        for unit in 0..self.before.len() - 1 {
+            before.push(
+                before[unit] + if units.binary_search(&unit).is_ok() { 0 } else { self.unit_bytes(&(unit..unit + 1)) },
+            );
+        }
+        Footprint { before, ..*self }
     }
 }
 

@@ -14,6 +14,7 @@ pub struct Layout {
     pub capacity: Capacity,
     /// Each device appears at most once.
     pub route: Route,
+    pub host_experts: Option<HostExperts>,
     pub streaming: Option<Streaming>,
 }
 
@@ -24,16 +25,50 @@ pub struct Streaming {
     pub from_rows: usize,
 }
 
+/// In this many of the first layers the host runs the feed-forward half, wherever the route puts the mixer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostExperts {
+    pub device: usize,
+    pub layers: usize,
+}
+
+impl HostExperts {
+    pub(crate) fn units(self, model: &Model) -> impl Iterator<Item = usize> {
+        let inseparable = model.inseparable();
+        (0..2 * self.layers.min(model.layers.len()))
+            .filter(move |unit| model.unit(*unit).has_experts() && !inseparable.contains(unit))
+    }
+}
+
 impl Layout {
-    /// Each device to open with its units, in order of first use. A card that only streams has no units.
-    pub fn stages(&self) -> Route {
-        let mut stages = self.route.clone();
-        let streamer = self.streaming.map(|streaming| streaming.device);
-        stages.extend(
-            streamer
-                .filter(|&streamer| self.route.iter().all(|(device, _)| *device != streamer))
-                .map(|device| (device, 0..0)),
-        );
+    pub fn new(capacity: Capacity, route: Route) -> Layout {
+        Layout { capacity, route, host_experts: None, streaming: None }
+    }
+
+    /// The way that a token takes: the route, with its visits to the host's experts.
+    pub fn legs(&self, model: &Model) -> Route {
+        let Some(experts) = self.host_experts else { return self.route.clone() };
+        let (mut moved, mut legs) = (experts.units(model).peekable(), Route::new());
+        for (device, unit) in self.route.iter().flat_map(|(device, units)| units.clone().map(|unit| (*device, unit))) {
+            let device = moved.next_if_eq(&unit).map_or(device, |_| experts.device);
+            match legs.last_mut() {
+                Some((last, units)) if *last == device => units.end += 1,
+                _ => legs.push((device, unit..unit + 1)),
+            }
+        }
+        legs
+    }
+
+    /// Each device to open with its ranges, in order of first use. A card that only streams has none.
+    pub fn stages(&self, model: &Model) -> Vec<(usize, Vec<Range<usize>>)> {
+        let mut stages: Vec<(usize, Vec<_>)> = Vec::new();
+        let legs = self.legs(model).into_iter().map(|(device, units)| (device, Some(units)));
+        for (device, units) in legs.chain(self.streaming.map(|streaming| (streaming.device, None))) {
+            match stages.iter_mut().find(|(other, _)| *other == device) {
+                Some((_, ranges)) => ranges.extend(units),
+                None => stages.push((device, Vec::from_iter(units))),
+            }
+        }
         stages
     }
 

@@ -1,8 +1,10 @@
 //! Placements that the user gives.
 
+use std::ops::RangeInclusive;
+
 use crate::error::{Error, Result};
 use crate::layout::{Route, apportion, route_of_layers};
-use crate::{Placement, Planner};
+use crate::{HostExperts, Placement, Planner};
 
 impl Planner<'_> {
     /// The layers that the request keeps on the host, if it says.
@@ -15,11 +17,27 @@ impl Planner<'_> {
         }
     }
 
+    /// For how many layers the experts may be on the host.
+    pub(crate) fn expert_counts(&self) -> RangeInclusive<usize> {
+        let can_move = self.model.has_experts() && self.host().is_some() && !self.cards().is_empty();
+        let most = if can_move { self.model.layers.len() } else { 0 };
+        match (self.request.host_experts, &self.request.placement) {
+            (Some(layers), _) => layers.min(most)..=layers.min(most),
+            (None, Placement::Auto) => 0..=most,
+            (None, _) => 0..=0,
+        }
+    }
+
+    pub(crate) fn host_experts(&self, layers: usize) -> Option<HostExperts> {
+        self.host().filter(|_| layers > 0).map(|device| HostExperts { device, layers })
+    }
+
     /// The route, where the request leaves no choice of one.
     pub(crate) fn fixed_route(&self) -> Result<Option<Route>> {
         let (layers, cards) = (self.model.layers.len(), self.cards());
         let host =
             self.host().map(|host| (host, if cards.is_empty() { layers } else { self.host_layers().unwrap_or(0) }));
+        self.check_cut(2 * host.map_or(0, |(_, layers)| layers))?;
         let counts: Vec<_> = match &self.request.placement {
             Placement::Layers(counts) if counts.len() > self.devices.len() => {
                 let ids: Vec<_> = self.devices.iter().map(|device| device.id.as_str()).collect();
@@ -54,6 +72,7 @@ impl Planner<'_> {
             Placement::Auto | Placement::Cards { .. } | Placement::Saved(_) => return Ok(None),
         };
         let route = route_of_layers(counts.into_iter());
+        route.iter().try_for_each(|(_, units)| self.check_cut(units.end))?;
         if self.request.one_card && route.iter().filter(|(device, _)| !self.devices[*device].is_host()).count() > 1 {
             return Err(Error::Request("--split-mode none keeps to one card, but the split uses several".into()));
         }

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use crate::cost::Visit;
+use crate::cost::{Nanos, Visit};
 use crate::error::{Error, Result};
+use crate::parts::parts;
 use crate::size::show;
-use crate::{Device, Layout, Planner, Prediction};
+use crate::{Device, Layout, Part, Planner, Prediction};
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -16,13 +17,15 @@ pub struct Plan {
     /// What the prediction is for.
     pub depth: usize,
     pub prompt: usize,
-    pub layer_count: usize,
 }
 
 #[derive(Clone, Debug)]
 pub struct StagePlan {
     pub device: Device,
-    pub units: Range<usize>,
+    /// Its index among the planner's devices.
+    pub index: usize,
+    pub ranges: Vec<Range<usize>>,
+    pub parts: Vec<Part>,
     pub streams: bool,
     pub bytes: u64,
     /// Of `bytes`. The rest is weights.
@@ -33,66 +36,40 @@ pub struct StagePlan {
     pub prefill_seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PartKind {
-    Mixer,
-    FeedForward,
-    Head,
-}
-
-/// The units of one kind in a stage. The head counts as one more layer after the last.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
-    pub kind: PartKind,
-    pub layers: Range<usize>,
-}
-
 impl StagePlan {
-    pub fn parts(&self, layer_count: usize) -> Vec<Part> {
-        let (start, end) = (self.units.start, self.units.end.min(2 * layer_count));
-        let head = layer_count..layer_count + usize::from(self.units.end > 2 * layer_count);
-        let parts = [
-            (PartKind::Mixer, start.div_ceil(2)..end.div_ceil(2)),
-            (PartKind::FeedForward, start / 2..end / 2),
-            (PartKind::Head, head),
-        ];
-        parts.into_iter().filter(|(_, layers)| !layers.is_empty()).map(|(kind, layers)| Part { kind, layers }).collect()
-    }
-
     pub fn weight_bytes(&self) -> u64 {
         self.bytes - self.cache_bytes - self.scratch_bytes
-    }
-
-    /// As `0-11, 12 attention`, for people.
-    pub fn holdings(&self, layer_count: usize) -> String {
-        let (start, end) = (self.units.start, self.units.end.min(2 * layer_count));
-        let whole = start.div_ceil(2)..end / 2;
-        let words = [
-            (start % 2 == 1).then(|| format!("{} ffn", start / 2)),
-            (whole.len() == 1).then(|| whole.start.to_string()),
-            (whole.len() > 1).then(|| format!("{}-{}", whole.start, whole.end - 1)),
-            (end % 2 == 1 && start < end).then(|| format!("{} attention", end / 2)),
-            (self.units.end > 2 * layer_count).then(|| "head".into()),
-            self.streams.then(|| "streaming".into()),
-        ];
-        words.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
 }
 
 impl Planner<'_> {
-    fn stage_bytes(&self, layout: &Layout, device: usize, units: &Range<usize>) -> Result<(u64, u64)> {
+    /// All, and the scratch among them.
+    fn stage_bytes(&self, layout: &Layout, device: usize, ranges: &[Range<usize>]) -> Result<(u64, u64)> {
         let streams = layout.streaming.is_some_and(|streaming| streaming.device == device);
         let footprint = self.footprint(layout.capacity, self.devices[device].target);
         let footprint = footprint.map_err(|problem| Error::NoFit(format!("{}: {problem}", self.devices[device].id)))?;
-        let bytes = footprint.bytes(units, streams);
-        Ok((bytes, bytes - (footprint.before[units.end] - footprint.before[units.start])))
+        let scratch = footprint.scratch_bytes(ranges.last().map_or(0, |units| units.end), streams);
+        Ok((scratch + ranges.iter().map(|units| footprint.unit_bytes(units)).sum::<u64>(), scratch))
+    }
+
+    /// Refuses a range that ends at this unit if that parts a layer from a cache which it reads.
+    pub(crate) fn check_cut(&self, end: usize) -> Result<()> {
+        let Range { start, end: last } = self.model.inseparable();
+        if (start + 1..last).contains(&end) {
+            let layers = format!("layers {} to {}", start / 2, last / 2);
+            return Err(Error::Request(format!(
+                "{layers} share their caches, so they must be on one device; split before them"
+            )));
+        }
+        Ok(())
     }
 
     /// Says which device a layout overfills, and by how much.
     pub fn check_fit(&self, layout: &Layout) -> Result<()> {
         let mut in_pool = Vec::new();
-        for (device, units) in layout.stages() {
-            let (bytes, _) = self.stage_bytes(layout, device, &units)?;
+        layout.route.iter().try_for_each(|(_, units)| self.check_cut(units.end))?;
+        for (device, ranges) in layout.stages(self.model) {
+            let (bytes, _) = self.stage_bytes(layout, device, &ranges)?;
             in_pool.extend(self.devices[device].pool.map(|pool| (&self.devices[device], pool, bytes)));
             let (id, budget, context) =
                 (&self.devices[device].id, self.devices[device].budget(), layout.capacity.context);
@@ -120,21 +97,35 @@ impl Planner<'_> {
     pub fn describe(&self, layout: Layout) -> Result<Plan> {
         let visits = self.workload.visits(self.devices, &layout);
         let mut stages = Vec::new();
-        for (index, (device, units)) in layout.stages().into_iter().enumerate() {
-            let (bytes, scratch_bytes) = self.stage_bytes(&layout, device, &units)?;
-            let Visit { decode, prefill, .. } = visits.get(index).copied().unwrap_or_default();
+        for (index, ranges) in layout.stages(self.model) {
+            let (bytes, scratch_bytes) = self.stage_bytes(&layout, index, &ranges)?;
+            let seconds = |time: fn(&Visit) -> Nanos| {
+                visits.iter().filter(|visit| visit.device == index).map(time).sum::<Nanos>() as f64 / 1e9
+            };
             stages.push(StagePlan {
-                device: self.devices[device].clone(),
-                streams: layout.streaming.is_some_and(|streaming| streaming.device == device),
+                device: self.devices[index].clone(),
+                index,
+                parts: parts(self.model, &ranges),
+                streams: layout.streaming.is_some_and(|streaming| streaming.device == index),
                 bytes,
-                cache_bytes: units.clone().map(|unit| self.model.unit(unit).cache_bytes(layout.capacity)).sum(),
+                cache_bytes: ranges
+                    .iter()
+                    .cloned()
+                    .flatten()
+                    .map(|unit| self.model.unit(unit).cache_bytes(layout.capacity))
+                    .sum(),
                 scratch_bytes,
-                decode_seconds: decode as f64 / 1e9,
-                prefill_seconds: prefill as f64 / 1e9,
-                units,
+                decode_seconds: seconds(|visit| visit.decode),
+                prefill_seconds: seconds(|visit| visit.prefill),
+                ranges,
             });
         }
-        let (depth, prompt, layer_count) = (self.request.depth, self.request.prompt, self.model.layers.len());
-        Ok(Plan { predicted: self.predict(&layout), layout, stages, depth, prompt, layer_count })
+        Ok(Plan {
+            predicted: self.predict(&layout),
+            layout,
+            stages,
+            depth: self.request.depth,
+            prompt: self.request.prompt,
+        })
     }
 }

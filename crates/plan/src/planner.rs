@@ -1,9 +1,9 @@
 //! Turns a request into a layout: tries each context, chunk and set of devices, and runs the search for each.
 
 use std::cell::RefCell;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
-use vkinfer_model::layout::BLOCK_LEN;
+use vkinfer_model::layout::{BLOCK_LEN, MAX_SLOTS};
 use vkinfer_model::{CacheFormat, Capacity, Model};
 
 use crate::cost::{Nanos, Workload, pipelined};
@@ -27,7 +27,7 @@ pub struct Planner<'a> {
     pub(crate) model: &'a Model,
     pub(crate) devices: &'a [Device],
     pub(crate) request: &'a Request,
-    pub(crate) workload: Workload,
+    pub(crate) workload: Workload<'a>,
     pub(crate) footprints: RefCell<Footprints>,
 }
 
@@ -57,11 +57,15 @@ impl<'a> Planner<'a> {
         let cache =
             if let Placement::Saved(layout) = &request.placement { layout.capacity.cache } else { request.cache };
         let odd_size =
-            model.layers.iter().map(|layer| layer.mixer.heads.size).find(|size| !size.is_multiple_of(BLOCK_LEN));
+            model.attentions().map(|attention| attention.heads.size).find(|size| !size.is_multiple_of(BLOCK_LEN));
         if let Some(size) = odd_size.filter(|_| cache == CacheFormat::Q8_0) {
             return Err(Error::Request(format!(
                 "a q8_0 cache needs heads whose size is a multiple of {BLOCK_LEN}, and this model's is {size}; use --kv f16"
             )));
+        }
+        let used = model.layers.iter().filter_map(|layer| Some(layer.feed_forward.experts.as_ref()?.used)).max();
+        if let Some(used) = used.filter(|_| !devices.iter().all(Device::is_host)) {
+            check_range("the ubatch size for this model's experts", request.chunk, MAX_SLOTS / used)?;
         }
         let workload = Workload::new(model, cache, request.depth, request.prompt);
         Ok(Planner { model, devices, request, workload, footprints: RefCell::default() })
@@ -85,6 +89,10 @@ impl<'a> Planner<'a> {
         let visits = self.workload.visits(self.devices, layout);
         match self.request.objective {
             Objective::Prefill => self.workload.prompt_time(&visits, layout.capacity.rows),
+            _ if layout.host_experts.is_some() => {
+                visits.iter().map(|visit| visit.decode).sum::<Nanos>() as f64
+                    * (1.0 + self.more_passes(layout.capacity))
+            }
             _ => pipelined(visits.iter().map(|visit| (visit.decode, visit.decode)), self.more_passes(layout.capacity)),
         }
     }
@@ -112,21 +120,22 @@ impl<'a> Planner<'a> {
     /// Chooses the context, and the best layout for it.
     fn choose(&self, route: Option<&[(usize, Range<usize>)]>) -> Option<Layout> {
         let trained = self.model.context.min(MAX_CONTEXT);
+        let best = |context, to_beat| self.best(route, context, self.expert_counts(), to_beat);
         let context = match self.request.context {
             None if self.request.objective == Objective::Context => Some(self.longest_context(route, trained)?),
             context => context,
         };
         if let Some(context) = context {
-            return self.best(route, context, f64::INFINITY);
+            return best(context, f64::INFINITY);
         }
         // Predictions for a depth and a prompt mean nothing in a context too short for them.
         let asked = (self.request.depth + self.request.prompt).next_multiple_of(CONTEXT_STEP);
         let useful = USEFUL_CONTEXTS.map(|context| context.max(asked).min(trained));
-        let mut layout = useful.into_iter().find_map(|context| self.best(route, context, f64::INFINITY))?;
+        let mut layout = useful.into_iter().find_map(|context| best(context, f64::INFINITY))?;
         for context in FREE_CONTEXTS.map(|context| context.min(trained)) {
             if context > layout.capacity.context {
                 let prefill_tps = self.predict(&layout).prefill_tps;
-                let longer = self.best(route, context, self.score(&layout));
+                let longer = best(context, self.score(&layout));
                 let Some(longer) = longer.filter(|longer| self.predict(longer).prefill_tps >= 0.95 * prefill_tps)
                 else {
                     break;
@@ -154,18 +163,32 @@ impl<'a> Planner<'a> {
         self.capacity(context, CHUNKS[CHUNKS.len() - 1])
     }
 
+    /// The user's route, with the experts that the user puts on the host.
+    pub(crate) fn given_layout(&self, route: &[(usize, Range<usize>)], capacity: Capacity) -> Layout {
+        Layout { host_experts: self.host_experts(*self.expert_counts().start()), ..Layout::new(capacity, route.into()) }
+    }
+
     pub(crate) fn fits(&self, route: Option<&[(usize, Range<usize>)]>, context: usize) -> bool {
         let capacity = self.least_capacity(context);
-        match route {
-            Some(route) => self.check_fit(&Layout { capacity, route: route.into(), streaming: None }).is_ok(),
-            None => {
-                self.scenarios(capacity).any(|scenario| self.search(scenario, None).0.cheapest(Nanos::MAX).is_some())
-            }
+        if let Some(route) = route {
+            return self.check_fit(&self.given_layout(route, capacity)).is_ok();
         }
+        self.expert_counts().flat_map(|layers| self.scenarios(capacity, layers)).any(|scenario| {
+            match scenario.host_experts {
+                Some(_) => self.solve(scenario, None, f64::INFINITY).is_some(),
+                None => self.search(scenario, None).0.cheapest(Nanos::MAX).is_some(),
+            }
+        })
     }
 
     /// The best layout at this context, if its score is at most `to_beat`. Faster prefill breaks ties.
-    fn best(&self, route: Option<&[(usize, Range<usize>)]>, context: usize, to_beat: f64) -> Option<Layout> {
+    pub(crate) fn best(
+        &self,
+        route: Option<&[(usize, Range<usize>)]>,
+        context: usize,
+        expert_counts: RangeInclusive<usize>,
+        to_beat: f64,
+    ) -> Option<Layout> {
         let mut capacities = CHUNKS.map(|chunk| self.capacity(context, chunk)).to_vec();
         capacities.dedup();
         let mut best: Option<(f64, f64, Layout)> = None;
@@ -179,7 +202,7 @@ impl<'a> Planner<'a> {
             let cards: Vec<_> = route.iter().map(|(device, _)| *device).collect();
             for &capacity in &capacities {
                 for streaming in [None, self.streaming(capacity, &cards)] {
-                    let layout = self.without_idle_streaming(Layout { capacity, route: route.into(), streaming });
+                    let layout = self.simplified(Layout { streaming, ..self.given_layout(route, capacity) });
                     if self.check_fit(&layout).is_ok() {
                         offer(&mut best, layout);
                     }
@@ -193,18 +216,19 @@ impl<'a> Planner<'a> {
         for last_resort in [false, true] {
             let full_chunk = capacities[0];
             // Small chunks come first: they usually win a pipeline, and a good score early cuts the others short.
-            for scenario in capacities.iter().rev().flat_map(|&capacity| self.scenarios(capacity)) {
-                let cramped = scenario.with_host && scenario.capacity != full_chunk;
+            let choices = expert_counts
+                .clone()
+                .flat_map(|layers| capacities.iter().rev().map(move |&capacity| (capacity, layers)));
+            for scenario in choices.flat_map(|(capacity, layers)| self.scenarios(capacity, layers)) {
+                let uses_host = scenario.with_host || scenario.host_experts.is_some();
+                let cramped = uses_host && scenario.capacity != full_chunk;
                 if cramped && !last_resort && self.request.objective != Objective::Prefill {
                     continue;
                 }
                 let candidates: Vec<_> =
                     self.cards().into_iter().filter(|&card| self.takes_part(card, scenario)).collect();
-                let streaming = if scenario.with_host && !last_resort {
-                    self.streaming(scenario.capacity, &candidates)
-                } else {
-                    None
-                };
+                let streaming =
+                    if uses_host && !last_resort { self.streaming(scenario.capacity, &candidates) } else { None };
                 let also_without = streaming.is_some() && self.request.objective == Objective::Prefill;
                 for streaming in [streaming].into_iter().chain(also_without.then_some(None)) {
                     if let Some(layout) = self.solve(scenario, streaming, best.as_ref().map_or(to_beat, |best| best.0))

@@ -33,6 +33,8 @@ pub struct Request {
     pub objective: Objective,
     pub placement: Placement,
     pub one_card: bool,
+    /// How many of the first layers keep their experts on the host, if the user says.
+    pub host_experts: Option<usize>,
     pub context: Option<usize>,
     /// Tokens in one pass.
     pub chunk: Option<usize>,
@@ -50,6 +52,7 @@ impl Default for Request {
             objective: Objective::Latency,
             placement: Placement::Auto,
             one_card: false,
+            host_experts: None,
             context: None,
             chunk: None,
             sequences: 1,

@@ -5,7 +5,7 @@ use vkinfer_model::{CacheFormat, Capacity, Model};
 
 use crate::error::{Error, Result};
 use crate::planner::check_capacity;
-use crate::{Device, Layout, Plan, Streaming};
+use crate::{Device, HostExperts, Layout, Plan, Streaming};
 
 const VERSION: u64 = 1;
 
@@ -49,6 +49,9 @@ pub struct SavedStage {
     units: [usize; 2],
     #[serde(default, skip_serializing_if = "Option::is_none")]
     streams_from_rows: Option<usize>,
+    /// The host also runs the experts of this many of the first layers, whichever stage's units they are among.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    experts_of_layers: Option<usize>,
 }
 
 impl Shape {
@@ -79,7 +82,13 @@ impl SavedPlan {
             name: stage.device.name.clone(),
             pci_address: stage.device.pci_address.clone(),
             driver: stage.device.driver.clone(),
-            units: [stage.units.start, stage.units.end],
+            units: (plan.layout.route.iter().find(|(device, _)| *device == stage.index))
+                .map_or([0, 0], |(_, units)| [units.start, units.end]),
+            experts_of_layers: plan
+                .layout
+                .host_experts
+                .filter(|experts| experts.device == stage.index)
+                .map(|experts| experts.layers),
             streams_from_rows: plan.layout.streaming.filter(|_| stage.streams).map(|streaming| streaming.from_rows),
         });
         SavedPlan {
@@ -149,15 +158,22 @@ impl SavedPlan {
             Cache::Q8_0 => CacheFormat::Q8_0,
         };
         let capacity = Capacity { rows: self.ubatch_size, context: self.context, sequences: self.parallel, cache };
-        let (mut layout, mut end) = (Layout { capacity, route: Vec::new(), streaming: None }, 0);
-        for (device, stage) in self.stages.iter().enumerate() {
+        let (mut layout, mut end) = (Layout::new(capacity, Vec::new()), 0);
+        let mut stages = Vec::from_iter(self.stages.iter().enumerate());
+        stages.sort_by_key(|(_, stage)| stage.units);
+        for (device, stage) in stages {
+            if let Some(layers) = stage.experts_of_layers
+                && (!stage.is_host() || layout.host_experts.replace(HostExperts { device, layers }).is_some())
+            {
+                return Err(Error::File("only one stage may hold others' experts, and it must be the CPU".into()));
+            }
             if let Some(from_rows) = stage.streams_from_rows
                 && (stage.is_host() || layout.streaming.replace(Streaming { device, from_rows }).is_some())
             {
                 return Err(Error::File("only one stage may stream, and it must be a card".into()));
             }
             match stage.units {
-                [0, 0] if stage.streams_from_rows.is_some() => {}
+                [0, 0] if stage.streams_from_rows.or(stage.experts_of_layers).is_some() => {}
                 [start, next] if start == end && next > start => {
                     layout.route.push((device, start..next));
                     end = next;

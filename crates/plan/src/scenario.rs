@@ -2,8 +2,9 @@
 
 use vkinfer_model::Capacity;
 
-use crate::search::{Class, Search};
-use crate::{Device, DeviceKind, Layout, Objective, Planner, Streaming};
+use crate::cost::Nanos;
+use crate::search::{Class, Cut, Search};
+use crate::{Device, DeviceKind, HostExperts, Layout, Objective, Planner, Streaming};
 
 /// The search is exact for this many different cards. Any more are taken to be as bad as the worst of them.
 const EXACT_CLASSES: usize = 8;
@@ -13,20 +14,25 @@ const EXACT_CLASSES: usize = 8;
 pub(crate) struct Scenario {
     pub capacity: Capacity,
     pub with_host: bool,
+    pub host_experts: Option<HostExperts>,
     with_integrated: bool,
 }
 
 impl Planner<'_> {
-    pub(crate) fn scenarios(&self, capacity: Capacity) -> impl Iterator<Item = Scenario> {
-        let has = |kind| self.devices.iter().any(|device| device.kind == kind);
+    /// With the experts of this many layers on the host.
+    pub(crate) fn scenarios(&self, capacity: Capacity, layers: usize) -> impl Iterator<Item = Scenario> {
+        let (has, host_experts) =
+            (|kind| self.devices.iter().any(|device| device.kind == kind), self.host_experts(layers));
+        // Experts free the most memory for the time that they cost, so whole layers follow only once all are there.
+        let may_take_layers = has(DeviceKind::Host) && (layers == 0 || layers == *self.expert_counts().end());
         let allowed = move |scenario: &Scenario| {
             (!scenario.with_integrated || has(DeviceKind::Integrated))
                 && self
                     .host_layers()
-                    .map_or(!scenario.with_host || has(DeviceKind::Host), |layers| scenario.with_host == (layers > 0))
+                    .map_or(!scenario.with_host || may_take_layers, |layers| scenario.with_host == (layers > 0))
         };
         let all = [(false, false), (true, false), (false, true), (true, true)];
-        all.map(|(with_host, with_integrated)| Scenario { capacity, with_host, with_integrated })
+        all.map(|(with_host, with_integrated)| Scenario { capacity, with_host, host_experts, with_integrated })
             .into_iter()
             .filter(allowed)
     }
@@ -54,10 +60,11 @@ impl Planner<'_> {
         usable.reduce(|best, other| if other.0 < best.0 { other } else { best }).map(|(_, streaming)| streaming)
     }
 
-    pub(crate) fn without_idle_streaming(&self, mut layout: Layout) -> Layout {
-        let head = self.model.unit_count() - 1;
-        let host_has_layers =
-            layout.route.iter().any(|(device, units)| self.devices[*device].is_host() && units.start < head);
+    /// Drops streaming and visits to the host's experts where they would never occur.
+    pub(crate) fn simplified(&self, mut layout: Layout) -> Layout {
+        let (head, legs) = (self.model.unit_count() - 1, layout.legs(self.model));
+        layout.host_experts = layout.host_experts.filter(|_| legs != layout.route);
+        let host_has_layers = legs.iter().any(|(device, units)| self.devices[*device].is_host() && units.start < head);
         let is_second_card = |streaming: &Streaming| {
             layout.route.iter().any(|(device, _)| !self.devices[*device].is_host() && *device != streaming.device)
         };
@@ -72,7 +79,8 @@ impl Planner<'_> {
         let mut device = self.devices[device].clone();
         let integrated = || self.devices.iter().filter(|other| other.kind == DeviceKind::Integrated);
         if let Some(pool) = device.pool.filter(|_| scenario.with_integrated) {
-            let sharers = integrated().count() as u64 + u64::from(scenario.with_host);
+            let sharers =
+                integrated().count() as u64 + u64::from(scenario.with_host || scenario.host_experts.is_some());
             let share = |device: &Device| device.budget().min(device.pool.unwrap_or(pool) / sharers);
             let budget =
                 if device.is_host() { pool.saturating_sub(integrated().map(share).sum()) } else { share(&device) };
@@ -107,18 +115,29 @@ impl Planner<'_> {
 
         let (capacity, unit_count) = (scenario.capacity, self.model.unit_count());
         let helper = streaming.map(|streaming| (&self.devices[streaming.device], streaming.from_rows));
+        let moved = Vec::from_iter(scenario.host_experts.into_iter().flat_map(|experts| experts.units(self.model)));
         let class = |(device, members): (Device, Vec<usize>)| {
-            let footprint = self.footprint(capacity, device.target).ok()?;
-            let too_large = |start: usize, end| footprint.bytes(&(start..end), streams(members[0])) > device.budget();
+            let whole = self.footprint(capacity, device.target).ok()?;
+            let footprint = whole.without(&moved);
+            let experts = if device.is_host() { whole.before[unit_count] - footprint.before[unit_count] } else { 0 };
+            let too_large =
+                |start: usize, end| experts + footprint.bytes(&(start..end), streams(members[0])) > device.budget();
             let starts: Vec<_> = (0..=unit_count).collect();
             let earliest =
                 starts.iter().map(|&end| starts[..end].partition_point(|&start| too_large(start, end))).collect();
-            let (decode, prefill) =
-                (|| self.workload.decode(&device), || self.workload.prefill(&device, capacity.rows, helper));
-            let (cost, load) = match self.request.objective {
-                Objective::Latency | Objective::Context => (decode(), prefill()),
-                Objective::Prefill => self.workload.prompt_terms(&device, capacity.rows, helper),
-                Objective::Throughput => (decode(), decode()),
+            let decode = |device: &Device| self.workload.decode(device);
+            let prefill = |device: &Device| self.workload.prefill(device, capacity.rows, helper);
+            let (cost, load) = match (self.request.objective, scenario.host_experts.filter(|_| !device.is_host())) {
+                (Objective::Prefill, Some(host)) => {
+                    (prefill(&device).with_visits(&prefill(&self.devices[host.device]), &moved), decode(&device))
+                }
+                (Objective::Prefill, None) if !moved.is_empty() => (prefill(&device), decode(&device)),
+                (Objective::Prefill, None) => self.workload.prompt_terms(&device, capacity.rows, helper),
+                (_, Some(host)) => {
+                    (decode(&device).with_visits(&decode(&self.devices[host.device]), &moved), decode(&device))
+                }
+                (Objective::Latency | Objective::Context, None) => (decode(&device), prefill(&device)),
+                (Objective::Throughput, None) => (decode(&device), decode(&device)),
             };
             Some((
                 Class { count: members.len().min(unit_count), is_card: !device.is_host(), earliest, cost, load },
@@ -126,21 +145,43 @@ impl Planner<'_> {
             ))
         };
         let (classes, members) = groups.into_iter().filter_map(class).unzip();
-        let units = 2 * self.host_layers().unwrap_or(0)..unit_count;
-        (Search { classes, units, max_cards: if self.request.one_card { 1 } else { usize::MAX } }, members)
+        let (units, inseparable) = (2 * self.host_layers().unwrap_or(0)..unit_count, self.model.inseparable());
+        let cut = |unit: usize| match unit.checked_sub(1) {
+            // A cut before a visit to the host is the same as one after it.
+            Some(last) if moved.contains(&unit) || inseparable.contains(&last) && inseparable.contains(&unit) => {
+                Cut::Forbidden
+            }
+            Some(last) if moved.contains(&last) => Cut::Paid,
+            _ => Cut::Usual,
+        };
+        (
+            Search {
+                classes,
+                units,
+                cuts: (0..=unit_count).map(cut).collect(),
+                max_cards: if self.request.one_card { 1 } else { usize::MAX },
+            },
+            members,
+        )
     }
 
     pub(crate) fn solve(&self, scenario: Scenario, streaming: Option<Streaming>, to_beat: f64) -> Option<Layout> {
         let (search, mut members) = self.search(scenario, streaming);
-        let mut found = search.cheapest_pipelined(self.more_passes(scenario.capacity), to_beat)?;
-        if matches!(self.request.objective, Objective::Latency | Objective::Context) {
-            found = search.balance(found);
-        }
+        let found = match (scenario.host_experts, self.request.objective) {
+            // Nothing overlaps, so only the sum counts.
+            (Some(_), _) => search.cheapest(Nanos::MAX)?,
+            (None, Objective::Latency | Objective::Context) => search.balance(search.cheapest_pipelined(0.0, to_beat)?),
+            (None, _) => search.cheapest_pipelined(self.more_passes(scenario.capacity), to_beat)?,
+        };
         let on_host = self.host().filter(|_| search.units.start > 0).map(|host| (host, 0..search.units.start));
         let route =
             on_host.into_iter().chain(found.route.into_iter().map(|(class, units)| (members[class].remove(0), units)));
-        let layout =
-            self.without_idle_streaming(Layout { capacity: scenario.capacity, route: route.collect(), streaming });
+        let layout = self.simplified(Layout {
+            capacity: scenario.capacity,
+            route: route.collect(),
+            host_experts: scenario.host_experts,
+            streaming,
+        });
         self.check_fit(&layout).ok().map(|()| layout)
     }
 }

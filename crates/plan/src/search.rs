@@ -22,10 +22,20 @@ pub(crate) struct Class {
     pub load: Times,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Cut {
+    Usual,
+    Forbidden,
+    /// The token comes from the host's experts, so the hop is already paid for.
+    Paid,
+}
+
 pub(crate) struct Search {
     pub classes: Vec<Class>,
     /// The units to place.
     pub units: Range<usize>,
+    /// For each unit, and for the end, what a cut before it is.
+    pub cuts: Vec<Cut>,
     pub max_cards: usize,
 }
 
@@ -69,7 +79,11 @@ impl Search {
                 for end in first + 1..width {
                     let start = end - 1;
                     if from[start] != UNREACHED {
-                        let hop = if start == 0 { class.cost.first_hop } else { class.cost.hop };
+                        let hop = match start {
+                            0 => class.cost.first_hop,
+                            _ if self.cuts[start] == Cut::Paid => 0,
+                            _ => class.cost.hop,
+                        };
                         let key = from[start] + hop as i64 - class.cost.before[start] as i64;
                         while queue.back().is_some_and(|&(_, other)| other >= key) {
                             queue.pop_back();
@@ -82,6 +96,7 @@ impl Search {
                         queue.pop_front();
                     }
                     match queue.front() {
+                        Some(_) if self.cuts[end] == Cut::Forbidden => {}
                         Some(&(start, key)) if key + (class.cost.before[end] as i64) < to[end] => {
                             (to[end], last[end]) = (key + class.cost.before[end] as i64, (index as u16, start as u16));
                         }

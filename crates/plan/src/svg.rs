@@ -1,7 +1,7 @@
 //! A plan as a picture: one bar for each device's memory.
 
 use crate::size::show;
-use crate::table::speed;
+use crate::table::speeds;
 use crate::{Device, Explanation, Plan};
 
 const WIDTH: f64 = 860.0;
@@ -33,7 +33,7 @@ impl Plan {
         let used = self.stages.iter().map(|stage| {
             let note = format!(
                 "{}; {} planned; {:.1} ms a token",
-                stage.holdings(self.layer_count),
+                stage.holdings(),
                 show(stage.bytes),
                 stage.decode_seconds * 1e3
             );
@@ -59,13 +59,7 @@ impl Plan {
         ];
         let mut y = 72.0;
         if let Some(other) = explanation.by_memory {
-            let (decode, prefill) = (speed(other.decode_tps), speed(other.prefill_tps));
-            shapes.push(text(
-                MARGIN,
-                y,
-                "",
-                &format!("Split by memory instead: decode {decode} tokens/s, prefill {prefill} tokens/s"),
-            ));
+            shapes.push(text(MARGIN, y, "", &format!("Split by memory instead: {}", speeds(other))));
             y += 20.0;
         }
         for (device, [weights, cache, scratch], note) in rows {

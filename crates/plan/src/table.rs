@@ -1,7 +1,7 @@
 //! A plan as text.
 
 use crate::size::show;
-use crate::{Explanation, Plan, StagePlan};
+use crate::{Explanation, Plan, Prediction, StagePlan};
 
 const BAR_CELLS: usize = 20;
 
@@ -14,7 +14,7 @@ fn bar(stage: &StagePlan) -> String {
     (0..BAR_CELLS).map(|cell| marks.iter().find(|(end, _)| cell < *end).map_or('·', |(_, mark)| *mark)).collect()
 }
 
-pub(crate) fn speed(tokens_per_second: f64) -> String {
+fn speed(tokens_per_second: f64) -> String {
     let decimals = if tokens_per_second >= 100.0 {
         0
     } else if tokens_per_second >= 1.0 {
@@ -25,13 +25,13 @@ pub(crate) fn speed(tokens_per_second: f64) -> String {
     format!("{tokens_per_second:.decimals$}")
 }
 
+pub(crate) fn speeds(Prediction { decode_tps, prefill_tps }: Prediction) -> String {
+    format!("decode {} tokens/s, prefill {} tokens/s", speed(decode_tps), speed(prefill_tps))
+}
+
 impl Plan {
     pub(crate) fn speeds_line(&self) -> String {
-        let (decode, prefill) = (speed(self.predicted.decode_tps), speed(self.predicted.prefill_tps));
-        format!(
-            "decode {decode} tokens/s, prefill {prefill} tokens/s (depth {}, prompt of {})",
-            self.depth, self.prompt
-        )
+        format!("{} (depth {}, prompt of {})", speeds(self.predicted), self.depth, self.prompt)
     }
 
     /// Without `has_speeds`, whatever rests on the devices' speeds is left out.
@@ -44,7 +44,7 @@ impl Plan {
             let (device, time) = (&stage.device, format!("{:.1}", stage.decode_seconds * 1e3));
             [
                 device.id.clone(),
-                stage.holdings(self.layer_count),
+                stage.holdings(),
                 bar(stage),
                 show(stage.bytes),
                 show(device.budget()),
@@ -93,11 +93,16 @@ impl Plan {
             let others = if alike.len() > 1 { format!(" and {} more like it", alike.len() - 1) } else { String::new() };
             ("not used", format!("{}{others}: {}", alike[0].0.id, alike[0].1))
         }));
-        facts.extend(explanation.by_memory.map(|other| {
-            let (decode, prefill) = (speed(other.decode_tps), speed(other.prefill_tps));
-            ("by memory", format!("a split by memory would get decode {decode} tokens/s, prefill {prefill} tokens/s"))
-        }));
-        facts.retain(|(label, _)| has_speeds || !["predicted", "bottleneck", "by memory"].contains(label));
+        facts.extend(
+            explanation
+                .alternative
+                .iter()
+                .map(|(what, other)| ("instead", format!("{what} would get {}", speeds(*other)))),
+        );
+        facts.extend(
+            explanation.by_memory.map(|other| ("by memory", format!("a split by memory would get {}", speeds(other)))),
+        );
+        facts.retain(|(label, _)| has_speeds || !["predicted", "bottleneck", "instead", "by memory"].contains(label));
         lines.push(String::new());
         lines.extend(facts.iter().map(|(label, fact)| format!("{label:10}  {fact}")));
         lines.join("\n")

@@ -1,13 +1,13 @@
 //! GPT-2's kind of BPE: text is cut into words, whose bytes merge in the order of a list.
 
-use rustc_hash::FxHashMap;
 use unicode_normalization::UnicodeNormalization;
 use vkinfer_gguf::Gguf;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::merge::{Merger, Symbol};
+use crate::ollama;
 use crate::pretokenizer::Pretokenizer;
-use crate::vocabulary::Vocabulary;
+use crate::vocabulary::{Merges, Vocabulary};
 
 /// The character that spells each byte in the vocabulary. Those that do not print are moved up to U+0100 and on.
 const SPELLING: [char; 256] = {
@@ -33,26 +33,15 @@ pub(crate) fn unspell(spelling: &str, bytes: &mut Vec<u8>) {
 
 pub(crate) struct ByteLevel {
     pub pretokenizer: Pretokenizer,
-    /// The rank and the result for a pair of tokens.
-    merges: FxHashMap<(u32, u32), (u32, u32)>,
+    merges: Merges,
     byte_tokens: [Option<u32>; 256],
     composes: bool,
 }
 
 impl ByteLevel {
     pub fn read(file: &Gguf, vocabulary: &Vocabulary) -> Result<ByteLevel> {
-        let pretokenizer = Pretokenizer::named(file.string("tokenizer.ggml.pre")?.unwrap_or("default"))?;
-        let mut merges = FxHashMap::default();
-        for (rank, merge) in (0..).zip(file.require("tokenizer.ggml.merges", Gguf::array)?) {
-            let merge = merge.as_bytes().ok_or_else(|| Error::Vocabulary("its merges are not strings".into()))?;
-            let Some(space) = merge.iter().skip(1).position(|&byte| byte == b' ') else { continue };
-            let (left, right) = (&merge[..=space], &merge[space + 2..]);
-            if let [Some(left), Some(right), Some(both)] =
-                [left, right, &[left, right].concat()].map(|part| vocabulary.text_id(part))
-            {
-                merges.entry((left, right)).or_insert((rank, both));
-            }
-        }
+        let (pretokenizer, merges) =
+            (Pretokenizer::named(ollama::pretokenizer(file, vocabulary)?)?, vocabulary.merges(file)?);
         let byte_tokens = SPELLING.map(|character| vocabulary.id(character.encode_utf8(&mut [0; 4]).as_bytes()));
         let composes = file.flag("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false);
         Ok(ByteLevel { pretokenizer, merges, byte_tokens, composes })

@@ -2,37 +2,80 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde_json::Value as Json;
+
 use crate::error::{Error, Result};
 use crate::special::Fragment;
 use crate::vocabulary::Kind;
-use crate::{Message, Template, Tokenizer};
+use crate::{Conversation, Template, Tokenizer};
 
 /// Private-use characters stand in for the control tokens that messages quote, while the template runs.
 const STAND_INS: std::ops::RangeInclusive<char> = '\u{F0000}'..='\u{10FFFD}';
 
-impl Tokenizer {
-    pub fn has_template(&self) -> bool {
-        self.template.is_some()
-    }
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// Lengths of the prompt that later turns are likely to share, though the template may rewrite what follows.
+    pub landmarks: Vec<usize>,
+}
 
-    /// The prompt that asks for the next answer in a conversation.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+/// Changes every string, and every key.
+fn map_text(json: &Json, change: &mut impl FnMut(&str) -> Result<String>) -> Result<Json> {
+    Ok(match json {
+        Json::String(text) => change(text)?.into(),
+        Json::Array(items) => items.iter().map(|item| map_text(item, change)).collect::<Result<_>>()?,
+        Json::Object(fields) => Json::Object(
+            fields.iter().map(|(key, value)| Ok((change(key)?, map_text(value, change)?))).collect::<Result<_>>()?,
+        ),
+        other => other.clone(),
+    })
+}
+
+impl Tokenizer {
+    /// The prompt that asks for the next answer. Finding its landmarks takes twice as long again.
+    pub fn encode_chat(&self, conversation: &Conversation, with_landmarks: bool) -> Result<Prompt> {
         let source = self.template.as_deref().ok_or(Error::NoTemplate)?;
         let [bos, eos] = [self.bos, self.eos].map(|token| token.map(|token| self.spelling(token)).unwrap_or_default());
+        let ((mut hidden, quoted), mut template) = (self.hide_quotes(conversation, source)?, Template::new(source)?);
+        let mut encode = |conversation: &Conversation, asking| {
+            let prompt = template.render(conversation, [&bos, &eos], asking)?;
+            Ok::<_, Error>(self.begin(self.encode_fragments(self.special.split(&prompt), |text, tokens| {
+                let mut shown = String::with_capacity(text.len());
+                for character in text.chars() {
+                    match quoted.get(&character) {
+                        Some(&token) => shown.push_str(&self.spelling(token)),
+                        None => shown.push(character),
+                    }
+                }
+                self.encode_plain(&shown, tokens);
+            })))
+        };
+        let (tokens, mut landmarks) = (encode(&hidden, true)?, Vec::new());
+        // Templates drop the reasoning that follows the user's last message as soon as there is another.
+        let after_user = hidden.messages.iter().rposition(|message| message["role"] == "user").map(|index| index + 1);
+        let mut ends = Vec::from_iter([hidden.messages.len()].into_iter().chain(after_user).filter(|_| with_landmarks));
+        ends.dedup();
+        for end in ends {
+            hidden.messages.truncate(end);
+            let shared = |history: Vec<u32>| history.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
+            landmarks.extend(encode(&hidden, false).map(shared));
+        }
+        Ok(Prompt { tokens, landmarks })
+    }
 
-        let texts = messages.iter().flat_map(|message| [message.role.as_str(), &message.content]).chain([source]);
-        let taken: HashSet<char> =
-            texts.flat_map(str::chars).filter(|character| STAND_INS.contains(character)).collect();
-        let mut free = STAND_INS.filter(|character| !taken.contains(character));
-        let mut stand_ins = HashMap::new();
+    /// Returns the conversation with stand-ins, and the token of each.
+    fn hide_quotes(&self, conversation: &Conversation, source: &str) -> Result<(Conversation, HashMap<char, u32>)> {
+        let texts: Vec<_> = conversation.messages.iter().chain(&conversation.tools).map(Json::to_string).collect();
+        let characters = texts.iter().flat_map(|text| text.chars()).chain(source.chars());
+        let taken: HashSet<char> = characters.filter(|character| STAND_INS.contains(character)).collect();
+        let (mut free, mut stand_ins) = (STAND_INS.filter(|character| !taken.contains(character)), HashMap::new());
         let mut hide =
-            |text: &str| -> Result<String> {
+            |text: &str| {
                 let mut hidden = String::with_capacity(text.len());
                 for fragment in self.special.split(text) {
                     match fragment {
                         Fragment::Text(text) => hidden.push_str(text),
                         Fragment::Token(token) if self.vocabulary.kinds[token as usize] != Kind::Control => {
-                            hidden.push_str(&self.spelling(token));
+                            hidden.push_str(&self.spelling(token))
                         }
                         Fragment::Token(token) => {
                             let stand_in = stand_ins.entry(token).or_insert_with(|| free.next());
@@ -44,22 +87,12 @@ impl Tokenizer {
                 }
                 Ok(hidden)
             };
-        let hidden =
-            messages.iter().map(|message| Ok(Message { role: hide(&message.role)?, content: hide(&message.content)? }));
-        let prompt = Template::new(source)?.render(&hidden.collect::<Result<Vec<_>>>()?, &bos, &eos)?;
-
-        let quoted: HashMap<char, u32> =
-            stand_ins.into_iter().filter_map(|(token, stand_in)| Some((stand_in?, token))).collect();
-        let tokens = self.encode_fragments(self.special.split(&prompt), |text, tokens| {
-            let mut shown = String::with_capacity(text.len());
-            for character in text.chars() {
-                match quoted.get(&character) {
-                    Some(&token) => shown.push_str(&self.spelling(token)),
-                    None => shown.push(character),
-                }
-            }
-            self.encode_plain(&shown, tokens);
-        });
-        Ok(self.begin(tokens))
+        let mut hide_all = |items: &[Json]| items.iter().map(|item| map_text(item, &mut hide)).collect::<Result<_>>();
+        let hidden = Conversation {
+            messages: hide_all(&conversation.messages)?,
+            tools: hide_all(&conversation.tools)?,
+            ..*conversation
+        };
+        Ok((hidden, stand_ins.into_iter().filter_map(|(token, stand_in)| Some((stand_in?, token))).collect()))
     }
 }

@@ -8,7 +8,7 @@ pub enum Error {
     Vocabulary(String),
     #[error("the model has no chat template, so it can only continue plain text")]
     NoTemplate,
-    #[error("the model's chat template failed: {0}")]
+    #[error("the chat template failed: {0}")]
     Template(String),
 }
 

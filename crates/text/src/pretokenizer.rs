@@ -16,6 +16,7 @@ enum Pass {
 use Pass::{Plain, Words};
 
 const GPT2: Pass = Words(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+");
+const LLAMA3: Pass = Words(r"<suffix>|<lead>\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>");
 const IDEOGRAPHS: Pass = Plain(r"[[\u{800}-\u{9FA5}\u{AC00}-\u{D7FF}]--\s]+");
 
 /// Shorthands in the patterns. As in llama.cpp, only ASCII letters count as being of one case alone.
@@ -34,15 +35,12 @@ const CASED_WORDS: Pass = Plain(concat!(
 ));
 
 /// The names that files use, whether a word that is a token skips merging, and the passes.
-const RECIPES: [(&[&str], bool, &[Pass]); 11] = [
+const RECIPES: [(&[&str], bool, &[Pass]); 12] = [
     (&["default"], false, &[Plain(r"[\p{P}$+<=>^~|]+"), GPT2, Plain(r"\p{N}+"), Plain("[0-9]{3}")]),
     (&["gpt-2", "phi-2", "olmo", "mpt"], false, &[GPT2]),
     (&["smollm", "starcoder", "refact", "command-r"], false, &[Plain(r"\p{N}"), GPT2]),
-    (
-        &["llama-bpe", "llama3", "llama-v3", "falcon3"],
-        true,
-        &[Words(r"<suffix>|<lead>\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>")],
-    ),
+    (&["llama-bpe", "llama3", "llama-v3", "falcon3"], true, &[LLAMA3]),
+    (&["dbrx", "smaug-bpe"], false, &[LLAMA3]),
     (&["qwen2", "deepseek-r1-qwen"], false, &[Words(r"<suffix>|<lead>\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>")]),
     (&["qwen35"], false, &[Words(r"<suffix>|<lead>[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|<lines>")]),
     (

@@ -6,19 +6,23 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value, context};
 use regex_automata::meta::Regex;
+use serde_json::Value as Json;
 
 use crate::error::{Error, Result};
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
-/// Instructions that a template may run. Published ones take a few hundred for each message.
+/// Instructions that a template may run. Published ones take a few hundred for each message or tool.
 const BASE_FUEL: u64 = 2_000_000;
 const FUEL_PER_MESSAGE: u64 = 20_000;
 const MAX_RECURSION: usize = 100;
 
-#[derive(Clone, Debug, serde::Serialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
+/// Messages and tools have the shapes that `transformers` gives to templates.
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    pub messages: Vec<Json>,
+    pub tools: Vec<Json>,
+    /// `None` leaves it to the template.
+    pub thinking: Option<bool>,
 }
 
 pub struct Template {
@@ -63,19 +67,30 @@ impl Template {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failed)?);
         environment.set_recursion_limit(MAX_RECURSION);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", crate::json::tojson);
+        crate::python::imitate(&mut environment);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         environment.add_template_owned("template", without_generation_tags(source)).map_err(failed)?;
         Ok(Template { environment })
     }
 
-    /// Renders the conversation, ending with the start of the assistant's turn.
-    pub fn render(&mut self, messages: &[Message], bos_token: &str, eos_token: &str) -> Result<String> {
-        self.environment.set_fuel(Some(BASE_FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
-        let (messages, tools) = (Value::from(Serde(messages)), Value::from(()));
-        let variables = context! { messages, tools, bos_token, eos_token, add_generation_prompt => true };
+    /// With `asking`, it ends with the start of the assistant's turn.
+    pub fn render(
+        &mut self,
+        conversation: &Conversation,
+        [bos_token, eos_token]: [&str; 2],
+        asking: bool,
+    ) -> Result<String> {
+        let Conversation { messages, tools, thinking } = conversation;
+        self.environment.set_fuel(Some(BASE_FUEL + FUEL_PER_MESSAGE * (messages.len() + tools.len()) as u64));
+        let (messages, tools) =
+            (Value::from(Serde(messages)), Value::from(Serde((!tools.is_empty()).then_some(tools))));
+        // Granite has a name of its own for it.
+        let thinking = thinking.map_or(Value::UNDEFINED, Value::from);
+        let variables = context! {
+            messages, tools, bos_token, eos_token, documents => (), add_generation_prompt => asking,
+            enable_thinking => thinking.clone(), thinking,
+        };
         self.environment.get_template("template").and_then(|template| template.render(variables)).map_err(failed)
     }
 }

@@ -2,6 +2,7 @@ use vkinfer_gguf::Gguf;
 
 use crate::byte_level::{ByteLevel, unspell};
 use crate::error::{Error, Result};
+use crate::ollama;
 use crate::sentencepiece::{SPACE, SentencePiece};
 use crate::special::{Fragment, Matcher};
 use crate::vocabulary::{Kind, Vocabulary};
@@ -20,19 +21,23 @@ pub struct Tokenizer {
     pub(crate) bos: Option<u32>,
     pub(crate) eos: Option<u32>,
     add_bos: bool,
-    pub(crate) template: Option<String>,
+    /// Phi-3 drops the white space after most special tokens.
+    trims_after_special: bool,
+    pub template: Option<String>,
 }
 
 impl Tokenizer {
     pub fn read(file: &Gguf) -> Result<Tokenizer> {
         let name = file.require("tokenizer.ggml.model", Gguf::string)?;
-        if !["llama", "gpt2"].contains(&name) {
-            let supported = "llama (SentencePiece), gpt2 (byte-level BPE)".into();
+        if !["llama", "gpt2", "gemma4"].contains(&name) {
+            let supported = "llama (SentencePiece), gpt2 (byte-level BPE), gemma4".into();
             return Err(Error::Unsupported { what: "tokenizer", found: name.into(), supported });
         }
         let mut vocabulary = Vocabulary::read(file)?;
-        let (scheme, add_bos, default_bos, default_eos) = if name == "llama" {
-            (Scheme::SentencePiece(SentencePiece::read(file, &vocabulary)?), true, Some(1), Some(2))
+        let is_gemma4 = name == "gemma4" || name == "llama" && file.string("tokenizer.ggml.pre")? == Some("gemma4");
+        let (scheme, add_bos, default_bos, default_eos) = if name != "gpt2" {
+            let [bos, eos] = if is_gemma4 { [2, 1] } else { [1, 2] };
+            (Scheme::SentencePiece(SentencePiece::read(file, &vocabulary, is_gemma4)?), true, Some(bos), Some(eos))
         } else {
             let scheme = ByteLevel::read(file, &vocabulary)?;
             let add_bos = scheme.pretokenizer.whole_words_first;
@@ -41,13 +46,16 @@ impl Tokenizer {
         let eos = vocabulary.role(file, "eos", default_eos);
         let ends = [eos, vocabulary.role(file, "eot", None), vocabulary.role(file, "eom", None)];
         vocabulary.ends.extend(ends.into_iter().flatten());
+        let model_name = file.get("general.name").and_then(|name| name.as_str()).unwrap_or_default().to_lowercase();
         Ok(Tokenizer {
             user_defined: Matcher::new(&vocabulary, &[Kind::UserDefined])?,
             special: Matcher::new(&vocabulary, &[Kind::UserDefined, Kind::Control])?,
             bos: vocabulary.role(file, "bos", default_bos),
             eos,
-            add_bos: file.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos),
-            template: file.string("tokenizer.chat_template")?.map(Into::into),
+            // Early Gemma 4 files say no, though the model needs it.
+            add_bos: is_gemma4 || file.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos),
+            trims_after_special: model_name.contains("phi-3") || model_name.contains("phi3"),
+            template: file.string("tokenizer.chat_template")?.or(ollama::template(file)).map(Into::into),
             vocabulary,
             scheme,
         })
@@ -55,6 +63,15 @@ impl Tokenizer {
 
     pub fn token_count(&self) -> usize {
         self.vocabulary.spellings.len()
+    }
+
+    /// Without the special tokens at the end. Some files add those for images, and have no embeddings for them.
+    pub fn text_token_count(&self) -> usize {
+        self.vocabulary
+            .kinds
+            .iter()
+            .rposition(|kind| matches!(kind, Kind::Normal | Kind::Byte))
+            .map_or(0, |last| last + 1)
     }
 
     /// No BOS is added, and the names of control tokens stay text.
@@ -68,11 +85,20 @@ impl Tokenizer {
     }
 
     pub(crate) fn encode_fragments(&self, fragments: Vec<Fragment>, plain: impl Fn(&str, &mut Vec<u32>)) -> Vec<u32> {
-        let mut tokens = Vec::new();
+        let (mut tokens, mut trims) = (Vec::new(), false);
         for fragment in fragments {
             match fragment {
-                Fragment::Token(token) => tokens.push(token),
-                Fragment::Text(text) => plain(text, &mut tokens),
+                Fragment::Token(token) => {
+                    tokens.push(token);
+                    trims = self.trims_after_special
+                        && !["<unk>", "<s>", "<|endoftext|>"].contains(&&*self.spelling(token));
+                }
+                Fragment::Text(text) => {
+                    match text.trim_start_matches(|first| trims && matches!(first, ' ' | '\t'..='\r')) {
+                        "" => {}
+                        text => plain(text, &mut tokens),
+                    }
+                }
             }
         }
         tokens
@@ -102,10 +128,11 @@ impl Tokenizer {
         matches!(&self.scheme, Scheme::SentencePiece(scheme) if scheme.space_prefix)
     }
 
-    /// Appends a token's text, which may be part of a character. Control tokens and unknown ids have none.
+    /// Appends a token's text, which may be part of a character. Unknown ids and most control tokens have none.
     pub fn decode(&self, token: u32, bytes: &mut Vec<u8>) {
         let Some(spelling) = self.vocabulary.spellings.get(token as usize) else { return };
         match (self.vocabulary.kinds[token as usize], std::str::from_utf8(spelling), &self.scheme) {
+            (Kind::Control, ..) if self.vocabulary.markup.contains(&token) => bytes.extend(spelling),
             (Kind::Control | Kind::Unused, ..) => {}
             (Kind::UserDefined, ..) | (_, Err(_), _) => bytes.extend(spelling),
             (Kind::Byte, Ok(text), _) => bytes.extend(text.get(3..5).and_then(|hex| u8::from_str_radix(hex, 16).ok())),

@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 const MAX_TOKENS: usize = 1 << 20;
 
 /// Names that end a turn even in files that declare only an end-of-text token.
-const TURN_ENDS: [&str; 10] = [
+const TURN_ENDS: [&str; 15] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|eot|>",
@@ -16,7 +16,26 @@ const TURN_ENDS: [&str; 10] = [
     "<|end_of_text|>",
     "<end_of_turn>",
     "<EOT>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
     "<｜end▁of▁sentence｜>",
+];
+
+/// Control tokens that give an answer its structure, and so must be seen in it.
+const MARKUP: [&str; 10] = [
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+    "[THINK]",
+    "[/THINK]",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<|tool_call|>",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,12 +50,15 @@ pub(crate) enum Kind {
     Byte,
 }
 
+pub(crate) type Merges = FxHashMap<(u32, u32), (u32, u32)>;
+
 pub(crate) struct Vocabulary {
     /// As the file spells them, which is not always UTF-8.
     pub spellings: Vec<Box<[u8]>>,
     pub kinds: Vec<Kind>,
     ids: FxHashMap<Box<[u8]>, u32>,
     pub ends: Vec<u32>,
+    pub markup: Vec<u32>,
 }
 
 impl Vocabulary {
@@ -48,7 +70,7 @@ impl Vocabulary {
         let spellings: Option<Vec<Box<[u8]>>> = tokens.map(|token| token.as_bytes().map(Into::into)).collect();
         let spellings = spellings.ok_or_else(|| Error::Vocabulary("its tokens are not strings".into()))?;
         let ids = spellings.iter().cloned().zip(0..).collect();
-        let mut vocabulary = Vocabulary { spellings, kinds: Vec::new(), ids, ends: Vec::new() };
+        let mut vocabulary = Vocabulary { spellings, kinds: Vec::new(), ids, ends: Vec::new(), markup: Vec::new() };
         vocabulary.kinds = vocabulary.per_token(file, "tokenizer.ggml.token_type", |kind| match kind as i32 {
             2 | 3 => Kind::Control,
             4 => Kind::UserDefined,
@@ -60,6 +82,12 @@ impl Vocabulary {
             vocabulary.kinds[id as usize] = Kind::Control;
             vocabulary.ends.push(id);
         }
+        // In gpt-oss this only ends one of a turn's messages.
+        if let (Some(end), Some(_)) = (vocabulary.id(b"<|end|>"), vocabulary.id(b"<|return|>")) {
+            vocabulary.ends.retain(|&id| id != end);
+        }
+        let markup = MARKUP.iter().filter_map(|name| vocabulary.id(name.as_bytes()));
+        vocabulary.markup = markup.filter(|id| !vocabulary.ends.contains(id)).collect();
         Ok(vocabulary)
     }
 
@@ -79,6 +107,22 @@ impl Vocabulary {
     /// As [`Vocabulary::id`], for what merging spells: plain text must not add up to a control token.
     pub fn text_id(&self, spelling: &[u8]) -> Option<u32> {
         self.id(spelling).filter(|&id| self.kinds[id as usize] != Kind::Control)
+    }
+
+    /// The rank and the result for each pair of tokens that the file lists.
+    pub fn merges(&self, file: &Gguf) -> Result<Merges> {
+        let mut merges = FxHashMap::default();
+        for (rank, merge) in (0..).zip(file.require("tokenizer.ggml.merges", Gguf::array)?) {
+            let merge = merge.as_bytes().ok_or_else(|| Error::Vocabulary("its merges are not strings".into()))?;
+            let Some(space) = merge.iter().skip(1).position(|&byte| byte == b' ') else { continue };
+            let (left, right) = (&merge[..=space], &merge[space + 2..]);
+            if let [Some(left), Some(right), Some(both)] =
+                [left, right, &[left, right].concat()].map(|part| self.text_id(part))
+            {
+                merges.entry((left, right)).or_insert((rank, both));
+            }
+        }
+        Ok(merges)
     }
 
     /// The token that the file names for a role such as `bos`. Files write -1 or a huge id to mean none.

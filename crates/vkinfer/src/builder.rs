@@ -77,6 +77,7 @@ pub struct EngineBuilder {
     split: Option<Vec<usize>>,
     tensor_split: Option<Vec<f64>>,
     pub(crate) gpu_layers: Option<usize>,
+    pub(crate) cpu_expert_layers: Option<usize>,
     split_mode: SplitMode,
     objective: Objective,
     pub(crate) saved_plan: Option<PathBuf>,
@@ -89,6 +90,7 @@ pub struct EngineBuilder {
     prompt_tokens: Option<usize>,
     pub(crate) threads: Option<usize>,
     pub(crate) kernels: Kernels,
+    pub(crate) chat_template: Option<String>,
     pub(crate) trace: bool,
     pub(crate) reporter: Reporter,
 }
@@ -123,6 +125,11 @@ impl EngineBuilder {
     /// Puts this many of the last layers on cards, and the rest on the CPU.
     pub fn gpu_layers(self, layers: usize) -> Self {
         EngineBuilder { gpu_layers: Some(layers), ..self }
+    }
+
+    /// Keeps the experts of this many of the first layers on the CPU, wherever their attention is.
+    pub fn cpu_expert_layers(self, layers: usize) -> Self {
+        EngineBuilder { cpu_expert_layers: Some(layers), ..self }
     }
 
     /// Limits how the model is divided.
@@ -180,6 +187,11 @@ impl EngineBuilder {
         EngineBuilder { kernels, ..self }
     }
 
+    /// The source of a Jinja template to use instead of the model's own.
+    pub fn chat_template(self, source: impl Into<String>) -> Self {
+        EngineBuilder { chat_template: Some(source.into()), ..self }
+    }
+
     /// Keeps a timeline for [`Engine::save_trace`].
     pub fn trace(self, trace: bool) -> Self {
         EngineBuilder { trace, ..self }
@@ -205,8 +217,9 @@ impl EngineBuilder {
 
     pub(crate) fn request(&self) -> Result<Request> {
         let by_cards = self.tensor_split.is_some() || self.gpu_layers.is_some();
+        let placed = by_cards || self.split.is_some() || self.cpu_expert_layers.is_some() || !self.devices.is_empty();
         let sized = self.context.or(self.ubatch_size).or(self.parallel).is_some() || self.cache_format.is_some();
-        if self.saved_plan.is_some() && (by_cards || sized || self.split.is_some() || !self.devices.is_empty()) {
+        if self.saved_plan.is_some() && (placed || sized) {
             return Err(Error::invalid(
                 "--plan fixes the devices, the split, -c, --ubatch-size, --parallel and --kv; leave those out",
             ));
@@ -230,6 +243,7 @@ impl EngineBuilder {
             objective,
             placement,
             one_card: self.split_mode == SplitMode::None,
+            host_experts: self.cpu_expert_layers,
             context: self.context,
             chunk: self.ubatch_size,
             sequences: self.parallel.unwrap_or(defaults.sequences),

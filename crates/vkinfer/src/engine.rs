@@ -3,49 +3,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
-use vkinfer_text::{TextStream, Tokenizer};
+use vkinfer_text::{Prompt, TextStream, Tokenizer};
 
 use crate::generation::engine_stopped;
 use crate::pipeline::Pipeline;
-use crate::sampling::Sampler;
+use crate::sampling::{Filters, Sampler};
 use crate::scheduler::{Event, Goal, Job, Scheduler};
-use crate::{Canceller, EngineBuilder, Error, ErrorKind, Generation, Plan, Result, Sampling};
-
-/// One turn of a conversation. Its text stays text, even where it spells one of the model's control tokens.
-#[derive(Clone, Debug)]
-pub struct Message(vkinfer_text::Message);
-
-impl Message {
-    /// With any role that the model's template knows.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
-        Message(vkinfer_text::Message { role: role.into(), content: content.into() })
-    }
-
-    /// Instructions for the whole conversation.
-    pub fn system(content: impl Into<String>) -> Message {
-        Message::new("system", content)
-    }
-
-    /// What the person says.
-    pub fn user(content: impl Into<String>) -> Message {
-        Message::new("user", content)
-    }
-
-    /// An earlier answer.
-    pub fn assistant(content: impl Into<String>) -> Message {
-        Message::new("assistant", content)
-    }
-
-    /// Who speaks.
-    pub fn role(&self) -> &str {
-        &self.0.role
-    }
-
-    /// What they say.
-    pub fn content(&self) -> &str {
-        &self.0.content
-    }
-}
+use crate::{Canceller, ChatOptions, EngineBuilder, Error, ErrorKind, Generation, Message, Plan, Result, Sampling};
 
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Generation`] are dropped.
 ///
@@ -57,13 +21,15 @@ struct Shared {
     pipeline: Arc<Pipeline>,
     tokenizer: Arc<Tokenizer>,
     plan: Plan,
+    recommended: Filters,
     worker: Option<(Sender<Job>, JoinHandle<()>)>,
 }
 
 impl Engine {
     /// Loads a model with the default settings.
     ///
-    /// `model` is a GGUF file, a folder of safetensors, or `hf:owner/repo[:QUANT]`, which is downloaded once.
+    /// `model` is a GGUF file or any of its shards, a folder of safetensors, `hf:owner/repo[:QUANT]`, which is
+    /// downloaded once, or `ollama:name[:tag]`, which is read where Ollama keeps it.
     pub fn load(model: impl AsRef<Path>) -> Result<Engine> {
         Engine::builder(model).load()
     }
@@ -78,7 +44,8 @@ impl Engine {
         let scheduler = Scheduler::new(pipeline.clone(), tokenizer.clone(), plan.capacity());
         let thread = std::thread::Builder::new().name("vkinfer".into()).spawn(move || scheduler.serve(inbox));
         let thread = thread.map_err(|error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")))?;
-        Ok(Engine(Arc::new(Shared { pipeline, tokenizer, plan, worker: Some((jobs, thread)) })))
+        let recommended = Filters::recommended(&pipeline.file);
+        Ok(Engine(Arc::new(Shared { pipeline, tokenizer, plan, recommended, worker: Some((jobs, thread)) })))
     }
 
     /// Where the model runs, with the bytes that were allocated.
@@ -93,7 +60,7 @@ impl Engine {
 
     /// Whether [`Engine::chat`] can work. Base models have no template.
     pub fn has_chat_template(&self) -> bool {
-        self.0.tokenizer.has_template()
+        self.0.tokenizer.template.is_some()
     }
 
     /// The tokens of a text that starts a sequence: with a BOS if the model takes one, and no other control token.
@@ -103,19 +70,28 @@ impl Engine {
 
     /// Answers a conversation, through the model's own template.
     pub fn chat(&self, messages: &[Message], sampling: &Sampling) -> Result<Generation> {
-        let messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
-        let tokens = self.0.tokenizer.encode_chat(&messages).map_err(|error| Error::new(ErrorKind::BadFile, error))?;
-        self.start_generation(tokens, sampling, self.0.tokenizer.prefixes_space())
+        self.chat_with(messages, &ChatOptions::new(), sampling)
+    }
+
+    /// As [`Engine::chat`], with tools, or with thinking switched on or off.
+    pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, sampling: &Sampling) -> Result<Generation> {
+        let Shared { tokenizer, pipeline, .. } = &*self.0;
+        let prompt = tokenizer.encode_chat(&options.conversation(messages), pipeline.model.is_recurrent());
+        self.start_generation(
+            prompt.map_err(|error| Error::new(ErrorKind::BadFile, error))?,
+            sampling,
+            tokenizer.prefixes_space(),
+        )
     }
 
     /// Continues a text, with no template. The names of control tokens in it become those tokens.
     pub fn complete(&self, text: &str, sampling: &Sampling) -> Result<Generation> {
-        self.start_generation(self.0.tokenizer.begin(self.0.tokenizer.encode_raw(text)), sampling, false)
+        self.generate(&self.0.tokenizer.begin(self.0.tokenizer.encode_raw(text)), sampling)
     }
 
     /// Continues tokens, exactly as given.
     pub fn generate(&self, tokens: &[u32], sampling: &Sampling) -> Result<Generation> {
-        self.start_generation(tokens.into(), sampling, false)
+        self.start_generation(Prompt { tokens: tokens.into(), landmarks: Vec::new() }, sampling, false)
     }
 
     /// Calls `each` with every position, in order, and the logits for the token after it.
@@ -132,7 +108,10 @@ impl Engine {
         // A job for each chunk, so that unread logits cannot pile up.
         while position < tokens.len() {
             let end = tokens.len().min(position + self.plan().ubatch_size());
-            let (events, _) = self.submit(tokens[..end].into(), Goal::Logits { from: position })?;
+            let (events, _) = self.submit(
+                Prompt { tokens: tokens[..end].into(), landmarks: Vec::new() },
+                Goal::Logits { from: position },
+            )?;
             loop {
                 match events.recv().map_err(|_| engine_stopped())? {
                     Event::Logits(rows) => {
@@ -177,17 +156,17 @@ impl Engine {
         }
     }
 
-    fn start_generation(&self, tokens: Vec<u32>, sampling: &Sampling, trim_space: bool) -> Result<Generation> {
-        self.check(&tokens)?;
-        let goal =
-            Goal::Generate { sampler: Sampler::new(sampling)?, stream: TextStream::new(&sampling.stops), trim_space };
-        let (events, canceller) = self.submit(tokens, goal)?;
+    fn start_generation(&self, prompt: Prompt, sampling: &Sampling, trim_space: bool) -> Result<Generation> {
+        self.check(&prompt.tokens)?;
+        let sampler = Box::new(Sampler::new(sampling, self.0.recommended)?);
+        let (events, canceller) =
+            self.submit(prompt, Goal::Generate { sampler, stream: TextStream::new(&sampling.stops), trim_space })?;
         Ok(Generation { events, canceller, outcome: None, _engine: self.clone() })
     }
 
-    fn submit(&self, tokens: Vec<u32>, goal: Goal) -> Result<(Receiver<Event>, Canceller)> {
+    fn submit(&self, Prompt { tokens, landmarks }: Prompt, goal: Goal) -> Result<(Receiver<Event>, Canceller)> {
         let ((events, inbox), canceller) = (channel(), Canceller(Arc::default()));
-        let job = Job { tokens, goal, events, canceller: canceller.clone() };
+        let job = Job { tokens, landmarks, goal, events, canceller: canceller.clone() };
         self.0.worker.as_ref().and_then(|(jobs, _)| jobs.send(job).ok()).ok_or_else(engine_stopped)?;
         Ok((inbox, canceller))
     }

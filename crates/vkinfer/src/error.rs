@@ -59,7 +59,7 @@ impl Error {
             BadReference(_) => ErrorKind::InvalidInput,
             NotFound(_) => ErrorKind::NotFound,
             Unreachable(_) | Refused(_) => ErrorKind::Network,
-            Convert(_) => ErrorKind::BadFile,
+            Unusable(_) | Convert(_) => ErrorKind::BadFile,
         };
         Error::new(kind, error)
     }

@@ -17,6 +17,7 @@
 
 mod backend;
 mod builder;
+mod chat;
 mod engine;
 mod error;
 mod generation;
@@ -29,12 +30,14 @@ mod plan;
 mod progress;
 mod sampling;
 mod scheduler;
+mod sequence;
 #[doc(hidden)]
 pub mod support;
 mod trace;
 
 pub use builder::{CacheFormat, EngineBuilder, Kernels, Objective, SplitMode};
-pub use engine::{Engine, Message};
+pub use chat::{ChatOptions, Message};
+pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use generation::{Canceller, Completion, FinishReason, Generation};
 pub use kernels::Checkup;

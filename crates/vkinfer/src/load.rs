@@ -7,11 +7,12 @@ use vkinfer_cpu::Helper;
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{Content, Program, Target};
 use vkinfer_model::{Fault, Model};
+use vkinfer_plan::StagePlan;
 use vkinfer_plan::size::show;
 
 use crate::backend::{Backend, Opened};
 use crate::machine::Situation;
-use crate::pipeline::{OpenStage, Pipeline};
+use crate::pipeline::{Leg, OpenStage, Pipeline};
 use crate::progress::Reporter;
 use crate::trace::Trace;
 use crate::{Engine, EngineBuilder, Error, ErrorKind, ModelFile, Plan, Progress, Result};
@@ -30,8 +31,12 @@ pub(crate) fn load(settings: &EngineBuilder) -> Result<Engine> {
     }
     settings.request()?;
     let file = ModelFile::with_weights(&settings.model, &*settings.reporter.0)?;
-    let (model, tokenizer) = (file.model()?, file.tokenizer()?);
-    if tokenizer.token_count() > model.vocabulary {
+    let (model, mut tokenizer) = (file.model()?, file.tokenizer()?);
+    if let Some(source) = &settings.chat_template {
+        vkinfer_text::Template::new(source).map_err(Error::invalid)?;
+        tokenizer.template = Some(source.clone());
+    }
+    if tokenizer.text_token_count() > model.vocabulary {
         let (tokens, rows) = (tokenizer.token_count(), model.vocabulary);
         return Err(Error::bad_file(
             &file.name,
@@ -43,8 +48,16 @@ pub(crate) fn load(settings: &EngineBuilder) -> Result<Engine> {
     let (mut plan, stages) = plan_and_open(settings, &model, situation, open)?;
     plan.notes().iter().for_each(|note| settings.reporter.note(note));
     plan.set_allocated(stages.iter().map(|open| open.lock().allocated_bytes()));
-    let (route_len, trace) = (plan.inner.layout.route.len(), settings.trace.then(Trace::new));
-    Engine::start(Pipeline { file: file.gguf.clone(), model, stages, route_len, trace }, tokenizer, plan)
+    let (legs, trace) = (legs(&plan.inner), settings.trace.then(Trace::new));
+    Engine::start(Pipeline { file: file.gguf.clone(), model, stages, legs, trace }, Arc::new(tokenizer), plan)
+}
+
+fn legs(plan: &vkinfer_plan::Plan) -> Vec<Leg> {
+    let stages = plan.stages.iter().enumerate();
+    let mut legs: Vec<_> =
+        stages.flat_map(|(stage, own)| (0..own.ranges.len()).map(move |segment| Leg { stage, segment })).collect();
+    legs.sort_by_key(|leg| plan.stages[leg.stage].ranges[leg.segment].start);
+    legs
 }
 
 /// Plans and opens, and plans again with less whenever a device refuses an allocation.
@@ -57,22 +70,21 @@ fn plan_and_open<T>(
     let mut retreats = 0;
     loop {
         let plan = Plan::make(&settings.model, model.clone(), situation)?;
-        let (layout, stages) = (&plan.inner.layout, plan.inner.layout.stages());
-        let program = |(device, units): &(usize, _)| {
-            layout.blueprint(model, &plan.situation.devices, *device).program(std::slice::from_ref(units))
-        };
+        let (layout, stages) = (&plan.inner.layout, &plan.inner.stages);
+        let program =
+            |stage: &StagePlan| layout.blueprint(model, &plan.situation.devices, stage.index).program(&stage.ranges);
         let programs = stages.iter().map(program).collect::<std::result::Result<_, _>>();
         let (stage, fault) = match open(&plan, programs.map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?) {
             Ok(opened) => return Ok((plan, opened)),
             Err(failure) => failure,
         };
-        let (asked, error) = (plan.inner.stages[stage].bytes, Error::fault(&plan.inner.stages[stage].device, &fault));
+        let (asked, error) = (stages[stage].bytes, Error::fault(&stages[stage].device, &fault));
         if error.kind() != ErrorKind::OutOfMemory || retreats == MAX_RETREATS {
             return Err(error);
         }
         retreats += 1;
         situation = plan.situation;
-        let device = &mut situation.devices[stages[stage].0];
+        let device = &mut situation.devices[stages[stage].index];
         device.reserve = device.memory - (asked as f64 * RETREAT) as u64;
         settings.reporter.note(format!(
             "{error}; planning again with {} there instead of {}",
@@ -98,17 +110,18 @@ fn open_stages(
     let (total, done) = (uploaded.map(|buffer| buffer.bytes).sum(), AtomicU64::new(0));
     let progress = |bytes| report(Progress::Load { done: done.fetch_add(bytes, Ordering::Relaxed) + bytes, total });
     let opened: Vec<_> = std::thread::scope(|scope| {
-        let start = |((device, units), program): ((usize, _), _)| {
-            let (mut backend, progress) = (plan.situation.backends[device].clone(), &progress);
-            let blueprint = plan.inner.layout.blueprint(model, &plan.situation.devices, device);
+        let start = |(stage, program): (usize, _)| {
+            let StagePlan { index, ranges, .. } = &stages[stage];
+            let (mut backend, progress) = (plan.situation.backends[*index].clone(), &progress);
+            let blueprint = plan.inner.layout.blueprint(model, &plan.situation.devices, *index);
             scope.spawn(move || {
                 if let Backend::Vulkan(card) = &mut backend {
-                    card.prove(blueprint, units, &settings.reporter)?;
+                    card.prove(blueprint, ranges, &settings.reporter)?;
                 }
                 backend.open(file, program, settings.trace, progress)
             })
         };
-        let threads: Vec<_> = plan.inner.layout.stages().into_iter().zip(programs).map(start).collect();
+        let threads: Vec<_> = programs.into_iter().enumerate().map(start).collect();
         threads
             .into_iter()
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -120,7 +133,7 @@ fn open_stages(
     let streamer = opened.iter().zip(stages).find(|(_, stage)| stage.streams);
     let helper =
         streamer.and_then(|(opened, stage)| opened.multiplier(file, &stage.device.id)).zip(plan.inner.layout.streaming);
-    let finish = |(opened, stage): (Opened, &vkinfer_plan::StagePlan)| {
+    let finish = |(opened, stage): (Opened, &StagePlan)| {
         let helper =
             helper.clone().map(|(multiplier, streaming)| Helper { multiplier, from_rows: streaming.from_rows });
         OpenStage { device: stage.device.clone(), stage: opened.into_stage(helper) }

@@ -19,7 +19,7 @@ pub struct ModelFile {
     /// As the user gave it.
     pub(crate) name: PathBuf,
     pub(crate) gguf: Arc<Gguf>,
-    tokenizer: OnceLock<Result<Arc<Tokenizer>>>,
+    tokenizer: OnceLock<Result<Tokenizer>>,
 }
 
 impl ModelFile {
@@ -28,7 +28,10 @@ impl ModelFile {
         let outline = vkinfer_hub::outline(model.as_ref(), &Settings::from_environment(), &from_hub(&on_progress));
         let gguf = match outline.map_err(Error::hub)? {
             Outline::File(path) => Gguf::open(&path),
-            Outline::Header(bytes, file_bytes) => Gguf::from_header(bytes, file_bytes),
+            Outline::Headers(shards) => {
+                let parsed = shards.into_iter().map(|(name, bytes, len)| Ok((name, Gguf::from_header(bytes, len)?)));
+                parsed.collect::<std::result::Result<_, _>>().and_then(vkinfer_gguf::shards::join)
+            }
         };
         ModelFile::new(model.as_ref(), gguf)
     }
@@ -51,14 +54,13 @@ impl ModelFile {
         Model::from_header(&self.gguf).map_err(|error| Error::bad_file(&self.name, error))
     }
 
-    pub(crate) fn tokenizer(&self) -> Result<Arc<Tokenizer>> {
-        let read = || Tokenizer::read(&self.gguf).map(Arc::new).map_err(|error| Error::bad_file(&self.name, error));
-        self.tokenizer.get_or_init(read).clone()
+    pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::read(&self.gguf).map_err(|error| Error::bad_file(&self.name, error))
     }
 
     /// The text's tokens. No BOS is added, and the names of control tokens stay text.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer()?.encode(text))
+        Ok(self.tokenizer.get_or_init(|| self.tokenizer()).as_ref().map_err(Error::clone)?.encode(text))
     }
 
     /// Architecture, sizes, formats, metadata and tensors, as the JSON object that `vkinfer inspect --json` prints.
@@ -71,13 +73,7 @@ impl ModelFile {
         let tensors = gguf.tensors().iter().map(|tensor| {
             json!({"name": tensor.name, "shape": tensor.shape, "format": tensor.format.to_string(), "bytes": tensor.bytes})
         });
-        let sizes = model.as_ref().ok().map(|model| {
-            let (heads, feed_forward) = (model.layers[0].mixer.heads, model.layers[0].feed_forward.up.weight.rows());
-            json!({
-                "layers": model.layers.len(), "hidden": model.hidden, "feed_forward": feed_forward, "heads": heads.query,
-                "kv_heads": heads.kv, "head_size": heads.size, "vocabulary": model.vocabulary, "context": model.context,
-            })
-        });
+        let sizes = model.as_ref().ok().map(sizes);
         let problem =
             model.err().map(|error| error.to_string()).or_else(|| Some(Tokenizer::read(gguf).err()?.to_string()));
         let report = json!({
@@ -94,6 +90,28 @@ impl ModelFile {
         });
         format!("{report:#}")
     }
+}
+
+/// Where layers differ, those of the first that has such a part.
+fn sizes(model: &Model) -> Json {
+    let (feed_forward, heads) =
+        (&model.layers[0].feed_forward, model.attentions().next().map(|attention| attention.heads));
+    let experts = model.layers.iter().find_map(|layer| layer.feed_forward.experts.as_ref());
+    let sizes = [
+        ("layers", Some(model.layers.len())),
+        ("recurrent_layers", model.is_recurrent().then(|| model.layers.len() - model.attentions().count())),
+        ("hidden", Some(model.hidden)),
+        ("feed_forward", feed_forward.mlps().next().map(|mlp| mlp.up.outputs())),
+        ("experts", experts.map(|experts| experts.count())),
+        ("experts_used", experts.map(|experts| experts.used)),
+        ("heads", heads.map(|heads| heads.query)),
+        ("kv_heads", heads.map(|heads| heads.kv)),
+        ("head_size", heads.map(|heads| heads.size)),
+        ("window", model.window()),
+        ("vocabulary", Some(model.vocabulary)),
+        ("context", Some(model.context)),
+    ];
+    sizes.into_iter().filter_map(|(name, size)| Some((name, size?))).collect()
 }
 
 fn summarise(value: Value) -> Json {

@@ -24,12 +24,18 @@ impl OpenStage {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Leg {
+    pub stage: usize,
+    pub segment: usize,
+}
+
 pub(crate) struct Pipeline {
     pub file: Arc<Gguf>,
     pub model: Model,
     pub stages: Vec<OpenStage>,
-    /// How many of the stages hold units. One more may only stream.
-    pub route_len: usize,
+    /// The way that a step takes. A stage that only streams is not on it.
+    pub legs: Vec<Leg>,
     pub trace: Option<Trace>,
 }
 
@@ -46,16 +52,18 @@ type Work = (Step, Logits);
 impl Pipeline {
     /// Runs steps in order, and returns the logits of the last.
     ///
-    /// A lone step stays on this thread, since a hop then costs no wake-up. Several get a thread for each stage.
+    /// A lone step stays on this thread, since a hop then costs no wake-up. Several get a thread for each stage, unless
+    /// they come back to one.
     pub fn run(&self, steps: impl Iterator<Item = Step>) -> Result<Logits> {
         let mut steps = steps.peekable();
-        let mut logits = Logits::default();
+        let (mut logits, overlaps) =
+            (Logits::default(), self.legs.len() > 1 && self.legs.iter().all(|leg| leg.segment == 0));
         while let Some(step) = steps.next() {
-            if self.route_len > 1 && steps.peek().is_some() {
+            if overlaps && steps.peek().is_some() {
                 return self.run_overlapped(std::iter::once(step).chain(steps));
             }
             let mut work = self.embed(step);
-            (0..self.route_len).try_for_each(|index| self.run_stage(index, &mut work))?;
+            self.legs.iter().try_for_each(|&leg| self.run_leg(leg, &mut work))?;
             logits = work.1;
         }
         Ok(logits)
@@ -63,10 +71,10 @@ impl Pipeline {
 
     /// A stage that fails drops both of its channels, which ends the stages on either side: nothing waits for it.
     fn run_overlapped(&self, steps: impl Iterator<Item = Step>) -> Result<Logits> {
-        let relay = |index: usize, inbox: Receiver<Work>, outbox: Option<SyncSender<Work>>| {
+        let relay = |leg: Leg, inbox: Receiver<Work>, outbox: Option<SyncSender<Work>>| {
             let mut logits = Logits::default();
             for mut work in inbox {
-                self.run_stage(index, &mut work)?;
+                self.run_leg(leg, &mut work)?;
                 match &outbox {
                     None => logits = work.1,
                     Some(outbox) if outbox.send(work).is_err() => break,
@@ -77,10 +85,10 @@ impl Pipeline {
         };
         std::thread::scope(|scope| {
             let (mut outbox, mut threads) = (None, Vec::new());
-            for index in (0..self.route_len).rev() {
+            for &leg in self.legs.iter().rev() {
                 let (sender, inbox) = sync_channel(0);
                 let next = outbox.replace(sender);
-                threads.insert(0, scope.spawn(move || relay(index, inbox, next)));
+                threads.insert(0, scope.spawn(move || relay(leg, inbox, next)));
             }
             if let Some(first) = outbox {
                 // The stage that stopped taking steps reports why.
@@ -92,16 +100,22 @@ impl Pipeline {
         })
     }
 
-    fn embed(&self, step: Step) -> Work {
-        let mut values = Vec::new();
-        self.model.embed(&self.file, &step.tokens, &mut values);
+    fn embed(&self, mut step: Step) -> Work {
+        let values = self.model.embed(&self.file, &mut step);
         (step, Logits { values, shortlists: Vec::new() })
     }
 
-    fn run_stage(&self, index: usize, (step, Logits { values, shortlists }): &mut Work) -> Result<()> {
+    fn run_leg(
+        &self,
+        leg @ Leg { stage: index, segment }: Leg,
+        (step, Logits { values, shortlists }): &mut Work,
+    ) -> Result<()> {
         let open = &self.stages[index];
         let (mut stage, start) = (open.lock(), Instant::now());
-        *shortlists = stage.run(0, step, values).map_err(|fault| Error::fault(&open.device, &fault))?;
+        *shortlists = stage.run(segment, step, values).map_err(|fault| Error::fault(&open.device, &fault))?;
+        if self.legs.last() == Some(&leg) {
+            self.model.head.finish(values.iter_mut().chain(shortlists.iter_mut().flatten().map(|(_, logit)| logit)));
+        }
         if let Some(trace) = &self.trace {
             let name = format!("{} tokens from {}", step.rows.len(), step.rows[0].position);
             trace.add(index, [Span::since(start, Activity::Pass, name)].into_iter().chain(stage.take_spans()));
@@ -147,7 +161,14 @@ mod tests {
         };
         let stages = vkinfer_plan::rig_file::parse(rig).unwrap().into_iter().take(3).enumerate().map(stage).collect();
         let (file, model) = Shape::awkward(Format::F32).build(0).unwrap();
-        Pipeline { file: Arc::new(file), model, stages, route_len: 3, trace: None }.run((0..20).map(|position| {
+        Pipeline {
+            file: Arc::new(file),
+            model,
+            stages,
+            legs: (0..3).map(|stage| Leg { stage, segment: 0 }).collect(),
+            trace: None,
+        }
+        .run((0..20).map(|position| {
             let mut step = Step::default();
             step.push(&[0], position, &[0], 0);
             step

@@ -50,7 +50,7 @@ pub struct Stage {
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Part {
-    /// `mixer`, `ffn` or `head`.
+    /// `mixer`, `ffn`, `experts` (a feed-forward that has them) or `head`.
     pub kind: &'static str,
     /// The first layer, and the one after the last. The head counts as one more layer.
     pub layers: [usize; 2],
@@ -74,11 +74,12 @@ fn prediction(vkinfer_plan::Prediction { decode_tps, prefill_tps }: vkinfer_plan
 
 fn stages(plan: &vkinfer_plan::Plan) -> Vec<Stage> {
     let stage = |(group, stage): (usize, &vkinfer_plan::StagePlan)| {
-        let parts = stage.parts(plan.layer_count);
+        let parts = &stage.parts;
         let part = |part: &vkinfer_plan::Part| {
             let kind = match part.kind {
                 PartKind::Mixer => "mixer",
                 PartKind::FeedForward => "ffn",
+                PartKind::Experts => "experts",
                 PartKind::Head => "head",
             };
             Part { kind, layers: [part.layers.start, part.layers.end], share: 1.0 }
@@ -127,9 +128,16 @@ impl Plan {
         let mut notes = self.situation.notes.clone();
         let host = self.inner.stages.iter().find(|stage| stage.device.is_host());
         let had_cards = self.situation.devices.iter().any(|device| !device.is_host());
-        if let Some(host) = host.filter(|_| had_cards && matches!(self.situation.request.placement, Placement::Auto)) {
-            let layers = host.holdings(self.inner.layer_count);
-            notes.push(format!("the CPU runs layers {layers}, because the cards are full, or slower than it"));
+        let is_chosen =
+            matches!(self.situation.request, Request { placement: Placement::Auto, host_experts: None, .. });
+        if let Some(host) = host.filter(|_| had_cards && is_chosen) {
+            notes.push(format!(
+                "the CPU runs layers {}, because the cards are full, or slower than it",
+                host.holdings()
+            ));
+        }
+        if self.situation.request.host_experts.is_some_and(|layers| layers > 0) && !self.model.has_experts() {
+            notes.push("--n-cpu-moe does nothing, because the model has no experts".into());
         }
         if self.paging {
             notes.push(
@@ -181,7 +189,7 @@ impl Plan {
 
     /// The JSON object that `vkinfer plan --json` prints.
     pub fn to_json(&self) -> String {
-        let Explanation { bottleneck, unused, by_memory, .. } = &self.explanation;
+        let Explanation { bottleneck, unused, by_memory, alternative, .. } = &self.explanation;
         let unused: Json =
             unused.iter().map(|(device, reason)| json!({"device": device.id, "reason": reason})).collect();
         let report = json!({
@@ -196,6 +204,7 @@ impl Plan {
             "bottleneck": bottleneck,
             "unused": unused,
             "split_by_memory": by_memory.map(prediction),
+            "alternative": alternative.as_ref().map(|(what, other)| json!({"placement": what, "predicted": prediction(*other)})),
             "notes": self.notes(),
         });
         format!("{report:#}")

@@ -1,75 +1,98 @@
+use std::ops::RangeInclusive;
+
+use vkinfer_gguf::Gguf;
 use vkinfer_model::Shortlist;
 
 use crate::{Error, ErrorKind, Result};
 
 /// The repeat penalty looks back this many tokens.
 const PENALTY_WINDOW: usize = 64;
+const PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+const SHARES: RangeInclusive<f32> = 0.0..=1.0;
+const TEMPERATURES: RangeInclusive<f32> = 0.0..=1000.0;
 
 /// How tokens are chosen, and when an answer ends. The filters apply in the order of their methods here.
-#[derive(Clone, Debug)]
+///
+/// A filter that is not set has the value that the model's file recommends, or else the default that is given here.
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Sampling {
+    repeat_penalty: Option<f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    temperature: Option<f32>,
+    seed: Option<u64>,
+    pub(crate) max_tokens: Option<usize>,
+    pub(crate) stops: Vec<String>,
+    pub(crate) ignore_end: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Filters {
     repeat_penalty: f32,
     top_k: usize,
     top_p: f32,
     min_p: f32,
     temperature: f32,
-    seed: Option<u64>,
-    pub(crate) max_tokens: usize,
-    pub(crate) stops: Vec<String>,
-    pub(crate) ignore_end: bool,
 }
 
-impl Default for Sampling {
-    fn default() -> Sampling {
-        Sampling {
-            repeat_penalty: 1.0,
-            top_k: 40,
-            top_p: 0.95,
-            min_p: 0.05,
-            temperature: 0.8,
-            seed: None,
-            max_tokens: usize::MAX,
-            stops: Vec::new(),
-            ignore_end: false,
-        }
+impl Filters {
+    /// llama.cpp's.
+    const DEFAULT: Filters = Filters { repeat_penalty: 1.0, top_k: 40, top_p: 0.95, min_p: 0.05, temperature: 0.8 };
+
+    /// A recommendation that makes no sense is passed over.
+    pub fn recommended(file: &Gguf) -> Filters {
+        let number = |name: &str, range: RangeInclusive<f32>| {
+            file.get(&format!("general.sampling.{name}"))?.as_f32().filter(|value| range.contains(value))
+        };
+        let recommended = Sampling {
+            repeat_penalty: number("penalty_repeat", PENALTIES),
+            // A negative number keeps all, as 0 does.
+            top_k: number("top_k", f32::MIN..=f32::MAX).map(|count| count as usize),
+            top_p: number("top_p", SHARES),
+            min_p: number("min_p", SHARES),
+            temperature: number("temp", TEMPERATURES),
+            ..Sampling::default()
+        };
+        recommended.over(Filters::DEFAULT)
     }
 }
 
 impl Sampling {
-    /// The defaults, which are llama.cpp's.
+    /// With nothing set.
     pub fn new() -> Sampling {
         Sampling::default()
     }
 
     /// Always takes the likeliest token.
     pub fn greedy() -> Sampling {
-        Sampling::new().temperature(0.0)
+        Sampling::new().temperature(0.0).repeat_penalty(1.0)
     }
 
     /// Above 1, makes the last 64 tokens less likely to recur. The default is 1.
     pub fn repeat_penalty(self, repeat_penalty: f32) -> Sampling {
-        Sampling { repeat_penalty, ..self }
+        Sampling { repeat_penalty: Some(repeat_penalty), ..self }
     }
 
     /// Keeps this many tokens; 0 keeps all. The default is 40.
     pub fn top_k(self, top_k: usize) -> Sampling {
-        Sampling { top_k, ..self }
+        Sampling { top_k: Some(top_k), ..self }
     }
 
     /// Keeps the fewest tokens whose probabilities reach this sum. The default is 0.95.
     pub fn top_p(self, top_p: f32) -> Sampling {
-        Sampling { top_p, ..self }
+        Sampling { top_p: Some(top_p), ..self }
     }
 
     /// Drops tokens less likely than this share of the likeliest. The default is 0.05.
     pub fn min_p(self, min_p: f32) -> Sampling {
-        Sampling { min_p, ..self }
+        Sampling { min_p: Some(min_p), ..self }
     }
 
     /// Flattens the distribution above 1, and sharpens it below. The default is 0.8.
     pub fn temperature(self, temperature: f32) -> Sampling {
-        Sampling { temperature, ..self }
+        Sampling { temperature: Some(temperature), ..self }
     }
 
     /// Makes the answer repeatable on the same devices and settings. The default is a random seed.
@@ -79,7 +102,7 @@ impl Sampling {
 
     /// Ends the answer after this many tokens. By default only the context limits it.
     pub fn max_tokens(self, max_tokens: usize) -> Sampling {
-        Sampling { max_tokens, ..self }
+        Sampling { max_tokens: Some(max_tokens), ..self }
     }
 
     /// Ends the answer just before this text. May be given several times.
@@ -93,13 +116,24 @@ impl Sampling {
         Sampling { ignore_end, ..self }
     }
 
+    fn over(&self, defaults: Filters) -> Filters {
+        Filters {
+            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+        }
+    }
+
     /// Checks that every value is in range. Generating does so too.
     pub fn validate(&self) -> Result<()> {
+        let Filters { repeat_penalty, top_p, min_p, temperature, .. } = self.over(Filters::DEFAULT);
         let ranges = [
-            ("the repeat penalty", self.repeat_penalty, 0.01..=100.0),
-            ("top-p", self.top_p, 0.0..=1.0),
-            ("min-p", self.min_p, 0.0..=1.0),
-            ("the temperature", self.temperature, 0.0..=1000.0),
+            ("the repeat penalty", repeat_penalty, PENALTIES),
+            ("top-p", top_p, SHARES),
+            ("min-p", min_p, SHARES),
+            ("the temperature", temperature, TEMPERATURES),
         ];
         match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
             Some((name, value, range)) => {
@@ -121,33 +155,35 @@ pub(crate) fn check_finite(logits: &[f32]) -> Result<()> {
 
 pub(crate) struct Sampler {
     pub settings: Sampling,
+    filters: Filters,
     rng: fastrand::Rng,
 }
 
 impl Sampler {
-    pub fn new(settings: &Sampling) -> Result<Sampler> {
+    pub fn new(settings: &Sampling, defaults: Filters) -> Result<Sampler> {
         settings.validate()?;
         Ok(Sampler {
             settings: settings.clone(),
+            filters: settings.over(defaults),
             rng: settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
         })
     }
 
     /// The tokens that survive top-k; 0 for all.
     fn kept(&self) -> usize {
-        if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k }
+        if self.filters.temperature == 0.0 { 1 } else { self.filters.top_k }
     }
 
     /// How many of the largest logits are enough for [`Sampler::sample_shortlist`], if any number is.
     pub fn top(&self) -> Option<usize> {
         // A penalty may push every recent token out of the top. A reward may bring any token into it.
-        let penalty = self.settings.repeat_penalty;
+        let penalty = self.filters.repeat_penalty;
         (self.kept() > 0 && penalty >= 1.0)
             .then(|| self.kept().saturating_add(if penalty > 1.0 { PENALTY_WINDOW } else { 0 }))
     }
 
     fn penalise(&self, logit: &mut f32) {
-        let penalty = self.settings.repeat_penalty;
+        let penalty = self.filters.repeat_penalty;
         *logit = if *logit > 0.0 { *logit / penalty } else { (*logit * penalty).max(f32::MIN) };
     }
 
@@ -170,7 +206,7 @@ impl Sampler {
 
     /// `candidates` are best first, and not empty.
     fn draw(&mut self, mut candidates: Shortlist) -> u32 {
-        let Sampling { top_p, min_p, temperature, .. } = self.settings;
+        let Filters { top_p, min_p, temperature, .. } = self.filters;
         let (best, top) = candidates[0];
         let weight = |logit: f32, temperature: f32| f64::from((logit - top) / temperature).exp();
         let mut wanted = f64::from(top_p) * candidates.iter().map(|&(_, logit)| weight(logit, 1.0)).sum::<f64>();
@@ -226,9 +262,27 @@ fn likeliest(logits: &[f32], count: usize) -> Shortlist {
 mod tests {
     use super::*;
 
+    fn sampler(settings: Sampling) -> Sampler {
+        Sampler::new(&settings, Filters::DEFAULT).unwrap()
+    }
+
+    #[test]
+    fn a_file_recommends_what_the_user_leaves_unset() {
+        use vkinfer_gguf::Entry::{Float, Integer};
+        let mut writer = vkinfer_gguf::Writer::default();
+        for (name, entry) in
+            [("top_k", Integer(20)), ("temp", Float(0.6)), ("min_p", Float(0.0)), ("top_p", Float(7.0))]
+        {
+            writer.set(format!("general.sampling.{name}"), entry);
+        }
+        let recommended = Filters::recommended(&Gguf::from_bytes(writer.header().0).unwrap());
+        let expected = Filters { repeat_penalty: 1.0, top_k: 20, top_p: 0.95, min_p: 0.0, temperature: 1.5 };
+        assert_eq!(Sampling::new().temperature(1.5).over(recommended), expected);
+    }
+
     /// How often each of four tokens, with probabilities 0.1, 0.4, 0.2 and 0.3, is drawn.
     fn shares(settings: Sampling, history: &[u32]) -> [f64; 4] {
-        let (mut sampler, mut shares) = (Sampler::new(&settings.seed(1)).unwrap(), [0.0; 4]);
+        let (mut sampler, mut shares) = (sampler(settings.seed(1)), [0.0; 4]);
         for _ in 0..20_000 {
             shares[sampler.sample(&mut [0.1f32, 0.4, 0.2, 0.3].map(f32::ln), history).unwrap() as usize] +=
                 1.0 / 20_000.0;
@@ -276,7 +330,7 @@ mod tests {
         let flat = || Sampling::new().temperature(5.0).top_p(1.0).min_p(0.0);
         for settings in [Sampling::greedy(), Sampling::greedy().repeat_penalty(9.0), flat(), flat().repeat_penalty(9.0)]
         {
-            let [mut whole, mut short] = [(); 2].map(|()| Sampler::new(&settings.clone().seed(1)).unwrap());
+            let [mut whole, mut short] = [(); 2].map(|()| sampler(settings.clone().seed(1)));
             for _ in 0..200 {
                 let mut logits: Vec<f32> = (0..500).map(|_| 4.0 * rng.f32()).collect();
                 let history: Vec<_> = likeliest(&logits, PENALTY_WINDOW).iter().map(|&(token, _)| token).collect();
@@ -289,14 +343,14 @@ mod tests {
             }
         }
         for needs_all in [Sampling::new().top_k(0), Sampling::new().repeat_penalty(0.5)] {
-            assert_eq!(Sampler::new(&needs_all).unwrap().top(), None);
+            assert_eq!(sampler(needs_all).top(), None);
         }
     }
 
     #[test]
     fn nothing_is_sampled_from_a_nan_or_with_a_bad_setting() {
-        assert!(Sampler::new(&Sampling::greedy()).unwrap().sample(&mut [1.0, f32::NAN], &[]).is_err());
-        assert!(Sampler::new(&Sampling::greedy()).unwrap().sample_shortlist(vec![(0, f32::NAN)], &[]).is_err());
+        assert!(sampler(Sampling::greedy()).sample(&mut [1.0, f32::NAN], &[]).is_err());
+        assert!(sampler(Sampling::greedy()).sample_shortlist(vec![(0, f32::NAN)], &[]).is_err());
         for bad in
             [Sampling::new().top_p(1.5), Sampling::new().temperature(f32::NAN), Sampling::new().repeat_penalty(0.0)]
         {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use vkinfer_model::{Capacity, PAGE_TOKENS, Shortlist, Step};
+use vkinfer_model::{Capacity, Shortlist, Step};
 use vkinfer_text::{TextStream, Tokenizer};
 
 use crate::pipeline::{Logits, Pipeline};
 use crate::sampling::{Sampler, check_finite};
+use crate::sequence::Sequence;
 use crate::{Canceller, Completion, FinishReason, Result};
 
 #[derive(Debug)]
@@ -22,7 +23,7 @@ pub(crate) enum Event {
 
 pub(crate) enum Goal {
     /// With `trim_space`, a space that starts the answer is dropped.
-    Generate { sampler: Sampler, stream: TextStream, trim_space: bool },
+    Generate { sampler: Box<Sampler>, stream: TextStream, trim_space: bool },
     /// The logits of every position from this one on.
     Logits { from: usize },
 }
@@ -30,6 +31,8 @@ pub(crate) enum Goal {
 pub(crate) struct Job {
     /// Not empty, within the context and within the vocabulary.
     pub tokens: Vec<u32>,
+    /// As [`Sequence::resume`] takes them.
+    pub landmarks: Vec<usize>,
     pub goal: Goal,
     pub events: Sender<Event>,
     pub canceller: Canceller,
@@ -41,10 +44,8 @@ struct Active {
     started: Instant,
 }
 
-struct Sequence {
-    /// The tokens whose keys and values are in `pages`. They outlive the job, for the next one to reuse.
-    cached: Vec<u32>,
-    pages: Vec<u32>,
+struct Seat {
+    sequence: Sequence,
     active: Option<Active>,
     last_used: u64,
 }
@@ -53,7 +54,7 @@ pub(crate) struct Scheduler {
     pipeline: Arc<Pipeline>,
     tokenizer: Arc<Tokenizer>,
     capacity: Capacity,
-    sequences: Vec<Sequence>,
+    seats: Vec<Seat>,
     admitted: u64,
 }
 
@@ -82,17 +83,16 @@ impl Job {
 
 impl Scheduler {
     pub fn new(pipeline: Arc<Pipeline>, tokenizer: Arc<Tokenizer>, capacity: Capacity) -> Scheduler {
-        let pages: Vec<u32> = (0..capacity.pages() as u32).collect();
-        let sequence = |pages: &[u32]| Sequence { cached: Vec::new(), pages: pages.into(), active: None, last_used: 0 };
-        let sequences = pages.chunks(capacity.context.div_ceil(PAGE_TOKENS)).map(sequence).collect();
-        Scheduler { pipeline, tokenizer, capacity, sequences, admitted: 0 }
+        let seat =
+            |index| Seat { sequence: Sequence::new(index, &pipeline.model, capacity), active: None, last_used: 0 };
+        Scheduler { seats: (0..capacity.sequences).map(seat).collect(), pipeline, tokenizer, capacity, admitted: 0 }
     }
 
     /// Returns once every sender has gone and no work is left.
     pub fn serve(mut self, jobs: Receiver<Job>) {
         let mut waiting = std::collections::VecDeque::new();
         loop {
-            if waiting.is_empty() && self.sequences.iter().all(|sequence| sequence.active.is_none()) {
+            if waiting.is_empty() && self.seats.iter().all(|seat| seat.active.is_none()) {
                 let Ok(job) = jobs.recv() else { return };
                 waiting.push_back(job);
             }
@@ -101,15 +101,15 @@ impl Scheduler {
                 let refused = waiting.pop_front().and_then(|job| self.admit(job));
                 waiting.extend(refused);
             }
-            for sequence in &mut self.sequences {
-                if let Some(active) = sequence.active.take_if(|active| active.job.canceller.is_cancelled()) {
+            for seat in &mut self.seats {
+                if let Some(active) = seat.active.take_if(|active| active.job.canceller.is_cancelled()) {
                     active.finish(Ok(FinishReason::Cancelled));
                 }
             }
             if let Err(error) = self.advance() {
-                for sequence in &mut self.sequences {
-                    sequence.cached.clear();
-                    sequence.active.take().into_iter().for_each(|active| active.finish(Err(error.clone())));
+                for seat in &mut self.seats {
+                    seat.sequence.resume(&[], &[]);
+                    seat.active.take().into_iter().for_each(|active| active.finish(Err(error.clone())));
                 }
             }
         }
@@ -122,18 +122,17 @@ impl Scheduler {
             return None;
         }
         let reusable = &job.tokens[..job.first_pick()];
-        let shared = |sequence: &Sequence| sequence.cached.iter().zip(reusable).take_while(|(a, b)| a == b).count();
         // Sharing a few tokens is no reason to destroy another chat's cache while an older one could go.
-        let worth = |sequence: &Sequence| Some(shared(sequence)).filter(|shared| 2 * shared >= sequence.cached.len());
-        let free = self.sequences.iter_mut().filter(|sequence| sequence.active.is_none());
-        let Some(sequence) = free.max_by_key(|sequence| (worth(sequence), std::cmp::Reverse(sequence.last_used)))
-        else {
+        let worth =
+            |sequence: &Sequence| Some(sequence.reusable(reusable)).filter(|length| 2 * length >= sequence.len());
+        let free = self.seats.iter_mut().filter(|seat| seat.active.is_none());
+        let Some(seat) = free.max_by_key(|seat| (worth(&seat.sequence), std::cmp::Reverse(seat.last_used))) else {
             return Some(job);
         };
-        sequence.cached.truncate(shared(sequence));
+        seat.sequence.resume(reusable, &job.landmarks);
         self.admitted += 1;
-        sequence.last_used = self.admitted;
-        sequence.active = Some(Active::new(job, sequence.cached.len()));
+        seat.last_used = self.admitted;
+        seat.active = Some(Active::new(job, seat.sequence.len()));
         None
     }
 
@@ -147,11 +146,15 @@ impl Scheduler {
             let own;
             (own, rest) = rest.split_at_mut(rest.len().min(picks * pipeline.model.vocabulary));
             let shortlist = shortlists.next();
-            let Sequence { active: slot, cached, .. } = &mut self.sequences[index];
+            let Seat { active: slot, sequence, .. } = &mut self.seats[index];
             let Some(active) = slot else { continue };
             let ended =
-                active.take_logits(own, shortlist, cached.len(), &self.tokenizer, self.capacity.context).transpose();
+                active.take_logits(own, shortlist, sequence.len(), &self.tokenizer, self.capacity.context).transpose();
             if let Some((outcome, active)) = ended.and_then(|outcome| Some((outcome, slot.take()?))) {
+                // Its cache may hold NaNs, which no mask would keep from the next job.
+                if outcome.is_err() {
+                    sequence.resume(&[], &[]);
+                }
                 active.finish(outcome);
             }
         }
@@ -160,22 +163,19 @@ impl Scheduler {
 
     /// Answers that are being decoded go first, and prompts fill what is left. Lists who wants how many logits.
     fn next_step(&mut self, pickers: &mut Vec<(usize, usize)>) -> Option<Step> {
-        let pending = |sequence: &Sequence| Some(sequence.active.as_ref()?.job.tokens.len() - sequence.cached.len());
-        let mut order: Vec<_> = (0..self.sequences.len()).collect();
-        order.sort_by_key(|&index| (pending(&self.sequences[index]) != Some(1), self.sequences[index].last_used));
+        let pending = |seat: &Seat| Some(seat.active.as_ref()?.job.tokens.len() - seat.sequence.len());
+        let mut order: Vec<_> = (0..self.seats.len()).collect();
+        order.sort_by_key(|&index| (pending(&self.seats[index]) != Some(1), self.seats[index].last_used));
         let mut step = Step { top: Some(1), ..Step::default() };
         for index in order {
-            let Sequence { cached, pages, active: Some(Active { job, .. }), .. } = &mut self.sequences[index] else {
-                continue;
-            };
-            let (start, end) =
-                (cached.len(), job.tokens.len().min(cached.len() + self.capacity.rows - step.rows.len()));
+            let Seat { sequence, active: Some(Active { job, .. }), .. } = &mut self.seats[index] else { continue };
+            let start = sequence.len();
+            let end = sequence.stop_before(job.tokens.len().min(start + self.capacity.rows - step.rows.len()));
             if start == end || job.canceller.is_cancelled() {
                 continue;
             }
             let picks = end.saturating_sub(job.first_pick().max(start));
-            step.push(&job.tokens[start..end], start, pages, picks);
-            cached.extend(&job.tokens[start..end]);
+            sequence.extend(&mut step, &job.tokens[start..end], picks);
             if picks > 0 {
                 pickers.push((index, picks));
                 step.top = step.top.zip(job.top()).map(|(others, own)| others.max(own));
@@ -225,7 +225,7 @@ impl Active {
             _ => completion.decode_time = started.elapsed() - completion.prefill_time,
         }
         let max_tokens = sampler.settings.max_tokens;
-        if max_tokens == 0 {
+        if max_tokens == Some(0) {
             return Ok(Some(FinishReason::Length));
         }
         if tokenizer.ends_turn(token) && !sampler.settings.ignore_end {
@@ -240,7 +240,7 @@ impl Active {
         *trim_space &= bytes.is_empty();
         let ends = [
             (stream.stopped(), FinishReason::Stop),
-            (completion.tokens.len() == max_tokens, FinishReason::Length),
+            (Some(completion.tokens.len()) == max_tokens, FinishReason::Length),
             (job.tokens.len() > context, FinishReason::ContextFull),
         ];
         self.emit(text);

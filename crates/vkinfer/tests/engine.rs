@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use vkinfer::{Completion, Engine, EngineBuilder, ErrorKind, FinishReason, Message, ModelFile, Sampling};
+use vkinfer::{ChatOptions, Completion, Engine, EngineBuilder, ErrorKind, FinishReason, Message, ModelFile, Sampling};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)
@@ -155,4 +155,67 @@ fn a_converted_checkpoint_tokenizes_as_its_gguf_does() {
         let tokens = |path: String| ModelFile::open(fixture(&path), |_| ()).unwrap().tokenize(text).unwrap();
         assert_eq!(tokens(format!("{name}-checkpoint")), tokens(format!("{name}.gguf")));
     }
+}
+
+fn family(name: &str) -> EngineBuilder {
+    Engine::builder(fixture(&format!("{name}.gguf"))).devices(["cpu"]).threads(1).context(1024).ubatch_size(24)
+}
+
+#[test]
+fn a_recurrent_chat_keeps_its_state_though_the_template_rewrites_history() {
+    let template = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>think:{% endif %}";
+    let load = || family("qwen35").chat_template(template).load().unwrap();
+    let (engine, mut messages, mut cached) = (load(), Vec::new(), 0);
+    for turn in 0..6 {
+        messages.push(Message::user(format!("question number {turn}")));
+        let answer = |engine: &Engine| engine.chat(&messages, &endless().max_tokens(9)).unwrap().wait().unwrap();
+        let (first, again) = (answer(&engine), answer(&engine));
+        assert_eq!((&first.tokens, first.cached_tokens), (&answer(&load()).tokens, cached), "turn {turn}");
+        assert!(again.tokens == first.tokens && again.prompt_tokens - again.cached_tokens < 12);
+        cached = again.cached_tokens;
+        messages.push(Message::assistant("short"));
+    }
+}
+
+#[test]
+fn whatever_is_reused_the_answer_is_that_of_a_fresh_engine() {
+    for name in ["qwen35", "gemma3", "gemma4-e"] {
+        let (engine, mut rng, mut prompt, mut reused) =
+            (family(name).parallel(2).load().unwrap(), fastrand::Rng::with_seed(1), Vec::new(), 0);
+        for round in 0..40 {
+            let dropped = [0, 0, 1, 30, 150, 1000][rng.usize(..6)];
+            prompt.truncate(prompt.len().saturating_sub(dropped).min(700));
+            prompt.extend((0..rng.usize(1..200)).map(|_| rng.u32(..288)));
+            let answer = generate(&engine, &prompt, endless().max_tokens(4));
+            assert_eq!(
+                answer.tokens,
+                generate(&family(name).load().unwrap(), &prompt, endless().max_tokens(4)).tokens,
+                "{name} {round}"
+            );
+            reused += usize::from(answer.cached_tokens > 0);
+            prompt.extend(answer.tokens);
+        }
+        assert!((15..35).contains(&reused), "{name}: {reused}");
+    }
+}
+
+#[test]
+fn tools_calls_and_thinking_reach_the_template() {
+    let template = "{{ raise_exception([tools, enable_thinking, messages] | tojson) }}";
+    let options = ChatOptions::new().tools(r#"[{"function": {"name": "f"}}]"#).unwrap().think(false);
+    let call = Message::assistant("").with_reasoning("hm").with_tool_call("7", "f", r#"{"x": 1}"#).unwrap();
+    let engine = builder().chat_template(template).load().unwrap();
+    let seen = engine.chat_with(&[call, Message::tool("7", "2")], &options, &endless()).unwrap_err().to_string();
+    for part in [
+        r#"[[{"function": {"name": "f"}}], false, "#,
+        r#""reasoning_content": "hm""#,
+        r#""tool_calls": [{"id": "7", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]"#,
+        r#"{"role": "tool", "content": "2", "tool_call_id": "7", "name": "f"}"#,
+    ] {
+        assert!(seen.contains(part), "{seen}");
+    }
+    for wrong in ["{}", "[1]", r#"[{"name": "f"}]"#] {
+        assert_eq!(ChatOptions::new().tools(wrong).unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+    assert!(builder().chat_template("{% if %}").load().unwrap_err().to_string().contains("syntax"));
 }

@@ -15,6 +15,10 @@ fn manifest() -> Json {
     serde_json::from_slice(&std::fs::read(fixture("models.json")).unwrap()).unwrap()
 }
 
+fn entry(name: &str) -> Json {
+    manifest()["models"].as_array().unwrap().iter().find(|model| model["name"] == name).unwrap().clone()
+}
+
 fn builder(name: &str) -> EngineBuilder {
     Engine::builder(fixture(&format!("{name}.gguf")))
 }
@@ -49,11 +53,29 @@ fn assert_within(name: &str, key: &str, found: &[Vec<f32>]) {
     let divergence = |(found, expected): (&Vec<f32>, &[f32])| {
         log_softmax(expected).iter().zip(log_softmax(found)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>()
     };
-    let mean = found.iter().zip(expected.chunks(found[0].len())).map(divergence).sum::<f64>() / 96.0;
-    let tolerance = manifest()["models"].as_array().unwrap().iter().find(|model| model["name"] == name).unwrap()[key]
-        .as_f64()
-        .unwrap();
+    let mut distances: Vec<_> = found.iter().zip(expected.chunks(found[0].len())).map(divergence).collect();
+    let model = entry(name);
+    let (mean, tolerance) = (distances.iter().sum::<f64>() / 96.0, model[key].as_f64().unwrap());
+    if model["has_experts"] == true {
+        // A near tie in routing may fall either way.
+        distances.sort_by(f64::total_cmp);
+        return assert!(distances[48] <= tolerance && distances[86] <= 10.0 * tolerance, "{name}: {distances:?}");
+    }
     assert!(mean <= tolerance, "{name}: {mean:e} is over {tolerance:e}");
+}
+
+/// In small batches too, so that state crosses both stages and passes.
+fn a_split_matches(device: &str, name: &str) {
+    let layers = entry(name)["layers"].as_u64().unwrap() as usize;
+    let split = builder(name).devices([device, "cpu"]).split([1, layers - 1]).context(128).ubatch_size(40).parallel(2);
+    assert_matches(name, &logits(split));
+    if entry(name)["has_experts"] == true && device != "cpu" {
+        let settings =
+            builder(name).devices([device]).split([layers]).cpu_expert_layers(2).context(128).ubatch_size(40);
+        let host = load(settings.clone()).plan().stages()[1].clone();
+        assert_eq!((host.device.as_str(), host.parts[0].kind, host.parts[0].layers), ("cpu", "experts", [0, 2]));
+        assert_matches(name, &logits(settings));
+    }
 }
 
 fn splits_change_no_bit(device: &str) {
@@ -175,12 +197,15 @@ fn main() {
         let present = !is_card || !cards.is_empty();
         for model in manifest()["models"].as_array().unwrap() {
             let name: &'static str = model["name"].as_str().unwrap().to_owned().leak();
-            let is_quantised = name.contains('_');
+            let (is_quantised, is_family) = (name.contains('_'), model["layers"].is_number());
+            if is_family {
+                add(format!("{device}::{name}::split"), present, Box::new(|| a_split_matches(device, name)));
+            }
             let families = [
                 (Kernels::Fp32, true),
                 (Kernels::Int8, is_quantised),
                 (Kernels::Fp16, is_quantised),
-                (Kernels::Coopmat, true),
+                (Kernels::Coopmat, !is_family),
             ];
             for (kernels, _) in families.into_iter().take(if is_card { 4 } else { 1 }).filter(|(_, applies)| *applies) {
                 let on = move |rows| builder(name).devices([device]).kernels(kernels).context(128).ubatch_size(rows);
@@ -226,6 +251,11 @@ fn main() {
                 format!("{device}::streaming::with_biases"),
                 present,
                 Box::new(|| streaming_matches(device, "qwen2", Kernels::Fp32, 3)),
+            );
+            add(
+                format!("{device}::streaming::experts"),
+                present,
+                Box::new(|| streaming_matches(device, "gpt-oss", Kernels::Fp32, 3)),
             );
             add(
                 format!("{device}::streaming::int8"),

@@ -19,14 +19,16 @@ const MAX_DECODING_ROWS: usize = 8;
 #[derive(Clone, Copy)]
 pub(crate) struct Mailbox {
     pub picks: usize,
+    pub extras: usize,
     /// Activations on the way in; activations or logits on the way out.
     pub values: usize,
 }
 
 impl Mailbox {
     pub fn of(program: &Program) -> Mailbox {
-        let picks = program.buffer(program.scratch.step).bytes as usize;
-        Mailbox { picks, values: picks + program.buffer(program.scratch.picks).bytes as usize }
+        let (scratch, bytes) = (program.scratch, |id| program.buffer(id).bytes as usize);
+        let (picks, extras) = (bytes(scratch.step), bytes(scratch.step) + bytes(scratch.picks));
+        Mailbox { picks, extras, values: extras + scratch.extras.map_or(0, bytes) }
     }
 }
 
@@ -55,7 +57,7 @@ impl Workbench {
 
     /// Returns command buffers to submit in turn. A batch that is being decoded always gets exactly one.
     pub fn record(&mut self, segment: &Segment, bucket: Bucket, output: Output) -> Result<Vec<Commands>, Fault> {
-        let Program { scratch, hidden, vocabulary, .. } = *bucket.program;
+        let Program { scratch, hidden, vocabulary, extras_width, .. } = *bucket.program;
         let (mailbox, memory) = (Mailbox::of(bucket.program), &self.memory);
         let whole = |offset, id| (memory.transfer_region(offset), memory.region(id), memory.region(id).range);
         let (values, row_bytes) = (memory.transfer_region(mailbox.values), |width| (bucket.rows * width * 4) as u64);
@@ -68,7 +70,10 @@ impl Workbench {
         if bucket.picked {
             recorder.copy(&[whole(mailbox.picks, scratch.picks)]);
         } else {
-            recorder.copy(&[whole(0, scratch.step), (values, memory.region(scratch.residual), row_bytes(hidden))]);
+            let mut copies = vec![whole(0, scratch.step), (values, memory.region(scratch.residual), row_bytes(hidden))];
+            let extras = memory.transfer_region(mailbox.extras);
+            copies.extend(scratch.extras.map(|id| (extras, memory.region(id), row_bytes(extras_width))));
+            recorder.copy(&copies);
         }
         for dispatch in &dispatches {
             if !decoding && work > 0 && work + dispatch.work > bucket.tuning.submit_work {

@@ -21,8 +21,7 @@ pub(crate) fn repack(file: &Gguf, matrix: &Matrix, pieces: Range<usize>, out: &m
     let write_row: fn(&[u8], Planes) = with_block!(matrix.format(), B => quantised::<B>, float => floats);
     out.par_chunks_exact_mut(span.piece_bytes()).zip(pieces).with_min_len(16).for_each(|(out, piece)| {
         for lane in 0..TILE_ROWS {
-            let row =
-                matrix.source(piece / spans, lane).map_or(&[][..], |(tensor, row)| file.rows(tensor, row..row + 1));
+            let row = matrix.row(file, piece / spans, lane);
             let rest = row.get(piece % spans * span.bytes..).unwrap_or_default();
             let planes = Planes { out, lane };
             if let Some(whole) = rest.get(..span.bytes) {
@@ -84,14 +83,24 @@ fn floats(bytes: &[u8], mut planes: Planes) {
 fn quantised<B: Block>(bytes: &[u8], mut planes: Planes) {
     let len = B::LEN.max(STEP_LEN);
     let (mut quants, mut scales, mut scale_bytes) = ([0; MAX_LEN], [0; 32], 0);
-    for (block, quants) in bytes.chunks_exact(B::BYTES).zip(quants[..len].chunks_exact_mut(B::LEN)) {
-        B::quants(block, quants);
+    // A codebook's indices stay packed.
+    let block_len = if B::CODEBOOK.is_some() { B::LEN * B::BITS / 8 } else { B::LEN };
+    for (block, quants) in bytes.chunks_exact(B::BYTES).zip(quants.chunks_exact_mut(block_len)) {
+        match B::CODEBOOK {
+            Some(codebook) => (codebook.arrange)(block, bytemuck::cast_slice_mut(quants)),
+            None => B::quants(block, quants),
+        }
         for field in B::SCALE_FIELDS {
             scales[scale_bytes..][..field.len()].copy_from_slice(&block[field.clone()]);
             scale_bytes += field.len();
         }
     }
     planes.push(&scales[..scale_bytes]);
+    if B::CODEBOOK.is_some() {
+        return quants[..len * B::BITS / 8]
+            .chunks(8 * B::BITS)
+            .for_each(|step| planes.push(bytemuck::cast_slice(step)));
+    }
 
     let upper_bits = 1 << B::BITS.ilog2();
     // Flipping the top bit centres unsigned quants; the shader moves the difference into the offset.

@@ -145,7 +145,7 @@ impl VulkanStage {
         let mailbox = Mailbox::of(&self.program);
         let (output, width) =
             top.map_or((Output::Logits, self.program.vocabulary), |_| (Output::Shortlists, SHORTLIST_WORDS));
-        self.mail_list(mailbox.picks, picks.len(), &[&[top.unwrap_or(0) as u32], picks].concat());
+        self.post(mailbox.picks, &[&[picks.len() as u32, top.unwrap_or(0) as u32], picks].concat());
         parts.push(self.part(segment, picks.len(), output)?);
         self.submit(parts)?;
         Ok(self.mail(mailbox.values, picks.len() * width))
@@ -174,24 +174,21 @@ impl VulkanStage {
         bytemuck::cast_slice_mut(unsafe { self.bench.memory.transfer().host(offset..offset + len * size_of::<T>()) })
     }
 
-    /// Writes a count, then words.
-    fn mail_list(&mut self, offset: usize, count: usize, words: &[u32]) {
-        let mail = self.mail(offset, 1 + words.len());
-        mail[0] = count as u32;
-        mail[1..].copy_from_slice(words);
+    pub(crate) fn post<T: bytemuck::Pod>(&mut self, offset: usize, values: &[T]) {
+        self.mail(offset, values.len()).copy_from_slice(values);
     }
 }
 
 impl Stage for VulkanStage {
     fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault> {
-        let Program { capacity, hidden, vocabulary, .. } = self.program;
+        let Program { capacity, hidden, vocabulary, extras_width, .. } = self.program;
         let (mailbox, rows) = (Mailbox::of(&self.program), step.rows.len());
-        if !step.fits(capacity) || values.len() != rows * hidden {
+        if !step.fits(capacity) || values.len() != rows * hidden || step.extras.len() != rows * extras_width {
             return Err(Fault::Device("a step does not fit the buffers that were planned".into()));
         }
-        let row_words = step.rows.iter().flat_map(|row| [row.position, row.table]);
-        self.mail_list(0, rows, &row_words.chain(step.pages.iter().copied()).collect::<Vec<_>>());
-        self.mail(mailbox.values, values.len()).copy_from_slice(values);
+        self.post(0, &step.words());
+        self.post(mailbox.extras, &step.extras);
+        self.post(mailbox.values, values);
         values.clear();
 
         let mut parts = vec![self.part(segment, rows, Output::Activations)?];

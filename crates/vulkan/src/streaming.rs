@@ -6,7 +6,7 @@ use std::ops::Range;
 use vkinfer_gguf::Gguf;
 use vkinfer_model::Fault;
 use vkinfer_model::layout::{TILE_ROWS, tile_bytes};
-use vkinfer_model::program::{Finish, Matrix, Op, Product};
+use vkinfer_model::program::{Finish, Matrix, Op, Origin, Product};
 
 use crate::VulkanStage;
 use crate::kernels::Bucket;
@@ -42,15 +42,17 @@ impl VulkanStage {
             }
         };
 
-        self.mail(0, 1)[0] = tokens as u32;
-        self.mail(mailbox.values, input.len()).copy_from_slice(input);
+        self.post(0, &[tokens as u32]);
+        self.post(mailbox.values, input);
         write(&mut self.bench.memory, 0);
         let product = |(index, piece): (usize, &Matrix)| {
             let (matrix, weights, stride) = (piece.clone(), buffers[index % 2], piece.rows.len());
             Op::Product(Product { matrix, weights, bias: None, finish: Finish::Store, stride, column: 0, exact })
         };
-        let ops: Vec<_> =
-            [Op::Prepare { width, exact }].into_iter().chain(pieces.iter().enumerate().map(product)).collect();
+        let ops: Vec<_> = [Op::Prepare { from: Origin::Wide, width, exact }]
+            .into_iter()
+            .chain(pieces.iter().enumerate().map(product))
+            .collect();
         let dispatches = Bucket::holding(&self.program, &self.tuning, tokens, false).dispatches(&ops);
         for (round, dispatch) in dispatches.iter().enumerate() {
             let (mut recorder, memory) = (self.bench.recorder(1)?, &self.bench.memory);

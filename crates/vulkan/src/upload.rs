@@ -40,7 +40,7 @@ fn batches(program: &Program, room: usize) -> Vec<Vec<Chunk<'_>>> {
     for (index, buffer) in program.buffers.iter().enumerate() {
         let piece_bytes = match &buffer.content {
             Content::Matrix(matrix) => Span::of(matrix.format()).piece_bytes(),
-            Content::Floats(..) | Content::Turns(_) => 4,
+            Content::Biases(_) | Content::Floats(_) | Content::Turns(..) | Content::Codebooks => 4,
             Content::Cache | Content::Scratch => continue,
         };
         let mut rest = 0..buffer.bytes as usize / piece_bytes;

@@ -2,7 +2,7 @@
 
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Op, Program, Target};
-use vkinfer_model::synthetic::Shape;
+use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{Capacity, Heads};
 use vkinfer_vulkan::kernels::{self, Bucket, Family, Features, Tuning, Variants};
 
@@ -39,7 +39,7 @@ fn a_layer_decodes_in_seven_dispatches_and_one_for_each_further_format() {
         let program =
             program(|name| if others.iter().any(|other| name.contains(other)) { Format::Q6_K } else { Format::Q4_K });
         let ops = &program.segments[0].layers;
-        assert_eq!(ops.iter().map(Op::dispatches).sum::<usize>(), 4 * expected);
+        assert_eq!(Op::dispatches(&ops[..ops.len() / 4]) * 4, 4 * expected);
         for rows in 1..=8 {
             let dispatches = Bucket::holding(&program, &tuning, rows, false).dispatches(ops);
             assert_eq!(dispatches.len(), 1 + 4 * expected, "a range starts with one more");
@@ -77,4 +77,26 @@ fn fp16_is_only_chosen_by_timing_and_emulated_int8_never() {
     assert_eq!(families(PASCAL), [Family::Int8, Family::Fp32, Family::Fp16]);
     assert_eq!(families(Features { fast_integer_dot: false, ..PASCAL }), [Family::Fp32, Family::Fp16]);
     assert_eq!(families(Features::LEAST), [Family::Fp32]);
+}
+
+#[test]
+fn no_family_dispatches_for_each_token_or_each_expert() {
+    let tuning = Tuning::untimed(PASCAL, None).unwrap();
+    for style in [Style::Qwen3, Style::Qwen35, Style::Gemma4, Style::GptOss] {
+        let dispatches = |experts, rows| {
+            let model = Shape { style, layers: 4, experts: Some((experts, 4)), ..Shape::awkward(Format::Q4_K) }
+                .outline(|_| Format::Q4_K)
+                .unwrap();
+            let blueprint =
+                Blueprint::new(&model, Capacity::new(512, 1024, 1), Target::Device { max_binding: 1 << 30 });
+            let program = blueprint.program(&[0..8, 8..9]).unwrap();
+            let (ops, bucket) = (&program.segments[0].layers, Bucket::holding(&program, &tuning, rows, false));
+            assert!(
+                rows > 1 || bucket.dispatches(ops).len() == 1 + Op::dispatches(ops),
+                "the planner counts otherwise"
+            );
+            bucket.dispatches(ops).len()
+        };
+        assert_eq!((dispatches(8, 1), dispatches(8, 64)), (dispatches(128, 1), dispatches(128, 512)), "{style:?}");
+    }
 }

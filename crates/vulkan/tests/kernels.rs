@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Trial};
 use vkinfer_cpu::Reference;
-use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, HALF_TOLERANCE, INT8_TOLERANCE, PASSES, Pass};
+use vkinfer_cpu::conformance::{
+    self, CAPACITY, EXACT_TOLERANCE, Exam, FORMAT_PASSES, HALF_TOLERANCE, INT8_TOLERANCE, PASSES, Pass,
+};
 use vkinfer_gguf::{Format, Gguf};
 use vkinfer_model::program::{Blueprint, Matrix, Op, Program, Target};
-use vkinfer_model::synthetic::Shape;
+use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Heads, Stage, Step};
 use vkinfer_vulkan::kernels::{Family, Features, Tuning, Variants};
 use vkinfer_vulkan::{Card, Counters, Instance, Options, VulkanStage};
@@ -62,6 +64,20 @@ fn check(
     program
 }
 
+/// In the tiles that compile fastest, since the other cases try the rest. Every other format shares its codebook.
+fn a_format_matches(card: &Card, format: Format, family: Family, passes: &[(usize, Pass)]) {
+    let mut tuning = Tuning::untimed(Features { software: true, ..card.features }, Some(family)).unwrap();
+    tuning.features.software = (format as usize + family as usize).is_multiple_of(2);
+    tuning.matvec.family = if family == Family::Int8 { family } else { Family::Fp32 };
+    let (file, model) = Shape::awkward(format).build(7).unwrap();
+    let program = Blueprint::new(&model, CAPACITY, card.target()).program(&conformance::ranges(&model)).unwrap();
+    let (mut stage, mut exam) = (open(card, &file, &program, tuning), Exam::new(&file, &model, CAPACITY));
+    for &(segment, pass) in passes {
+        let error = exam.error(&mut stage, segment, pass).unwrap();
+        assert!(error < tolerance(family), "{pass:?}: {error}");
+    }
+}
+
 fn matrices_larger_than_a_binding(card: &Card) {
     let heads = Heads { query: 5, kv: 5, size: 32 };
     let shape = Shape {
@@ -84,8 +100,8 @@ fn sums_do_not_overflow(card: &Card, family: Family) {
     let (file, model) = Shape::awkward(Format::Q8_0).build(1).unwrap();
     let blueprint = Blueprint { streams: true, ..Blueprint::new(&model, CAPACITY, card.target()) };
     let mut stage = open(card, &file, &blueprint.program(&[]).unwrap(), variant(card, family, 0));
-    let up = &model.layers[0].feed_forward.up.weight;
-    let weights = &file.decode(up)[..64 * model.hidden];
+    let up = &model.layers[0].feed_forward.dense.as_ref().unwrap().up;
+    let weights = &file.decode(&up.weight)[..64 * model.hidden];
     let input: Vec<f32> = weights.iter().map(|weight| 1e9 * weight.signum()).collect();
     let mut checked = 0;
     let mut check = |_, sums: &[f32]| {
@@ -133,9 +149,9 @@ fn head_of_more_than_128_mib(card: &Card) {
     assert!(model.head.output.weight.bytes > 128 << 20);
     let capacity = Capacity::new(2, 64, 1);
     let program = Blueprint::new(&model, capacity, card.target()).program(std::slice::from_ref(&(0..3))).unwrap();
-    let (mut step, mut values) = (Step::default(), Vec::new());
+    let mut step = Step::default();
     step.push(&[139_999], 0, &[0], 1);
-    model.embed(&file, &step.tokens, &mut values);
+    let mut values = model.embed(&file, &mut step);
     let expected = Reference::new(&file, &model).run(0..3, &step, &values);
     open(card, &file, &program, usual(card)).run(0, &step, &mut values).unwrap();
     assert_eq!(values.len(), 140_000);
@@ -148,9 +164,9 @@ fn decoding_only_replays(card: &Card) {
     let mut stage = open(card, &file, &program, Tuning { submit_work: 1, ..usual(card) });
     stage.get_ready().unwrap();
     let mut pass = |tokens: &[u32], position| {
-        let (mut step, mut values, before) = (Step::default(), Vec::new(), stage.counters());
+        let (mut step, before) = (Step::default(), stage.counters());
         step.push(tokens, position, &[0, 1, 2], 1);
-        model.embed(&file, tokens, &mut values);
+        let mut values = model.embed(&file, &mut step);
         (0..2).for_each(|segment| drop(stage.run(segment, &step, &mut values).unwrap()));
         assert!(values.len() == model.vocabulary && values.iter().all(|logit| logit.is_finite()));
         assert_eq!(stage.allocated_bytes(), program.bytes());
@@ -167,8 +183,8 @@ fn a_matrix_streams_in_several_pieces(card: &Card) {
     let (file, model) = Shape { hidden: 1020, feed_forward: 4500, ..Shape::awkward(Format::F32) }.build(1).unwrap();
     let blueprint = Blueprint { streams: true, ..Blueprint::new(&model, CAPACITY, card.target()) };
     let mut stage = open(card, &file, &blueprint.program(&[]).unwrap(), usual(card));
-    let (up, tokens) = (&model.layers[0].feed_forward.up.weight, 3);
-    let (weights, input) = (file.decode(up), &file.decode(&model.embedding)[..tokens * 1020]);
+    let (up, tokens) = (&model.layers[0].feed_forward.dense.as_ref().unwrap().up, 3);
+    let (weights, input) = (file.decode(&up.weight), &file.decode(&model.embedding)[..tokens * 1020]);
     let mut runs = Vec::new();
     let mut check = |run: std::ops::Range<usize>, sums: &[f32]| {
         assert_eq!(sums.len(), tokens * run.len());
@@ -217,8 +233,16 @@ impl Cases {
         let has_floats = |format| family == Family::Fp32 || (family, format) == (Family::Coopmat, Format::F16);
         let passes = &FEW_PASSES[..if decodes { 3 } else { 1 }];
         for format in Format::ALL.into_iter().filter(|&format| !format.is_float() || has_floats(format)) {
-            self.conform(&format!("format::{format}"), family, Shape::awkward(format), CAPACITY, passes);
+            let passes = &FORMAT_PASSES[..passes.len()];
+            self.add(format!("format::{format}"), family, move |card| a_format_matches(card, format, family, passes));
         }
+        // Only `fp32` has every feature. The others have what their own products do for experts.
+        for (name, shape) in
+            Shape::features(Format::Q8_0).into_iter().filter(|(_, shape)| family == Family::Fp32 || shape.biases)
+        {
+            self.conform(&name.replace(' ', "_"), family, shape, CAPACITY, passes);
+        }
+        self.conform("a_large_codebook", family, Shape::awkward(Format::IQ1_S), CAPACITY, &FEW_PASSES[..1]);
         // Long enough to give each slice several spans.
         let long = Shape { layers: 2, hidden: 1120, ..Shape::awkward(Format::Q4_1) };
         let sizes: &[Pass] = if decodes { &PASSES } else { &[[100, 28], [21, 30]] };
@@ -236,7 +260,7 @@ impl Cases {
     }
 
     fn attention(&mut self, family: Family) {
-        let qwen = Shape { architecture: "qwen3", biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F16) };
+        let qwen = Shape { style: Style::Qwen3, biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F16) };
         self.conform("biases_head_norms_and_partial_rotation", family, qwen, CAPACITY, &FEW_PASSES);
         for (query, kv, size) in
             [(2, 2, 8), (7, 1, 80), (3, 1, 96), (8, 2, 128), (17, 1, 64), (4, 1, 256), (10, 1, 512)]
@@ -254,6 +278,14 @@ impl Cases {
                 );
             }
         }
+        let windowed = Shape { style: Style::GptOss, ..Shape::awkward(Format::F16) };
+        self.conform(
+            "round_a_ring",
+            family,
+            windowed,
+            Capacity::new(70, 900, 2),
+            &[[67, 3], [70, 0], [69, 1], [1, 1], [50, 20], [70, 0], [1, 0], [70, 0], [1, 1]],
+        );
         let deep = Capacity::new(1100, 1200, 2);
         self.conform("many_parts", family, Shape::awkward(Format::F16), deep, &[[1090, 10], [1, 0], [1, 1], [8, 8]]);
     }
@@ -275,6 +307,23 @@ fn cases() -> Vec<Case> {
     );
     cases.add("the_last_resort".into(), Family::Fp32, plain(|card| usual(card).and_plainer().pop().unwrap()));
     cases.add("the_least_device".into(), Family::Fp32, plain(|_| Tuning::untimed(Features::LEAST, None).unwrap()));
+    for size in [8, 72, 128] {
+        let shape = Shape {
+            style: Style::Qwen35,
+            heads: Heads { query: 6, kv: 2, size },
+            rope_dimensions: 8,
+            ..Shape::awkward(Format::F16)
+        };
+        cases.conform(
+            &format!("delta_net_of_{size}"),
+            Family::Fp32,
+            shape,
+            CAPACITY,
+            &[[1, 0], [2, 1], [21, 46], [1, 1]],
+        );
+    }
+    let many = Shape { style: Style::Qwen3, experts: Some((300, 9)), feed_forward: 20, ..Shape::awkward(Format::F16) };
+    cases.conform("more_experts_than_threads", Family::Fp32, many, CAPACITY, &[[1, 0], [30, 0], [21, 46]]);
     let others = [
         ("matrices_larger_than_a_binding", matrices_larger_than_a_binding as fn(&Card)),
         ("head_of_more_than_128_mib", head_of_more_than_128_mib),

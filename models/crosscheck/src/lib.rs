@@ -41,8 +41,8 @@ fn both_readers_see_the_same() {
                 (&other.name, other.kind, other.offset, &other.shape),
                 "{path:?}"
             );
-            // gguf-rs 0.1.8 sizes BF16 wrongly. The next tensor's offset checks that size all the same.
-            assert!(own.bytes == other.size || own.format == Format::BF16, "{path:?}: {}", own.name);
+            // gguf-rs 0.1.8 sizes these wrongly. The next tensor's offset checks that size all the same.
+            assert!(own.bytes == other.size || [Format::BF16, Format::IQ4_NL, Format::MXFP4].contains(&own.format), "{path:?}: {}", own.name);
         }
     }
 }

@@ -30,7 +30,7 @@ fn read(editor: &mut rustyline::DefaultEditor) -> Result<Option<String>> {
 
 /// `opening` is the system message, if any. With `raw`, each entry is continued on its own.
 pub(super) fn chat(answerer: &Answerer, opening: Vec<Message>, raw: bool) -> Result<()> {
-    let (Answerer { engine, sampling, .. }, mut messages) = (answerer, opening.clone());
+    let (Answerer { engine, sampling, options, .. }, mut messages) = (answerer, opening.clone());
     let mut editor = rustyline::DefaultEditor::new()?;
     console::tell(HELP);
     while let Some(text) = read(&mut editor)? {
@@ -44,10 +44,8 @@ pub(super) fn chat(answerer: &Answerer, opening: Vec<Message>, raw: bool) -> Res
             }
             _ => {
                 let asked = [&messages[..], &[Message::user(&text)]].concat();
-                match if raw { engine.complete(&text, sampling) } else { engine.chat(&asked, sampling) } {
-                    Ok(generation) => {
-                        messages = [asked, vec![Message::assistant(answerer.show(generation)?.text)]].concat()
-                    }
+                match if raw { engine.complete(&text, sampling) } else { engine.chat_with(&asked, options, sampling) } {
+                    Ok(generation) => messages = [asked, vec![answerer.show(generation)?.to_message()]].concat(),
                     Err(error) if error.kind() == ErrorKind::PromptTooLong => {
                         console::note(format_args!("the context is full: {error}. /clear starts over"));
                     }

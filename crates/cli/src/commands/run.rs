@@ -2,11 +2,12 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use serde_json::json;
 use vkinfer::support::{read_text, read_text_file};
-use vkinfer::{Canceller, Completion, Engine, FinishReason, Generation, Message, Sampling};
+use vkinfer::{Canceller, ChatOptions, Completion, Engine, EngineBuilder, FinishReason, Generation, Message, Sampling};
 
 use crate::arguments::Usage;
 use crate::console::{self, Progress};
@@ -25,11 +26,8 @@ pub struct Run {
     #[arg(short, long, group = "input")]
     file: Option<PathBuf>,
     /// Continue the text as it is, without the chat template
-    #[arg(long, conflicts_with = "system")]
+    #[arg(long, conflicts_with = "ChatFlags")]
     raw: bool,
-    /// A system message (-sys)
-    #[arg(long, alias = "system-prompt", value_name = "TEXT")]
-    system: Option<String>,
     /// Print one JSON object for each answer, once it has ended
     #[arg(long)]
     json: bool,
@@ -37,13 +35,40 @@ pub struct Run {
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     #[command(flatten)]
+    chat: ChatFlags,
+    #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
     placement: Placement,
 }
 
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Chat")]
+struct ChatFlags {
+    /// A system message (-sys)
+    #[arg(long, alias = "system-prompt", value_name = "TEXT")]
+    system: Option<String>,
+    /// Reason before answering; --think=off does not [default: as the template has it]
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "on", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "on|off")]
+    think: Option<bool>,
+    /// Offer the tools in this file, a JSON array as in OpenAI's API. Calls are printed, not made
+    #[arg(long, value_name = "FILE")]
+    tools: Option<PathBuf>,
+    /// Use this Jinja template instead of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+}
+
+impl ChatFlags {
+    fn options(&self) -> Result<ChatOptions> {
+        let options = set(ChatOptions::new(), self.think, ChatOptions::think);
+        let Some(path) = &self.tools else { return Ok(options) };
+        options.tools(&read_text_file(path)?).with_context(|| path.display().to_string())
+    }
+}
+
 #[derive(Args)]
-#[command(next_help_heading = "Sampling")]
+#[command(next_help_heading = "Sampling (where the model's file recommends a value, that is the default)")]
 struct SamplingFlags {
     /// The most tokens in an answer; negative means no limit
     #[arg(short = 'n', long, alias = "predict", allow_negative_numbers = true, value_name = "N")]
@@ -93,6 +118,7 @@ impl SamplingFlags {
 pub(super) struct Answerer<'a> {
     pub engine: &'a Engine,
     pub sampling: Sampling,
+    pub options: ChatOptions,
     json: bool,
     in_progress: Arc<Mutex<Option<Canceller>>>,
 }
@@ -110,22 +136,29 @@ impl Run {
         if !self.raw && prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty()) {
             return Err(Usage("the prompt is empty; give one as an argument, or pipe one in".into()).into());
         }
-        let engine = self.placement.builder(&self.model, &Progress::default())?.trace(self.trace.is_some()).load()?;
+        let (options, template) =
+            (self.chat.options()?, self.chat.chat_template_file.as_deref().map(read_text_file).transpose()?);
+        let builder = self.placement.builder(&self.model, &Progress::default())?.trace(self.trace.is_some());
+        let engine = set(builder, template, EngineBuilder::chat_template).load()?;
         let raw = self.raw || !engine.has_chat_template();
         if raw && !self.raw {
-            anyhow::ensure!(self.system.is_none(), "the model has no chat template, so it cannot take --system");
-            console::note("the model has no chat template, so the text is continued as it is");
+            let lack = "the model has no chat template (--chat-template-file gives it one)";
+            anyhow::ensure!(
+                self.chat == ChatFlags::default(),
+                "{lack}, so it cannot take --system, --think or --tools"
+            );
+            console::note(format_args!("{lack}, so the text is continued as it is"));
         }
 
-        let answerer = Answerer::new(&engine, sampling, self.json)?;
-        let mut messages = Vec::from_iter(self.system.clone().map(Message::system));
+        let answerer = Answerer::new(&engine, sampling, options, self.json)?;
+        let mut messages = Vec::from_iter(self.chat.system.clone().map(Message::system));
         match prompt {
             None => super::chat::chat(&answerer, messages, raw)?,
             Some(prompt) if raw => drop(answerer.show(engine.complete(&prompt, &answerer.sampling)?)?),
             Some(prompt) => {
                 // The line end that `echo` and editors add is no part of the question.
                 messages.push(Message::user(prompt.strip_suffix('\n').unwrap_or(&prompt)));
-                answerer.show(engine.chat(&messages, &answerer.sampling)?)?;
+                answerer.show(engine.chat_with(&messages, &answerer.options, &answerer.sampling)?)?;
             }
         }
         Ok(self.trace.map_or(Ok(()), |path| engine.save_trace(path))?)
@@ -133,7 +166,7 @@ impl Run {
 }
 
 impl<'a> Answerer<'a> {
-    fn new(engine: &'a Engine, sampling: Sampling, json: bool) -> Result<Self> {
+    fn new(engine: &'a Engine, sampling: Sampling, options: ChatOptions, json: bool) -> Result<Self> {
         const INTERRUPTED: i32 = 130;
         let in_progress = Arc::new(Mutex::new(None::<Canceller>));
         let shared = in_progress.clone();
@@ -142,7 +175,7 @@ impl<'a> Answerer<'a> {
             Some(canceller) => canceller.cancel(),
             None => std::process::exit(INTERRUPTED),
         })?;
-        Ok(Answerer { engine, sampling, json, in_progress })
+        Ok(Answerer { engine, sampling, options, json, in_progress })
     }
 
     pub fn show(&self, mut generation: Generation) -> Result<Completion> {

@@ -2,13 +2,18 @@
 //! decoder, the CPU kernels and the device layout are all derived.
 #![allow(non_camel_case_types)]
 
+mod grids;
 mod k_quants;
+mod points;
 mod simple;
+mod tables;
 
 use std::ops::Range;
 
+pub use grids::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 pub use k_quants::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
 pub use simple::{Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+pub use tables::{IQ4_NL, IQ4_XS, MXFP4};
 
 /// The most values in a block of any format.
 pub const MAX_LEN: usize = 256;
@@ -28,6 +33,13 @@ impl Scales {
         all
     }
 
+    #[inline(always)]
+    fn each(groups: usize, scale: impl Fn(usize) -> f32) -> Scales {
+        let mut all = Scales::default();
+        (0..groups).for_each(|group| all.scales[group] = scale(group));
+        all
+    }
+
     /// Small integers under a factor each. Minimums are subtracted.
     #[inline(always)]
     fn factored<const N: usize>((scale, scales): (f32, [i8; N]), (minimum, minimums): (f32, [u8; N])) -> Scales {
@@ -40,25 +52,41 @@ impl Scales {
     }
 }
 
+/// For formats that store indices into a table of quants. Their shader includes are the other half of this contract.
+#[derive(Clone, Copy)]
+pub struct Codebook {
+    pub words: &'static [u32],
+    /// Writes all of a block's bytes that are not scale fields, in the order of the values that they stand for.
+    pub arrange: fn(&[u8], &mut [u8]),
+}
+
 pub trait Block {
     /// Values in a block.
     const LEN: usize;
     const BYTES: usize;
-    /// Bits in a quant.
+    /// Bits for each value, apart from the scale fields.
     const BITS: usize;
     /// Consecutive values that share a scale and an offset: 16 or 32.
     const GROUP: usize;
     /// With an offset, quants lie in `0..2^BITS`. Without, they are signed and centred on zero.
-    const HAS_OFFSET: bool;
+    const HAS_OFFSET: bool = false;
     /// The bytes that are not quants, in the order in which the format's shader include expects them.
     const SCALE_FIELDS: &'static [Range<usize>];
     /// Where the `f16` factors of the whole block lie.
-    const FACTORS: &'static [usize];
+    const FACTORS: &'static [usize] = &[0];
+    const CODEBOOK: Option<Codebook> = None;
 
     /// Writes the block's `LEN` quants.
     fn quants(block: &[u8], quants: &mut [i8]);
 
     fn scales(block: &[u8]) -> Scales;
+
+    /// Overwrites what multiplies the whole block's scales and offsets, as nearly as the format allows.
+    fn set_factors(block: &mut [u8], factors: [f32; 2]) {
+        for (&at, factor) in Self::FACTORS.iter().zip(factors) {
+            block[at..at + 2].copy_from_slice(&half::f16::from_f32(factor).to_le_bytes());
+        }
+    }
 }
 
 /// Branch-free, so that it inlines into SIMD loops, which `half`'s run-time dispatch does not.

@@ -30,6 +30,13 @@ fn resolve(mock: &Mock, reference: &str) -> Result<PathBuf, String> {
     vkinfer_hub::resolve(Path::new(reference), &mock.settings, &|_| ()).map_err(|error| error.to_string())
 }
 
+fn headers(mock: &Mock, reference: &str) -> Vec<(String, Vec<u8>, u64)> {
+    match outline(Path::new(reference), &mock.settings, &|_| ()).unwrap() {
+        Outline::Headers(headers) => headers,
+        Outline::File(_) => panic!("nothing is cached"),
+    }
+}
+
 fn partial(mock: &Mock, name: &str) -> PathBuf {
     mock.settings.hub_cache.join(format!("models--a--b/blobs/{}.incomplete", sha256(&content(name))))
 }
@@ -128,9 +135,7 @@ fn two_at_once_download_once() {
 #[test]
 fn safetensors_are_converted_once_and_outlined_without_their_weights() {
     let mock = checkpoint_repo();
-    let Outline::Header(header, len) = outline(Path::new("a/b:Q4_0"), &mock.settings, &|_| ()).unwrap() else {
-        panic!("nothing is cached")
-    };
+    let (_, header, len) = headers(&mock, "a/b:Q4_0").remove(0);
     assert!(!mock.settings.hub_cache.join(format!("models--a--b/snapshots/{COMMIT}/model.safetensors")).exists());
     let path = resolve(&mock, "a/b:Q4_0").unwrap();
     let (bytes, written) = (fs::read(&path).unwrap(), path.metadata().unwrap().modified().unwrap());
@@ -158,9 +163,7 @@ fn a_large_gguf_is_outlined_from_its_start() {
     let mut bytes = fs::read(fixture("qwen2.gguf")).unwrap();
     bytes.resize(8 << 20, 0);
     let mock = Mock::new(vec![("m.gguf".into(), bytes)]);
-    let Outline::Header(header, len) = outline(Path::new("a/b"), &mock.settings, &|_| ()).unwrap() else {
-        panic!("nothing is cached")
-    };
+    let (_, header, len) = headers(&mock, "a/b").remove(0);
     assert_eq!(
         Gguf::from_header(header, len).unwrap().tensors(),
         Gguf::open(&fixture("qwen2.gguf")).unwrap().tensors()
@@ -222,4 +225,15 @@ fn a_failed_conversion_keeps_the_old_file() {
             .contains("model.safetensors is damaged or incomplete")
     );
     assert_eq!(fs::read(&out).unwrap(), b"old");
+}
+
+#[test]
+fn every_shard_is_fetched_and_a_missing_one_is_named() {
+    let names = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf", "m-Q4_0-00002-of-00002.gguf"];
+    let mock = gguf_repo(&names);
+    assert_eq!(Vec::from_iter(headers(&mock, "a/b:Q8_0").into_iter().map(|(name, ..)| name)), names[..2]);
+    let first = resolve(&mock, "a/b:Q8_0").unwrap();
+    assert!(first.ends_with(names[0]));
+    assert_eq!(fs::read(first.with_file_name("m-00002-of-00002.gguf")).unwrap(), content(names[1]));
+    assert!(resolve(&mock, "a/b:Q4_0").unwrap_err().contains("lacks the shard m-Q4_0-00001-of-00002.gguf"));
 }

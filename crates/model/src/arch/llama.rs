@@ -1,14 +1,9 @@
-//! Llama 1 to 3, Mistral, SmolLM and the many models that share their shape.
+//! Llama 1 to 3, Mistral, Mixtral, SmolLM and the many models that share their shape.
 
 use super::Loader;
-use crate::error::{Error, Result};
-use crate::{Layer, Pairing};
+use crate::error::Result;
+use crate::{Layer, Model, Pairing};
 
-pub(super) fn layer(loader: &mut Loader, index: usize) -> Result<Layer> {
-    if loader.integer("expert_count")?.is_some_and(|experts| experts > 0) {
-        return Err(Error::Unsupported("llama models with experts (Mixtral) are not supported".into()));
-    }
-    let mut mixer = loader.attention(index, Pairing::Adjacent)?;
-    mixer.rope.factors = loader.optional("rope_freqs.weight", &[mixer.rope.dimensions / 2])?;
-    Ok(Layer { mixer, feed_forward: loader.feed_forward(index)? })
+pub(super) fn model(loader: &mut Loader) -> Result<Model> {
+    loader.model(|loader| Ok(Layer::new(loader.attention(Pairing::Adjacent)?, loader.feed_forward("ffn_norm")?)))
 }

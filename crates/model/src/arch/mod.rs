@@ -1,29 +1,51 @@
-//! One file per family, each filling in a [`Layer`].
+//! One file per family, each filling in a [`Model`] through the [`Loader`].
 
+mod gemma3;
+mod gemma4;
+mod gpt_oss;
+mod granite;
 mod llama;
 mod loader;
+mod mistral3;
+mod ollama;
+mod parts;
+mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen35;
 
 use vkinfer_gguf::Gguf;
 
+use crate::Model;
 use crate::error::{Error, Result};
-use crate::{Layer, Model};
 use loader::Loader;
 
-type Family = fn(&mut Loader, usize) -> Result<Layer>;
+type Family = fn(&mut Loader) -> Result<Model>;
 
-const FAMILIES: [(&str, Family); 3] = [("llama", llama::layer), ("qwen2", qwen2::layer), ("qwen3", qwen3::layer)];
+const FAMILIES: [(&str, Family); 12] = [
+    ("gemma3", gemma3::model),
+    ("gemma4", gemma4::model),
+    ("gpt-oss", gpt_oss::model),
+    ("granite", granite::model),
+    ("llama", llama::model),
+    ("mistral3", mistral3::model),
+    ("phi3", phi3::model),
+    ("qwen2", qwen2::model),
+    ("qwen3", qwen3::model),
+    ("qwen3moe", qwen3::model),
+    ("qwen35", qwen35::model),
+    ("qwen35moe", qwen35::model),
+];
 
 impl Model {
     pub fn from_header(file: &Gguf) -> Result<Model> {
         let architecture = file.require("general.architecture", Gguf::string)?;
         refuse_companion_files(file, architecture)?;
-        let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == architecture) else {
+        let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == ollama::architecture(architecture)) else {
             let supported = FAMILIES.map(|(name, _)| name).join(", ");
             return Err(Error::UnknownArchitecture { found: architecture.into(), supported });
         };
-        Loader::new(file, architecture)?.model(*family)
+        family(&mut Loader::new(file, architecture)?)
     }
 }
 
@@ -34,8 +56,6 @@ fn refuse_companion_files(file: &Gguf, architecture: &str) -> Result<()> {
         "this is a LoRA adapter, not a model; merge it into its base model first, for example with llama-export-lora"
     } else if architecture == "clip" || kind == Some("mmproj") {
         "this is a vision projector (mmproj), not a language model; give the larger file published beside it"
-    } else if file.integer("split.count")?.is_some_and(|count| count > 1) {
-        "this is one shard of a split model, and shards are not supported; join them with `llama-gguf-split --merge`"
     } else if file.tensors().is_empty() {
         "this file has a vocabulary but no weights, so only `tokenize` and `inspect` can use it"
     } else {

@@ -2,8 +2,8 @@
 
 use super::Loader;
 use crate::error::Result;
-use crate::{Layer, Pairing};
+use crate::{Layer, Model, Pairing};
 
-pub(super) fn layer(loader: &mut Loader, index: usize) -> Result<Layer> {
-    Ok(Layer { mixer: loader.attention(index, Pairing::Halves)?, feed_forward: loader.feed_forward(index)? })
+pub(super) fn model(loader: &mut Loader) -> Result<Model> {
+    loader.model(|loader| Ok(Layer::new(loader.attention(Pairing::Halves)?, loader.dense("ffn_norm")?)))
 }

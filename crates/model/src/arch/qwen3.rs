@@ -1,12 +1,13 @@
-//! Qwen 3, which normalises each query and key head.
+//! Qwen 3, dense or with experts, which normalises each query and key head.
 
-use super::{Loader, qwen2};
-use crate::Layer;
+use super::Loader;
 use crate::error::Result;
+use crate::{Layer, Model, Pairing};
 
-pub(super) fn layer(loader: &mut Loader, index: usize) -> Result<Layer> {
-    let mut layer = qwen2::layer(loader, index)?;
-    let mut norm = |name| loader.norm(&format!("blk.{index}.{name}"), layer.mixer.heads.size);
-    layer.mixer.head_norms = Some([norm("attn_q_norm")?, norm("attn_k_norm")?]);
-    Ok(layer)
+pub(super) fn model(loader: &mut Loader) -> Result<Model> {
+    loader.model(|loader| {
+        let mut attention = loader.attention(Pairing::Halves)?;
+        attention.head_norms = loader.head_norms(attention.heads)?;
+        Ok(Layer::new(attention, loader.feed_forward("ffn_norm")?))
+    })
 }

@@ -1,181 +1,265 @@
 //! Turns units into operations and buffers.
 
+use std::collections::HashMap;
+
 use vkinfer_gguf::Tensor;
 
 use super::memory::Table;
 use super::{
-    Attend, Blueprint, BufferId, Content, Finish, Home, Matrix, Normalize, Op, Product, Rotate, Scratch, Target,
+    Absorb, Attend, Blueprint, BufferId, Cache, Content, Finish, Home, Matrix, Modulate, Normalize, Op, Origin,
+    Product, Recur, Rotate, Route, Target,
 };
-use crate::error::{Error, Result};
-use crate::layout::{MATVEC_ROWS, SHORTLIST_WORDS, TILE_ROWS, parts_bytes, prepared_bytes, tile_bytes};
-use crate::{Attention, FeedForward, Layer, Linear, Norm, Unit};
+use crate::error::Result;
+use crate::layout::{TILE_ROWS, tile_bytes};
+use crate::{Activation, Attention, DeltaNet, FeedForward, LayerInput, Linear, Mixer, Mlp, Norm, Unit};
 
-/// Loading copies weights through a 64th of their size in host memory, within these bounds.
-const STAGING_BYTES: (u64, u64) = (64 << 10, 4 << 20);
-/// Under a millisecond of a good link, yet long beside the cost of a submit.
-pub const STREAMED_PIECE_BYTES: u64 = 8 << 20;
 /// Larger matrices are cut into several buffers, which keeps each allocation modest.
 const MAX_MATRIX_BYTES: u64 = 1 << 30;
 
-impl Blueprint<'_> {
-    /// Sized for the widest layer of the whole model, so that it does not depend on the range.
-    pub(super) fn scratch(self, table: &mut Table, has_head: bool) -> Result<Scratch> {
-        let Blueprint { model, capacity, target, streams } = self;
-        let floats = |rows: usize, width: usize| (rows * width * 4) as u64;
-        let logits = if has_head { floats(capacity.picks(), model.vocabulary) } else { 0 };
-        let (mut inputs, mut outputs, mut queries, mut parts) = (model.hidden, model.hidden, 0, 0);
-        for layer in &model.layers {
-            let (heads, inner) = (layer.mixer.heads, layer.feed_forward.up.weight.rows());
-            inputs = inputs.max(inner).max(heads.query_width());
-            outputs = outputs.max(inner).max(heads.projected_width());
-            queries = queries.max(heads.query_width());
-            parts = parts.max(parts_bytes(capacity.rows, heads));
+pub(super) struct Lowering<'a> {
+    blueprint: Blueprint<'a>,
+    pub table: Table,
+    /// The keys and values of each layer so far.
+    caches: HashMap<usize, [BufferId; 2]>,
+    ops: Vec<Op>,
+}
+
+fn is_exact(linear: &Linear) -> bool {
+    linear.format().is_float()
+}
+
+fn outputs(linears: &[&Linear]) -> usize {
+    linears.iter().map(|linear| linear.outputs()).sum()
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(blueprint: Blueprint<'a>) -> Self {
+        Lowering { blueprint, table: Table::new(blueprint.target), caches: HashMap::new(), ops: Vec::new() }
+    }
+
+    pub fn unit(&mut self, unit: usize) -> Result<Vec<Op>> {
+        self.table.seal();
+        match self.blueprint.model.unit(unit) {
+            Unit::Mixer(mixer @ Mixer::Attention(attention)) => {
+                // Alone, as when it is measured, a layer that shares a cache has none to name.
+                let cache = match mixer.shares() {
+                    Some(layer) => self.caches.get(&layer).copied().unwrap_or([BufferId(usize::MAX); 2]),
+                    None => self.cache(mixer)?,
+                };
+                self.caches.insert(unit / 2, cache);
+                self.attention(attention, cache)?;
+            }
+            Unit::Mixer(mixer @ Mixer::DeltaNet(delta_net)) => {
+                let state = self.cache(mixer)?;
+                self.delta_net(delta_net, state)?;
+            }
+            Unit::FeedForward(feed_forward) => self.feed_forward(feed_forward, unit / 2)?,
+            Unit::Head(head) => self.project(&head.norm, &[&head.output])?,
         }
-        let (residual, products) = (floats(capacity.rows, model.hidden), floats(capacity.rows, outputs));
-        let step = ((1 + 2 * capacity.rows + capacity.pages()) * 4) as u64;
-        let picks = ((2 + capacity.picks()) * 4) as u64;
-        let piece = streams.then(|| self.streamed_piece_bytes());
-        let mail = piece.map_or(residual.max(logits), |piece| products.max(logits) + 2 * piece);
-        let staging =
-            (model.matrices().map(|matrix| matrix.bytes).sum::<u64>() / 64).clamp(STAGING_BYTES.0, STAGING_BYTES.1);
-        let mut add = |bytes| table.add_bounded(Content::Scratch, bytes, "one pass", "lower --ubatch-size");
-        let on_device = target != Target::Host;
-        let shortlists = on_device && has_head && model.vocabulary > SHORTLIST_WORDS;
-        Ok(Scratch {
-            residual: add(residual)?,
-            prepared: add(prepared_bytes(capacity.rows, inputs))?,
-            normalized: on_device.then(|| add(prepared_bytes(MATVEC_ROWS, model.hidden))).transpose()?,
-            shortlists: shortlists.then(|| add(floats(capacity.picks(), SHORTLIST_WORDS))).transpose()?,
-            wide: add(products.max(parts).max(logits))?,
-            queries: add(floats(capacity.rows, queries))?,
-            step: add(step)?,
-            picks: add(picks)?,
-            streamed: piece.map(|piece| Ok::<_, Error>([add(piece)?, add(piece)?])).transpose()?,
-            transfer: on_device
-                .then(|| table.add(Home::Transfer, Content::Scratch, (step + picks + mail).max(staging))),
-        })
+        Ok(std::mem::take(&mut self.ops))
     }
 
-    /// Holds at least a tile of any matrix of the layers, and no more than the largest of them.
-    fn streamed_piece_bytes(self) -> u64 {
-        let piece = |weight: &Tensor| {
-            let tile = tile_bytes(weight.format, weight.columns());
-            (tile * weight.rows().div_ceil(TILE_ROWS) as u64).min(STREAMED_PIECE_BYTES).max(tile)
+    fn cache(&mut self, mixer: &Mixer) -> Result<[BufferId; 2]> {
+        let [first, second] = mixer.cache_bytes(self.blueprint.capacity);
+        let mut add =
+            |bytes| self.table.add_bounded(Content::Cache, bytes, "a layer's cache", "lower -c or --parallel");
+        Ok([add(first)?, add(second)?])
+    }
+
+    fn attention(&mut self, attention: &Attention, [keys, values]: [BufferId; 2]) -> Result<()> {
+        let Attention { heads, gated, normalizes_values, scale, temperature, .. } = *attention;
+        let (projections, rope, capacity) = (attention.projections(), attention.rope.clone(), self.blueprint.capacity);
+        self.project(&attention.norm, &projections)?;
+        let cache = Cache { keys, values, window: attention.window.map(|tokens| capacity.window(tokens)) };
+        let turns = self.table.add(
+            Home::Local,
+            Content::Turns(rope.clone(), capacity.context),
+            (rope.dimensions / 2 * 4) as u64,
+        );
+        let head_norms = attention
+            .head_norms
+            .as_ref()
+            .map(|[query, key]| (self.floats([&query.weight, &key.weight]), query.epsilon));
+        let (sources, sinks) = (projections.len() - 1, attention.sinks.as_ref().map(|sinks| self.floats([sinks])));
+        let rotate =
+            Rotate { heads, gated, sources, rope, turns, head_norms, normalizes_values, scale, temperature, cache };
+        self.ops.push(Op::Rotate(rotate.into()));
+        self.ops.push(Op::Attend(Attend { heads, gated, cache, sinks, exact: is_exact(&attention.output) }));
+        self.add(&attention.output, attention.post_norm.as_ref(), None)
+    }
+
+    fn delta_net(&mut self, delta_net: &DeltaNet, [state, history]: [BufferId; 2]) -> Result<()> {
+        let (heads, epsilon) = (delta_net.heads, delta_net.head_norm.epsilon);
+        self.project(&delta_net.norm, &Vec::from_iter(&delta_net.projections))?;
+        let constants = self.floats([&delta_net.convolution, &delta_net.decay_bias, &delta_net.decay]);
+        self.ops.push(Op::Recur(Recur { heads, constants, epsilon, state, history }));
+        let modulate = self.modulation(&delta_net.head_norm, Activation::Silu, &delta_net.output);
+        self.ops.push(Op::Modulate(Modulate { stride: heads.projected_width(), column: heads.channels(), ..modulate }));
+        self.add(&delta_net.output, None, None)
+    }
+
+    fn modulation(&mut self, norm: &Norm, activation: Activation, reader: &Linear) -> Modulate {
+        let (width, size, weight, exact) =
+            (reader.inputs(), norm.weight.values(), self.floats([&norm.weight]), is_exact(reader));
+        Modulate {
+            width,
+            size,
+            weight,
+            epsilon: norm.epsilon,
+            activation,
+            stride: width,
+            column: 0,
+            extras: None,
+            exact,
+        }
+    }
+
+    fn feed_forward(&mut self, feed_forward: &FeedForward, layer: usize) -> Result<()> {
+        let FeedForward { dense, experts, post_norm, layer_input, scale } = feed_forward;
+        let factor = scale.as_ref().filter(|_| layer_input.is_none());
+        if let Some(dense) = dense {
+            self.activate(dense)?;
+            match experts {
+                Some(_) => self.whole(&dense.down, Finish::Aside)?,
+                None => self.add(&dense.down, post_norm.as_ref(), factor)?,
+            }
+        }
+        if let Some(experts) = experts {
+            self.project(&experts.router_norm, &experts.routers())?;
+            let (scales, gates_side) =
+                (experts.scales.as_ref().map(|scales| self.floats([scales])), experts.dense_gate.is_some());
+            self.ops.push(Op::Route(Route {
+                count: experts.count(),
+                used: experts.used,
+                sharpness: experts.sharpness,
+                scales,
+                gates_side,
+            }));
+            self.activate(&experts.mlp)?;
+            self.whole(&experts.mlp.down, Finish::Store)?;
+            let side_norm = dense.as_ref().and_then(|dense| dense.post_norm.as_ref());
+            self.absorb(dense.is_some(), [experts.mlp.post_norm.as_ref(), side_norm, post_norm.as_ref()], factor);
+        }
+        layer_input.as_ref().map_or(Ok(()), |input| self.layer_input(input, layer, scale.as_ref()))
+    }
+
+    /// Up to the input of the down projection.
+    fn activate(&mut self, Mlp { norm, gate, up, down, activation, .. }: &Mlp) -> Result<()> {
+        let (width, exact) = (up.outputs(), is_exact(gate) || is_exact(up));
+        self.normalize(norm, exact);
+        if self.can_join(gate, up) {
+            self.product(&[gate, up], Finish::GatePair(*activation), width, 0, exact)?;
+        } else {
+            self.product(&[gate], Finish::Store, width, 0, exact)?;
+            self.product(&[up], Finish::Gate(*activation), width, 0, exact)?;
+        }
+        self.ops.push(Op::Prepare { from: Origin::Wide, width, exact: is_exact(down) });
+        Ok(())
+    }
+
+    fn layer_input(&mut self, input: &LayerInput, layer: usize, factor: Option<&Tensor>) -> Result<()> {
+        let width = self.blueprint.model.hidden;
+        for (from, linear, finish) in
+            [(Origin::Embedding, &input.projection, Finish::Aside), (Origin::Residual, &input.gate, Finish::Store)]
+        {
+            self.ops.push(Op::Prepare { from, width, exact: is_exact(linear) });
+            self.whole(linear, finish)?;
+        }
+        let modulate = self.modulation(&input.norm, Activation::Gelu, &input.output);
+        self.ops.push(Op::Modulate(Modulate { extras: Some(width + layer * modulate.width), ..modulate }));
+        self.add(&input.output, Some(&input.post_norm), factor)
+    }
+
+    /// The last product of a branch, and its way into the residual.
+    fn add(&mut self, linear: &Linear, post_norm: Option<&Norm>, factor: Option<&Tensor>) -> Result<()> {
+        if post_norm.is_none() && factor.is_none() {
+            return self.whole(linear, Finish::Add(self.blueprint.model.residual_scale));
+        }
+        self.whole(linear, Finish::Store)?;
+        self.absorb(false, [post_norm, None, None], factor);
+        Ok(())
+    }
+
+    fn absorb(&mut self, has_side: bool, norms: [Option<&Norm>; 3], factor: Option<&Tensor>) {
+        let (model, mut tensors) = (self.blueprint.model, Vec::new());
+        let epsilon = norms.iter().flatten().next().map_or(0.0, |norm| norm.epsilon);
+        let mut place = |tensor| {
+            tensors.push(tensor);
+            (tensors.len() - 1) * model.hidden
         };
-        self.model.layers.iter().flat_map(Layer::matrices).map(piece).max().unwrap_or(0)
+        let (norms, factor) = (norms.map(|norm| norm.map(|norm| place(&norm.weight))), factor.map(&mut place));
+        let constants = (!tensors.is_empty()).then(|| self.floats(tensors));
+        self.ops.push(Op::Absorb(Absorb { has_side, constants, norms, epsilon, scale: model.residual_scale, factor }));
     }
 
-    pub(super) fn lower(self, unit: usize, table: &mut Table, ops: &mut Vec<Op>) -> Result<()> {
-        table.seal();
-        let mut lowering = Lowering { blueprint: self, table, ops };
-        match self.model.unit(unit) {
-            Unit::Mixer(attention) => lowering.attention(attention)?,
-            Unit::FeedForward(feed_forward) => lowering.feed_forward(feed_forward),
-            Unit::Head(head) => {
-                let exact = lowering.normalize(&head.norm, &[&head.output], true);
-                lowering.products(&[&head.output], Finish::Store, exact);
+    fn normalize(&mut self, norm: &Norm, exact: bool) {
+        let weight = self.floats([&norm.weight]);
+        self.ops.push(Op::Normalize(Normalize { weight, epsilon: norm.epsilon, exact }));
+    }
+
+    /// Puts the outputs of `linears` side by side. Float matrices get an input of their own, or a few small ones would
+    /// keep the others from their integer kernels.
+    fn project(&mut self, norm: &Norm, linears: &[&Linear]) -> Result<()> {
+        let mut column = 0;
+        for alike in linears.chunk_by(|first, second| is_exact(first) == is_exact(second)) {
+            self.normalize(norm, is_exact(alike[0]));
+            for joined in alike.chunk_by(|first, second| self.can_join(first, second)).collect::<Vec<_>>() {
+                self.product(joined, Finish::Store, outputs(linears), column, is_exact(alike[0]))?;
+                column += outputs(joined);
             }
         }
         Ok(())
     }
-}
 
-struct Lowering<'a> {
-    blueprint: Blueprint<'a>,
-    table: &'a mut Table,
-    ops: &'a mut Vec<Op>,
-}
-
-fn is_exact(linear: &Linear) -> bool {
-    linear.weight.format.is_float()
-}
-
-impl Lowering<'_> {
-    fn attention(&mut self, attention: &Attention) -> Result<()> {
-        let Attention { heads, rope, scale, output, .. } = attention;
-        let projections = [&attention.query, &attention.key, &attention.value];
-        let exact = self.normalize(&attention.norm, &projections, false);
-        self.products(&projections, Finish::Store, exact);
-
-        let cache_bytes = Unit::Mixer(attention).cache_bytes(self.blueprint.capacity) / 2;
-        let mut cache =
-            || self.table.add_bounded(Content::Cache, cache_bytes, "a layer's cache", "lower -c or --parallel");
-        let (keys, values) = (cache()?, cache()?);
-        let turns = self.table.add(Home::Local, Content::Turns(rope.clone()), (rope.dimensions / 2 * 4) as u64);
-        let head_norms = attention.head_norms.as_ref().map(|[query, key]| {
-            (self.floats(vec![query.weight.clone(), key.weight.clone()], 0..2 * heads.size), query.epsilon)
-        });
-        let (heads, rope, scale) = (*heads, rope.clone(), *scale);
-        self.ops.push(Op::Rotate(Rotate { heads, rope, turns, head_norms, scale, keys, values }));
-        self.ops.push(Op::Attend(Attend { heads, keys, values, exact: is_exact(output) }));
-        self.products(&[output], Finish::Add, is_exact(output));
-        Ok(())
-    }
-
-    fn feed_forward(&mut self, FeedForward { norm, gate, up, down }: &FeedForward) {
-        let exact = self.normalize(norm, &[gate, up], false);
-        let width = up.weight.rows();
-        if self.can_join(gate, up) && gate.bias.is_none() {
-            self.product(&[gate, up], Finish::GatePair, width, 0, exact);
-        } else {
-            self.products(&[gate], Finish::Store, exact);
-            self.products(&[up], Finish::Gate, exact);
-        }
-        self.ops.push(Op::Prepare { width, exact: is_exact(down) });
-        self.products(&[down], Finish::Add, is_exact(down));
-    }
-
-    /// Returns whether `readers` need the result exact.
-    fn normalize(&mut self, norm: &Norm, readers: &[&Linear], picked: bool) -> bool {
-        let exact = readers.iter().any(|linear| is_exact(linear));
-        let weight = self.floats(vec![norm.weight.clone()], 0..norm.weight.values());
-        self.ops.push(Op::Normalize(Normalize { weight, epsilon: norm.epsilon, picked, exact }));
-        exact
-    }
-
-    fn floats(&mut self, tensors: Vec<Tensor>, range: std::ops::Range<usize>) -> BufferId {
-        let bytes = (range.len() * 4) as u64;
-        self.table.add(Home::Local, Content::Floats(tensors, range), bytes)
+    fn floats<'t>(&mut self, tensors: impl IntoIterator<Item = &'t Tensor>) -> BufferId {
+        let tensors: Vec<_> = tensors.into_iter().cloned().collect();
+        let bytes = 4 * tensors.iter().map(Tensor::values).sum::<usize>() as u64;
+        self.table.add(Home::Local, Content::Floats(tensors), bytes)
     }
 
     /// Joining matrices saves dispatches, but only repacking makes them adjacent.
     fn can_join(&self, first: &Linear, second: &Linear) -> bool {
-        self.blueprint.target != Target::Host
-            && first.weight.format == second.weight.format
-            && first.bias.is_some() == second.bias.is_some()
+        self.blueprint.target != Target::Host && first.format() == second.format()
     }
 
-    /// Puts the outputs of `linears` side by side.
-    fn products(&mut self, linears: &[&Linear], finish: Finish, exact: bool) {
-        let rows = |linears: &[&Linear]| linears.iter().map(|linear| linear.weight.rows()).sum::<usize>();
-        let mut column = 0;
-        for joined in linears.chunk_by(|first, second| self.can_join(first, second)).collect::<Vec<_>>() {
-            self.product(joined, finish, rows(linears), column, exact);
-            column += rows(joined);
-        }
+    /// One matrix that has its input to itself.
+    fn whole(&mut self, linear: &Linear, finish: Finish) -> Result<()> {
+        self.product(&[linear], finish, linear.outputs(), 0, is_exact(linear))
     }
 
     /// One matrix made of `linears`, cut by rows into as many products as the binding limit requires.
-    fn product(&mut self, linears: &[&Linear], finish: Finish, stride: usize, column: usize, exact: bool) {
-        let target = self.blueprint.target;
-        let sources: Vec<_> = linears.iter().map(|linear| linear.weight.clone()).collect();
-        let biases: Option<Vec<_>> = linears.iter().map(|linear| linear.bias.clone()).collect();
-        let paired = finish == Finish::GatePair;
-        let rows = if paired { sources[0].rows() } else { sources.iter().map(Tensor::rows).sum() };
-        let whole = Matrix { sources, paired, rows: 0..rows };
-        let (home, part_rows) = match target {
-            Target::Host => (Home::File, rows),
+    fn product(
+        &mut self,
+        linears: &[&Linear],
+        finish: Finish,
+        stride: usize,
+        column: usize,
+        exact: bool,
+    ) -> Result<()> {
+        let (target, paired) = (self.blueprint.target, matches!(finish, Finish::GatePair(_)));
+        let rows = if paired { linears[0].outputs() } else { outputs(linears) };
+        let whole = Matrix { sources: linears.iter().copied().cloned().collect(), paired, rows: 0..rows };
+        let part_rows = match target {
+            Target::Host => rows,
             Target::Device { max_binding } => {
-                let tile_bytes = tile_bytes(whole.format(), whole.columns()) * whole.depth() as u64;
+                let tile_bytes = tile_bytes(whole.format(), whole.columns()) * (whole.depth() * whole.experts()) as u64;
                 let most_tiles = (max_binding.min(MAX_MATRIX_BYTES) / tile_bytes).max(1) as usize;
                 let tiles = rows.div_ceil(TILE_ROWS);
-                (Home::Local, tiles.div_ceil(tiles.div_ceil(most_tiles)) * TILE_ROWS)
+                tiles.div_ceil(tiles.div_ceil(most_tiles)) * TILE_ROWS
             }
         };
         for start in (0..rows).step_by(part_rows) {
             let matrix = Matrix { rows: start..rows.min(start + part_rows), ..whole.clone() };
-            let weights = self.table.add(home, Content::Matrix(matrix.clone()), matrix.bytes(target));
-            let bias = biases.clone().map(|biases| self.floats(biases, matrix.rows.clone()));
+            let (content, bytes) = (Content::Matrix(matrix.clone()), matrix.bytes(target));
+            let weights = match target {
+                Target::Host => self.table.add(Home::File, content, bytes),
+                Target::Device { .. } => {
+                    self.table.add_bounded(content, bytes, "64 rows of a matrix", "use a smaller quantisation")?
+                }
+            };
+            let bias_bytes = 4 * (matrix.experts() * matrix.depth() * matrix.rows.len()) as u64;
+            let has_bias = linears.iter().any(|linear| linear.bias.is_some());
+            let bias = has_bias.then(|| self.table.add(Home::Local, Content::Biases(matrix.clone()), bias_bytes));
             self.ops.push(Op::Product(Product {
                 matrix,
                 weights,
@@ -186,5 +270,6 @@ impl Lowering<'_> {
                 exact,
             }));
         }
+        Ok(())
     }
 }

@@ -1,13 +1,10 @@
 //! The table of buffers, and how they are packed into allocations.
 
-use std::ops::Range;
-
 use vkinfer_gguf::{Format, Gguf, Tensor};
 
-use super::Target;
+use super::{Matrix, Target};
 use crate::Rope;
 use crate::error::{Error, Result};
-use crate::layout::{TILE_ROWS, tile_bytes};
 
 /// The largest `minStorageBufferOffsetAlignment` that Vulkan allows.
 const BUFFER_ALIGNMENT: u64 = 256;
@@ -44,10 +41,14 @@ pub enum Home {
 #[derive(Clone, Debug)]
 pub enum Content {
     Matrix(Matrix),
-    /// This range of these tensors joined end to end, as `f32`.
-    Floats(Vec<Tensor>, Range<usize>),
-    Turns(Rope),
-    /// Keys or values, in pages.
+    Biases(Matrix),
+    /// These tensors joined end to end, as `f32`.
+    Floats(Vec<Tensor>),
+    /// For this context.
+    Turns(Rope, usize),
+    /// Every format's, in order.
+    Codebooks,
+    /// Keys or values in pages, or recurrent state in slots.
     Cache,
     Scratch,
 }
@@ -56,93 +57,15 @@ impl Content {
     /// The words of a small constant buffer.
     pub fn words(&self, file: &Gguf) -> Option<Vec<u32>> {
         match self {
-            Content::Floats(tensors, range) => {
-                let joined = tensors.iter().flat_map(|tensor| file.decode(tensor));
-                Some(joined.skip(range.start).take(range.len()).map(f32::to_bits).collect())
+            Content::Biases(matrix) => Some(matrix.biases(file).into_iter().map(f32::to_bits).collect()),
+            Content::Floats(tensors) => {
+                Some(tensors.iter().flat_map(|tensor| file.decode(tensor)).map(f32::to_bits).collect())
             }
-            Content::Turns(rope) => Some(rope.turns(file)),
+            Content::Turns(rope, context) => Some(rope.turns(file, *context)),
+            Content::Codebooks => Some(Format::ALL.map(Format::codebook).concat()),
             Content::Matrix(_) | Content::Cache | Content::Scratch => None,
         }
     }
-}
-
-/// Rows of one or more tensors of one format and row length.
-#[derive(Clone, Debug)]
-pub struct Matrix {
-    pub sources: Vec<Tensor>,
-    /// Tiles alternate between two sources. Otherwise the sources are stacked.
-    pub paired: bool,
-    /// Which rows of the stack, or of each of the pair.
-    pub rows: Range<usize>,
-}
-
-impl Matrix {
-    pub fn format(&self) -> Format {
-        self.sources[0].format
-    }
-
-    pub fn columns(&self) -> usize {
-        self.sources[0].columns()
-    }
-
-    /// Stored rows for each row of output.
-    pub fn depth(&self) -> usize {
-        if self.paired { 2 } else { 1 }
-    }
-
-    pub fn weights(&self) -> u64 {
-        (self.rows.len() * self.depth()) as u64 * self.columns() as u64
-    }
-
-    pub fn tiles(&self) -> usize {
-        self.rows.len().div_ceil(TILE_ROWS) * self.depth()
-    }
-
-    pub fn bytes(&self, target: Target) -> u64 {
-        match target {
-            Target::Host => self.format().bytes(self.weights() as usize) as u64,
-            Target::Device { .. } => self.tiles() as u64 * tile_bytes(self.format(), self.columns()),
-        }
-    }
-
-    /// The tensor and the row that a lane of a tile holds, or `None` for padding.
-    pub fn source(&self, tile: usize, lane: usize) -> Option<(&Tensor, usize)> {
-        let mut row = self.rows.start + tile / self.depth() * TILE_ROWS + lane;
-        if row >= self.rows.end {
-            return None;
-        }
-        if self.paired {
-            return Some((&self.sources[tile % 2], row));
-        }
-        for tensor in &self.sources {
-            if row < tensor.rows() {
-                return Some((tensor, row));
-            }
-            row -= tensor.rows();
-        }
-        None
-    }
-}
-
-/// The buffers that all of a program's operations share.
-#[derive(Clone, Copy, Debug)]
-pub struct Scratch {
-    pub residual: BufferId,
-    pub prepared: BufferId,
-    /// On a device, a small batch's prepared residual: a product writes one of the two while it reads the other.
-    pub normalized: Option<BufferId>,
-    pub wide: BufferId,
-    pub queries: BufferId,
-    /// The step's rows and page tables, and its picks, as the shaders read them.
-    pub step: BufferId,
-    pub picks: BufferId,
-    /// On a device with the head, where shortlists are smaller than the logits.
-    pub shortlists: Option<BufferId>,
-    /// Carries weights while loading, then steps, activations and logits. The host has no need of one.
-    pub transfer: Option<BufferId>,
-    /// Streamed weights arrive in one of these while the other is multiplied. The transfer buffer ends with room for
-    /// two more, which the host fills in turn.
-    pub streamed: Option<[BufferId; 2]>,
 }
 
 pub(super) struct Table {

@@ -4,17 +4,21 @@
 //! nothing else, so a plan's bytes are the allocator's bytes.
 
 mod lower;
+mod matrix;
 mod memory;
 mod ops;
+mod scratch;
 
 use std::ops::Range;
 
-pub use lower::STREAMED_PIECE_BYTES;
-pub use memory::{Allocation, Buffer, BufferId, Content, Home, Matrix, Scratch};
-pub use ops::{Attend, Finish, Normalize, Op, Product, Rotate};
+pub use matrix::Matrix;
+pub use memory::{Allocation, Buffer, BufferId, Content, Home};
+pub use ops::{Absorb, Attend, Cache, Finish, Modulate, Normalize, Op, Origin, Product, Recur, Rotate, Route};
+pub use scratch::{STREAMED_PIECE_BYTES, Scratch};
 
-use crate::error::Result;
-use crate::{Capacity, Model};
+use crate::error::{Error, Result};
+use crate::{Capacity, Model, Unit};
+use lower::Lowering;
 use memory::Table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,6 +44,7 @@ pub struct Program {
     pub capacity: Capacity,
     pub hidden: usize,
     pub vocabulary: usize,
+    pub extras_width: usize,
     pub segments: Vec<Segment>,
     pub scratch: Scratch,
     pub buffers: Vec<Buffer>,
@@ -64,33 +69,50 @@ impl<'a> Blueprint<'a> {
     /// Its bytes are [`Blueprint::scratch_bytes`] plus [`Blueprint::unit_bytes`] of each unit.
     pub fn program(self, ranges: &[Range<usize>]) -> Result<Program> {
         let head = self.model.unit_count() - 1;
-        let mut table = Table::new(self.target);
-        let scratch = self.scratch(&mut table, ranges.iter().any(|range| range.contains(&head)))?;
+        let holds = |unit: usize| ranges.iter().any(|range| range.contains(&unit));
+        let mut lowering = Lowering::new(self);
+        let scratch = self.scratch(&mut lowering.table, holds(head))?;
         let mut segments = Vec::new();
         for units in ranges {
             let mut segment = Segment { units: units.clone(), layers: Vec::new(), head: Vec::new() };
             for unit in units.clone() {
-                self.lower(unit, &mut table, if unit == head { &mut segment.head } else { &mut segment.layers })?;
+                if let Unit::Mixer(mixer) = self.model.unit(unit)
+                    && let Some(source) = mixer.shares().filter(|source| !holds(2 * source))
+                {
+                    return Err(Error::Unsupported(format!(
+                        "layer {} cannot be parted from layer {source}, whose cache it reads",
+                        unit / 2
+                    )));
+                }
+                let ops = if unit == head { &mut segment.head } else { &mut segment.layers };
+                ops.extend(lowering.unit(unit)?);
             }
             segments.push(segment);
         }
-        let (buffers, allocations) = table.finish();
-        let Model { hidden, vocabulary, .. } = *self.model;
-        Ok(Program { capacity: self.capacity, hidden, vocabulary, segments, scratch, buffers, allocations })
+        let (buffers, allocations) = lowering.table.finish();
+        let (Model { hidden, vocabulary, .. }, extras_width) = (self.model, self.model.extras_width());
+        Ok(Program {
+            capacity: self.capacity,
+            hidden: *hidden,
+            vocabulary: *vocabulary,
+            extras_width,
+            segments,
+            scratch,
+            buffers,
+            allocations,
+        })
     }
 
     /// The weights and the cache of one unit. Each unit has allocations of its own, so these add up exactly.
     pub fn unit_bytes(self, unit: usize) -> Result<u64> {
-        let mut table = Table::new(self.target);
-        self.lower(unit, &mut table, &mut Vec::new())?;
-        Ok(total_bytes(&table.finish().1))
+        let mut lowering = Lowering::new(self);
+        lowering.unit(unit)?;
+        Ok(total_bytes(&lowering.table.finish().1))
     }
 
     /// The operations of one unit, for costing. Their buffer ids mean nothing.
     pub fn unit_ops(self, unit: usize) -> Result<Vec<Op>> {
-        let mut ops = Vec::new();
-        self.lower(unit, &mut Table::new(self.target), &mut ops)?;
-        Ok(ops)
+        Lowering::new(self).unit(unit)
     }
 
     pub fn scratch_bytes(self, has_head: bool) -> Result<u64> {

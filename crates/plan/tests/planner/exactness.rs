@@ -76,7 +76,7 @@ fn the_plan_equals_brute_force() {
             prompt: rng.usize(1..4000),
             ..Request::default()
         };
-        let mut empty = Layout { capacity: Capacity::new(chunk, 1024, 1), route: Vec::new(), streaming: None };
+        let mut empty = Layout::new(Capacity::new(chunk, 1024, 1), Vec::new());
         let best = brute_force(
             &Planner::new(&model, &devices, &request).unwrap(),
             &mut empty,

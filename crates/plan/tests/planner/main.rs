@@ -1,4 +1,5 @@
 mod exactness;
+mod families;
 mod files;
 mod real_rigs;
 

@@ -1,18 +1,19 @@
-//! What `doctor` tries: every format in every family, every variant at every batch size, and attention for every kind
-//! of head and cache.
+//! What `doctor` tries: every format in every family, every variant at every batch size, attention for every kind of
+//! head and cache, and every family of model's features.
 
 use std::sync::Arc;
 
-use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, INT8_TOLERANCE, Pass};
+use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, FORMAT_PASSES, INT8_TOLERANCE, Pass};
 use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
 use vkinfer_model::layout::SHORTLIST_WORDS;
 use vkinfer_model::program::{Blueprint, Target};
-use vkinfer_model::synthetic::Shape;
+use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Fault, Heads};
 use vkinfer_vulkan::kernels::{Family, Tuning, Variants};
 
 use super::checkup::Finding;
+use super::exam::Question;
 use super::{TunedCard, exam, unbuildable};
 
 /// A software driver takes seconds to compile some kernels, so only the variants get every batch size.
@@ -34,20 +35,40 @@ struct Case {
     shape: Shape,
     capacity: Capacity,
     passes: &'static [Pass],
+    /// Whether a card meets it only as in [`FORMAT_PASSES`].
+    is_brief: bool,
 }
 
 fn format_case(format: Format) -> Case {
-    Case { name: format.to_string(), shape: Shape::awkward(format), capacity: CAPACITY, passes: &FEW_PASSES }
+    Case {
+        name: format.to_string(),
+        shape: Shape::awkward(format),
+        capacity: CAPACITY,
+        passes: &FEW_PASSES,
+        is_brief: true,
+    }
 }
 
 fn attention_case((heads, cache): (Heads, CacheFormat)) -> Case {
-    let (architecture, rope_dimensions) = if heads.kv == 2 { ("qwen3", heads.size / 2) } else { ("llama", heads.size) };
+    let (style, rope_dimensions) =
+        if heads.kv == 2 { (Style::Qwen3, heads.size / 2) } else { (Style::Llama, heads.size) };
     Case {
         name: format!("{} heads over {} of {}, {cache:?} cache", heads.query, heads.kv, heads.size),
-        shape: Shape { architecture, heads, rope_dimensions, biases: true, ..Shape::awkward(Format::F16) },
+        shape: Shape { style, heads, rope_dimensions, biases: true, ..Shape::awkward(Format::F16) },
         capacity: Capacity { cache, ..CAPACITY },
         passes: &ATTENTION_PASSES,
+        is_brief: false,
     }
+}
+
+fn feature_cases(format: Format) -> impl Iterator<Item = Case> {
+    Shape::features(format).into_iter().map(|(name, shape)| Case {
+        name: name.into(),
+        shape,
+        capacity: CAPACITY,
+        passes: &FEW_PASSES,
+        is_brief: false,
+    })
 }
 
 /// Each case with its tuning. Formats and heads take the variants in turn.
@@ -60,10 +81,21 @@ fn card_cases(base: &Tuning, family: Family) -> Result<Vec<(Case, Tuning)>, Stri
     let decodes = matches!(family, Family::Fp32 | Family::Int8);
     let formats =
         formats.map(|format| Case { passes: &FEW_PASSES[..if decodes { 3 } else { 1 }], ..format_case(format) });
-    let mut cases: Vec<_> = formats.zip(usual.iter().cycle().cloned()).collect();
+    let features = feature_cases(Format::Q8_0)
+        .map(|case| (Case { passes: &FEW_PASSES[..if decodes { 3 } else { 1 }], ..case }, usual[0].clone()));
+    let mut cases: Vec<_> = formats
+        .zip(usual.iter().take(if base.features.software { 1 } else { usual.len() }).cycle().cloned())
+        .chain(features)
+        .collect();
 
     let shape = Shape { layers: 2, vocabulary: SHORTLIST_WORDS + 55, ..Shape::awkward(Format::Q4_1) };
-    let case = |name, passes| Case { name, shape: shape.clone(), capacity: Capacity { rows: 128, ..CAPACITY }, passes };
+    let case = |name, passes| Case {
+        name,
+        shape: shape.clone(),
+        capacity: Capacity { rows: 128, ..CAPACITY },
+        passes,
+        is_brief: false,
+    };
     for &matmul in &variants.matmul {
         cases.push((case(format!("matmul {matmul}"), &LARGE_PASSES[..]), Tuning { matmul, ..usual[0].clone() }));
     }
@@ -96,13 +128,15 @@ impl TunedCard {
             self.forced.map_or(self.card.features.lacks(family).is_none(), |forced| forced == family)
         };
         for family in Family::ALL.into_iter().filter(runs) {
-            for (Case { name, shape, capacity, passes }, tuning) in
+            for (Case { name, shape, capacity, passes, is_brief }, tuning) in
                 card_cases(&self.tuning, family).map_err(Fault::Device)?
             {
                 let (file, model) = shape.build(7).map_err(unbuildable)?;
                 let mut stage =
                     exam::open(&self.card, &file, exam::program(self.card.target(), &model, capacity)?, &tuning, &[])?;
-                let answers = exam::ask(&mut stage, &file, &model, &exam::questions(capacity, passes))?;
+                let brief = FORMAT_PASSES.iter().take(passes.len()).map(|&(segment, pass)| Question { segment, pass });
+                let questions = if is_brief { brief.collect() } else { exam::questions(capacity, passes) };
+                let answers = exam::ask(&mut stage, &file, &model, &questions)?;
                 let worst =
                     answers.into_iter().max_by(|a, b| (a.error / a.tolerance).total_cmp(&(b.error / b.tolerance)));
                 findings.extend(worst.map(|answer| Finding {
@@ -123,8 +157,8 @@ impl TunedCard {
 /// With every instruction set that the processor has.
 pub(super) fn examine_processor(threads: usize, findings: &mut Vec<Finding>) -> Result<(), Fault> {
     for isa in Isa::available() {
-        for Case { name, shape, capacity, passes } in
-            Format::ALL.map(format_case).into_iter().chain(HEADS.map(attention_case))
+        for Case { name, shape, capacity, passes, .. } in
+            Format::ALL.map(format_case).into_iter().chain(HEADS.map(attention_case)).chain(feature_cases(Format::F16))
         {
             let (file, model) = shape.build(7).map_err(unbuildable)?;
             let (file, blueprint) = (Arc::new(file), Blueprint::new(&model, capacity, Target::Host));

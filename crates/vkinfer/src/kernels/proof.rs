@@ -14,10 +14,11 @@ use crate::progress::Reporter;
 
 impl TunedCard {
     /// Checks what the cache does not list as proven. Wrong kernels are replaced by plainer ones, with a note.
-    pub fn prove(&mut self, blueprint: Blueprint, units: Range<usize>, reporter: &Reporter) -> Result<(), Fault> {
+    pub fn prove(&mut self, blueprint: Blueprint, ranges: &[Range<usize>], reporter: &Reporter) -> Result<(), Fault> {
         // A card that streams multiplies for other layers too.
-        let units = if blueprint.streams { 0..units.end.max(2 * blueprint.model.layers.len()) } else { units };
-        let program = blueprint.program(&[units]).map_err(unbuildable)?;
+        let layers = 0..ranges.last().map_or(0, |units| units.end).max(2 * blueprint.model.layers.len());
+        let ranges = if blueprint.streams { std::slice::from_ref(&layers) } else { ranges };
+        let program = blueprint.program(ranges).map_err(unbuildable)?;
         let file = RecordFile::of_card(&self.card);
         let (mut record, mut wrong) = (file.read(), Vec::<Answer>::new());
         let known = record.proven.len();
@@ -71,7 +72,7 @@ impl TunedCard {
         Sitting { likeness, capacity, tuning, questions }: &Sitting,
         record: &mut Record,
     ) -> Result<Option<Answer>, Fault> {
-        let (file, model) = likeness.shape.build_mixed(1, |name| likeness.format_of(name)).map_err(unbuildable)?;
+        let (file, model) = likeness.build().map_err(unbuildable)?;
         let program = exam::program(self.card.target(), &model, *capacity)?;
         let mut stage = exam::open(&self.card, &file, program, tuning, &record.pipelines)?;
         let mut answers = exam::ask(&mut stage, &file, &model, questions)?;

@@ -68,8 +68,7 @@ impl Trial {
     }
 
     fn dispatches(&self, segments: Range<usize>) -> f64 {
-        self.program.segments[segments].iter().flat_map(|segment| &segment.layers).map(Op::dispatches).sum::<usize>()
-            as f64
+        self.program.segments[segments].iter().map(|segment| Op::dispatches(&segment.layers)).sum::<usize>() as f64
     }
 
     /// The time of all the segments, less what their hops and dispatches take.
@@ -153,7 +152,7 @@ impl Stopwatch<'_> {
             shape(format, layers, widths, Heads { query: hidden / 64, kv: hidden / 256, size: 64 })
         };
         let bytes = |Shape { layers, hidden, feed_forward, heads, .. }: &Shape| {
-            (layers * format.bytes(hidden * (3 * feed_forward + heads.projected_width() + heads.query_width()))) as u64
+            (layers * format.bytes(hidden * (3 * feed_forward + 2 * (heads.query_width() + heads.kv_width())))) as u64
         };
         let filling = |target: u64, widths| layers_of((target / bytes(&layers_of(1, widths))).max(1) as usize, widths);
         let widest = WIDTHS.into_iter().rfind(|&widths| bytes(&layers_of(1, widths)) <= LARGEST_WEIGHTS);

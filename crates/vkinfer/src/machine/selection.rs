@@ -38,7 +38,7 @@ impl Situation {
     /// Lets the host hold the whole model's weights beyond its memory. Returns whether there is such a host.
     pub fn let_host_page(&mut self, model: &Model) -> bool {
         let hosts = std::mem::take(&mut self.pageable);
-        let weights: u64 = model.matrices().map(|matrix| matrix.bytes).sum();
+        let weights = model.weight_bytes();
         for &host in &hosts {
             let Device { memory, pool, .. } = &mut self.devices[host];
             (*memory, *pool) = (*memory + weights, pool.map(|pool| pool + weights));
@@ -183,8 +183,8 @@ impl EngineBuilder {
         if hosts == devices.len() && !by_default && self.gpu_layers.is_some_and(|layers| layers > 0) {
             notes.push("--n-gpu-layers does nothing, because no card is named".into());
         }
-        let formats: Vec<_> = model.matrices().map(|matrix| matrix.format).collect();
-        let is_worth_tuning = model.matrices().map(|matrix| matrix.bytes).sum::<u64>() >= MIN_TUNED_BYTES;
+        let formats: Vec<_> = model.linears().map(|linear| linear.format()).collect();
+        let is_worth_tuning = model.weight_bytes() >= MIN_TUNED_BYTES;
         for ((device, backend), &at) in devices.iter_mut().zip(&mut backends).zip(&chosen) {
             let mut measure = || {
                 if let (Backend::Vulkan(card), true) = (&mut *backend, is_worth_tuning) {
@@ -226,7 +226,9 @@ impl EngineBuilder {
         }
         let mut chosen = if self.devices.is_empty() { defaults } else { find_all(&self.devices, present, machine)? };
         let host = present.len() - 1;
-        if self.gpu_layers.is_some_and(|layers| layers < model.layers.len()) && !chosen.contains(&host) {
+        let has_layers = self.gpu_layers.is_some_and(|layers| layers < model.layers.len());
+        let has_experts = self.cpu_expert_layers.is_some_and(|layers| layers > 0 && model.has_experts());
+        if (has_layers || has_experts) && !chosen.contains(&host) {
             chosen.push(host);
         }
         Ok(chosen)

@@ -3,7 +3,7 @@ use vkinfer_model::program::{Attend, Rotate};
 use vkinfer_model::{CacheFormat, Heads, PAGE_TOKENS, Pairing};
 
 use super::prepare::Input;
-use super::{Bucket, Dispatch, Kernel, grid, words};
+use super::{Bucket, Dispatch, Kernel, pushed, words};
 
 const THREADS: usize = 64;
 /// Each slot that a thread sums for takes eight registers.
@@ -28,22 +28,43 @@ impl Bucket<'_> {
         (self.program.capacity.cache == CacheFormat::Q8_0).into()
     }
 
+    /// Where the gates lie in `queries`, in vectors, or 0.
+    fn gates_start(self, heads: Heads, gated: bool) -> usize {
+        usize::from(gated) * self.program.capacity.rows * heads.query_width() / 4
+    }
+
     pub(super) fn rotate(self, op: &Rotate) -> Dispatch {
         let (heads, rope, scratch, chunks) = (op.heads, &op.rope, self.program.scratch, op.heads.size / 8);
         let (norms, epsilon) = op.head_norms.unwrap_or((op.turns, 0.0));
-        let shape = words([heads.query, heads.kv, rope.dimensions / 2, (rope.pairing == Pairing::Halves).into()]);
-        Dispatch {
-            kernel: Kernel::new("rotate", [chunks, self.is_q8(), op.head_norms.is_some().into()]),
-            buffers: vec![scratch.step, scratch.wide, op.turns, norms, scratch.queries, op.keys, op.values],
-            push: [shape, [epsilon, rope.magnitude, op.scale].map(f32::to_bits).to_vec()].concat(),
-            groups: grid([(heads.query + 2 * heads.kv).div_ceil(THREADS / chunks), self.rows, 1]),
-            work: (self.rows * heads.projected_width()) as u64,
-            matrix_name: None,
-        }
+        let (all_heads, stride) =
+            (heads.query + if op.sources > 0 { 2 * heads.kv } else { 0 }, op.width() / heads.size);
+        let (period, growth) = op.temperature.map_or((1, 0.0), |temperature| (temperature.period, temperature.growth));
+        let shape = [
+            heads.query,
+            heads.kv,
+            rope.dimensions / 2,
+            (rope.pairing == Pairing::Halves).into(),
+            all_heads,
+            stride,
+            stride - heads.kv,
+            self.gates_start(heads, op.gated),
+            if op.normalizes_values { all_heads } else { heads.query + heads.kv },
+            op.cache.window.map_or(0, |window| window.pages),
+            period as usize,
+        ];
+        Dispatch::new(
+            Kernel::new("rotate", [chunks, self.is_q8(), op.head_norms.is_some().into()]),
+            vec![scratch.step, scratch.wide, op.turns, norms, scratch.queries, op.cache.keys, op.cache.values],
+            pushed(shape, [growth, epsilon, rope.magnitude, op.scale]),
+            [all_heads.div_ceil(THREADS / chunks), self.rows, 1],
+            self.rows * op.width(),
+        )
     }
 
     pub(super) fn attend(self, op: &Attend, output: Input) -> Vec<Dispatch> {
-        let (heads, scratch, context) = (op.heads, self.program.scratch, self.program.capacity.context);
+        let (heads, scratch) = (op.heads, self.program.scratch);
+        let (window, ring_pages) = op.cache.window.map_or((1 << 31, 0), |window| (window.tokens, window.pages));
+        let context = self.program.capacity.context.min(window + PAGE_TOKENS);
         let (kernel, own_heads, rows) = self.cooperative_attention(heads).unwrap_or_else(|| self.lane_attention(heads));
         let (head_groups, row_groups) = (heads.query / own_heads, self.rows.div_ceil(rows));
         let most_parts = if rows > 1 { 1 } else { (ATTENTION_PARTS / self.rows).min(context.div_ceil(PAGE_TOKENS)) };
@@ -53,14 +74,13 @@ impl Bucket<'_> {
         let groups_at_once = (MAX_SUBMITS_WORTH * self.tuning.submit_work / group_work).max(1) as usize;
         let attend = (0..row_groups).step_by(groups_at_once).map(|first| {
             let count = groups_at_once.min(row_groups - first);
-            Dispatch {
-                kernel: kernel.clone(),
-                buffers: vec![scratch.step, scratch.queries, op.keys, op.values, scratch.wide],
-                push: words([heads.query, heads.kv, first]),
-                groups: grid([parts, head_groups, count]),
-                work: group_work * count as u64,
-                matrix_name: None,
-            }
+            Dispatch::new(
+                kernel.clone(),
+                vec![scratch.step, scratch.queries, op.cache.keys, op.cache.values, scratch.wide],
+                words([heads.query, heads.kv, first, window, ring_pages]),
+                [parts, head_groups, count],
+                group_work as usize * count,
+            )
         });
         let together = if self.rows < MIN_PREFILL_ROWS && !self.tuning.features.software { 8 } else { 1 };
         let merge = self.preparing(
@@ -68,8 +88,8 @@ impl Bucket<'_> {
             &[together, heads.size / 4],
             heads.query_width(),
             output,
-            &[scratch.wide],
-            &words([parts]),
+            &[scratch.wide, op.sinks.unwrap_or(scratch.step), scratch.queries],
+            &words([parts, window, op.sinks.is_some().into(), self.gates_start(heads, op.gated)]),
         );
         attend.chain([merge]).collect()
     }

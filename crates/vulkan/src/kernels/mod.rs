@@ -2,6 +2,8 @@
 
 mod attention;
 pub(crate) mod ceilings;
+mod delta_net;
+mod experts;
 mod prepare;
 mod product;
 mod tuning;
@@ -12,7 +14,7 @@ use std::collections::BTreeSet;
 pub use tuning::{Attention, Family, Features, Matmul, Matvec, Tile, Tuning};
 pub use variants::Variants;
 use vkinfer_model::layout::{MATVEC_ROWS, SHORTLIST_PARTS, SHORTLIST_ROOM, TOKEN_TILE};
-use vkinfer_model::program::{BufferId, Op, Program, Segment};
+use vkinfer_model::program::{BufferId, Op, Program, Route, Segment};
 
 /// A shader module with its specialisation constants, by id.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -49,6 +51,17 @@ pub struct Dispatch {
 }
 
 impl Dispatch {
+    fn new(kernel: Kernel, buffers: Vec<BufferId>, push: Vec<u32>, groups: [usize; 3], work: usize) -> Dispatch {
+        Dispatch {
+            kernel,
+            buffers,
+            push,
+            groups: groups.map(|count| count as u32),
+            work: work as u64,
+            matrix_name: None,
+        }
+    }
+
     /// For traces.
     pub fn name(&self) -> String {
         [Some(self.kernel.module.as_str()), self.matrix_name.as_deref()]
@@ -67,38 +80,47 @@ pub struct Bucket<'a> {
     pub rows: usize,
     /// Whether the rows are the step's picks.
     pub picked: bool,
+    /// Set for the operations that work on slots.
+    route: Option<Route>,
+    tile_slots: usize,
 }
 
 fn words(values: impl IntoIterator<Item = usize>) -> Vec<u32> {
     values.into_iter().map(|value| value as u32).collect()
 }
 
-fn grid(groups: [usize; 3]) -> [u32; 3] {
-    groups.map(|count| count as u32)
+/// Push constants: whole numbers, then floats.
+fn pushed<const N: usize, const M: usize>(numbers: [usize; N], floats: [f32; M]) -> Vec<u32> {
+    [&words(numbers)[..], &floats.map(f32::to_bits)].concat()
 }
 
 impl<'a> Bucket<'a> {
     /// The smallest that holds this many rows.
     pub fn holding(program: &'a Program, tuning: &'a Tuning, rows: usize, picked: bool) -> Bucket<'a> {
         let most = if picked { program.capacity.picks() } else { program.capacity.rows };
-        Bucket { program, tuning, rows: rows.next_power_of_two().min(most), picked }
+        Bucket { program, tuning, rows: rows.next_power_of_two().min(most), picked, route: None, tile_slots: 1 }
     }
 
-    /// `ops` alternate between one that prepares an input and the products that read it, with `Rotate` in between.
-    pub fn dispatches(self, ops: &[Op]) -> Vec<Dispatch> {
+    /// Each product reads what the last operation before it prepared.
+    pub fn dispatches(mut self, ops: &[Op]) -> Vec<Dispatch> {
         let (mut dispatches, mut input) = (Vec::new(), None);
         for (index, op) in ops.iter().enumerate() {
-            let rest = &ops[index + 1..];
+            let (rest, emitted) = (&ops[index + 1..], self.emitted(&ops[index..]));
             match op {
                 Op::Normalize(_) | Op::Prepare { .. } => {
                     let own = *input.insert(self.input(op, rest));
                     let is_emitted = index > 0 && self.emitted(&ops[index - 1..]).is_some();
                     dispatches.extend((!is_emitted).then(|| self.prepare(op, own)));
                 }
+                Op::Product(product) => dispatches.extend(input.map(|input| self.product(product, input, emitted))),
                 Op::Rotate(op) => dispatches.push(self.rotate(op)),
                 Op::Attend(attend) => dispatches.extend(self.attend(attend, *input.insert(self.input(op, rest)))),
-                Op::Product(product) => {
-                    dispatches.extend(input.map(|input| self.product(product, input, self.emitted(&ops[index..]))));
+                Op::Recur(op) => dispatches.extend(self.recur(op)),
+                Op::Modulate(modulate) => dispatches.push(self.modulate(modulate, *input.insert(self.input(op, rest)))),
+                Op::Route(op) => dispatches.extend(self.route(*op, rest)),
+                Op::Absorb(op) => {
+                    let used = self.route.take().map_or(0, |route| route.used);
+                    dispatches.push(self.absorb(op, used, emitted));
                 }
             }
         }
@@ -115,24 +137,30 @@ impl<'a> Bucket<'a> {
     /// From the logits in `wide`, if the program has shortlists.
     pub fn shortlist(self) -> Option<Dispatch> {
         let (scratch, vocabulary) = (self.program.scratch, self.program.vocabulary);
-        Some(Dispatch {
-            kernel: Kernel::new("shortlist", [SHORTLIST_ROOM.min(self.tuning.features.max_threads)]),
-            buffers: vec![scratch.picks, scratch.wide, scratch.shortlists.filter(|_| self.tuning.shortlists)?],
-            push: words([vocabulary, SHORTLIST_ROOM]),
-            groups: grid([SHORTLIST_PARTS, self.rows, 1]),
-            work: (self.rows * vocabulary) as u64,
-            matrix_name: None,
-        })
+        Some(Dispatch::new(
+            Kernel::new("shortlist", [SHORTLIST_ROOM.min(self.tuning.features.max_threads)]),
+            vec![scratch.picks, scratch.wide, scratch.shortlists.filter(|_| self.tuning.shortlists)?],
+            words([vocabulary, SHORTLIST_ROOM]),
+            [SHORTLIST_PARTS, self.rows, 1],
+            self.rows * vocabulary,
+        ))
     }
 
-    /// The buffer whose first word is the number of rows.
+    /// Rows, or slots.
+    fn tokens(self) -> usize {
+        self.rows * self.route.map_or(1, |route| route.used)
+    }
+
+    /// The buffer whose first word is the number of tokens. It also stands in for any binding that is not read.
     fn count(self) -> BufferId {
-        if self.picked { self.program.scratch.picks } else { self.program.scratch.step }
+        let scratch = self.program.scratch;
+        self.route.and(scratch.routes).unwrap_or(if self.picked { scratch.picks } else { scratch.step })
     }
 
-    /// Tokens in the prepared buffer: a whole number of any kernel's tiles.
+    /// Tokens in the prepared buffer: a whole number of any kernel's tiles, unless those start wherever experts do.
     fn pitch(self) -> usize {
-        self.rows.next_power_of_two().min(self.rows.next_multiple_of(TOKEN_TILE))
+        let whole_tiles = self.rows.next_power_of_two().min(self.rows.next_multiple_of(TOKEN_TILE));
+        if self.route.is_some() { self.tokens() } else { whole_tiles }
     }
 
     fn is_small(self) -> bool {

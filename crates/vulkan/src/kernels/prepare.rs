@@ -1,9 +1,10 @@
 //! Products' inputs: their form, and who prepares them.
 
 use vkinfer_gguf::Format;
-use vkinfer_model::program::{BufferId, Finish, Op};
+use vkinfer_model::layout::ROUTE_WORDS;
+use vkinfer_model::program::{Absorb, BufferId, Modulate, Op, Origin};
 
-use super::{Bucket, Dispatch, Family, Kernel, Matmul, grid, words};
+use super::{Bucket, Dispatch, Family, Kernel, Matmul, pushed, words};
 
 /// Prepared activations, and how the products that read them work.
 #[derive(Clone, Copy)]
@@ -42,32 +43,73 @@ impl Bucket<'_> {
         }
     }
 
-    /// The next input, if `ops` start with a product that prepares its share of that itself.
+    /// The next input, if `ops` start with one that prepares its share of that itself.
     pub(super) fn emitted(self, ops: &[Op]) -> Option<Input> {
-        let Some(Op::Product(first)) = ops.first().filter(|_| self.is_fused()) else { return None };
-        let next = ops.iter().position(|op| !matches!(op, Op::Product(_)))?;
-        let makes_it = match ops[next] {
-            Op::Normalize(_) => first.finish == Finish::Add,
-            _ => matches!(first.finish, Finish::Gate | Finish::GatePair),
-        };
-        makes_it.then(|| self.input(&ops[next], &ops[next + 1..]))
+        let is_product = |op: &Op| matches!(op, Op::Product(_));
+        let next = (1..ops.len()).find(|&index| !is_product(&ops[index]))?;
+        (self.is_fused() && ops[0].prepares(&ops[next])).then(|| self.input(&ops[next], &ops[next + 1..]))
     }
 
     /// For `Normalize` and `Prepare`.
     pub(super) fn prepare(self, op: &Op, input: Input) -> Dispatch {
-        let scratch = self.program.scratch;
+        let (scratch, hidden) = (self.program.scratch, self.program.hidden);
         match *op {
             Op::Normalize(ref op) => {
                 let norm = if input.deferred_norm.is_some() { 1 } else { 2 };
-                let (buffers, push) = ([scratch.residual, op.weight], [op.picked.into(), op.epsilon.to_bits()]);
-                self.preparing("prepare", &[norm], self.program.hidden, input, &buffers, &push)
+                let pick_stride = if self.route.is_some() { ROUTE_WORDS } else { self.picked.into() };
+                let push = pushed([hidden / 4, pick_stride], [op.epsilon]);
+                self.preparing("prepare", &[norm], hidden, input, &[scratch.residual, op.weight], &push)
             }
-            // A binding must be valid even when it is not read.
-            Op::Prepare { width, .. } => {
-                self.preparing("prepare", &[0], width, input, &[scratch.wide, self.count()], &[0, 0])
+            Op::Prepare { from, width, .. } => {
+                let (source, stride) = match from {
+                    Origin::Wide => (scratch.wide, width),
+                    Origin::Residual => (scratch.residual, width),
+                    Origin::Embedding => (self.extras(), self.program.extras_width),
+                };
+                self.preparing("prepare", &[0], width, input, &[source, self.count()], &words([stride / 4, 0, 0]))
             }
             _ => unreachable!("{} prepares nothing by itself", op.name()),
         }
+    }
+
+    fn extras(self) -> BufferId {
+        self.program.scratch.extras.unwrap_or(self.count())
+    }
+
+    pub(super) fn modulate(self, op: &Modulate, output: Input) -> Dispatch {
+        let scratch = self.program.scratch;
+        let (extras_stride, extras_column) = op.extras.map_or((0, 0), |column| (self.program.extras_width, column));
+        let push = pushed([op.size / 4, op.stride, op.column, extras_stride / 4, extras_column / 4], [op.epsilon]);
+        let buffers = [scratch.side, scratch.wide, op.weight, self.extras()];
+        self.preparing("modulate", &[op.activation as usize], op.width, output, &buffers, &push)
+    }
+
+    /// `used` is 0 unless it follows experts.
+    pub(super) fn absorb(self, op: &Absorb, used: usize, emitted: Option<Input>) -> Dispatch {
+        let (scratch, unread) = (self.program.scratch, self.count());
+        let output = emitted.unwrap_or(Input {
+            buffer: scratch.prepared,
+            family: Family::Fp32,
+            matmul: Matmul::Matvec,
+            deferred_norm: None,
+        });
+        let next_norm = output.deferred_norm.map(|(weights, _)| weights);
+        let [constants, routes, next_norm] =
+            [op.constants, scratch.routes, next_norm].map(|buffer| buffer.unwrap_or(unread));
+        let place = |place: Option<usize>| place.map_or(u32::MAX as usize, |floats| floats / 4);
+        let [wide, side, sum] = op.norms.map(place);
+        let shape = [used, op.has_side.into(), wide, side, sum, place(op.factor), emitted.is_some().into()];
+        let buffers = [scratch.wide, scratch.side, scratch.residual, constants, routes, next_norm];
+        let dispatch = self.preparing(
+            "absorb",
+            &[],
+            self.program.hidden,
+            output,
+            &buffers,
+            &pushed(shape, [op.epsilon, op.scale]),
+        );
+        // It changes the residual in place, so a token's values cannot be shared out among workgroups.
+        Dispatch { groups: [1, self.rows as u32, 1], ..dispatch }
     }
 
     /// Any kernel built on `lib/prepare.glsl`. `own` are its further constants.
@@ -81,14 +123,13 @@ impl Bucket<'_> {
         push: &[u32],
     ) -> Dispatch {
         let threads = self.tuning.small_threads();
-        let groups_per_row = (self.tuning.busy_groups / self.rows).clamp(1, (width / 4).div_ceil(threads));
-        Dispatch {
-            kernel: Kernel::new(module, [&[threads, input.family.form()], own].concat()),
-            buffers: [&[self.count(), input.buffer], buffers].concat(),
-            push: [&words([width / 4, self.pitch()]), push].concat(),
-            groups: grid([groups_per_row, self.rows, 1]),
-            work: (self.rows * width) as u64,
-            matrix_name: None,
-        }
+        let groups_per_row = (self.tuning.busy_groups / self.tokens()).clamp(1, (width / 4).div_ceil(threads));
+        Dispatch::new(
+            Kernel::new(module, [&[threads, input.family.form()], own].concat()),
+            [&[self.count(), input.buffer], buffers].concat(),
+            [&words([width / 4, self.pitch()]), push].concat(),
+            [groups_per_row, self.tokens(), 1],
+            self.tokens() * width,
+        )
     }
 }

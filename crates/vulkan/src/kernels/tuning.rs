@@ -119,6 +119,15 @@ pub enum Matmul {
 }
 
 impl Matmul {
+    /// What a workgroup stages.
+    pub(super) fn shared_bytes(self) -> usize {
+        match self {
+            Matmul::Lanes { family, tokens, staged: true, .. } => 2 * tokens * (16 / family.form() + 2) * 16,
+            Matmul::Cooperative { tokens, .. } => (128 + tokens) * 144,
+            Matmul::Lanes { .. } | Matmul::Matvec => 0,
+        }
+    }
+
     pub fn family(self) -> Family {
         match self {
             Matmul::Lanes { family, .. } => family,

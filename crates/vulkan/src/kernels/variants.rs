@@ -72,16 +72,13 @@ impl Features {
     }
 
     fn fits(&self, matmul: Matmul) -> bool {
-        match matmul {
-            Matmul::Lanes { family, tokens, staged, .. } => {
-                !staged || 2 * tokens * (16 / family.form() + 2) * 16 <= self.shared_memory
+        let has_threads = match matmul {
+            Matmul::Cooperative { row_groups, .. } => {
+                self.full_subgroups.is_some_and(|size| 2 * row_groups * size <= self.max_threads)
             }
-            Matmul::Cooperative { row_groups, tokens } => {
-                (128 + tokens) * 144 <= self.shared_memory
-                    && self.full_subgroups.is_some_and(|size| 2 * row_groups * size <= self.max_threads)
-            }
-            Matmul::Matvec => true,
-        }
+            Matmul::Lanes { .. } | Matmul::Matvec => true,
+        };
+        has_threads && matmul.shared_bytes() <= self.shared_memory
     }
 
     /// All that it can run, the likeliest to be fastest first.

@@ -1,0 +1,91 @@
+use std::ops::Range;
+
+use vkinfer_gguf::{Format, Gguf};
+
+use super::Target;
+use crate::Linear;
+use crate::layout::{TILE_ROWS, tile_bytes};
+
+/// Rows of one or more matrices of one format, row length and number of experts. Experts are stored one after another.
+#[derive(Clone, Debug)]
+pub struct Matrix {
+    pub sources: Vec<Linear>,
+    /// Tiles alternate between two sources. Otherwise the sources are stacked.
+    pub paired: bool,
+    /// Which rows of the stack, or of each of the pair.
+    pub rows: Range<usize>,
+}
+
+impl Matrix {
+    pub fn of(linear: Linear) -> Matrix {
+        Matrix { rows: 0..linear.outputs(), sources: vec![linear], paired: false }
+    }
+
+    pub fn format(&self) -> Format {
+        self.sources[0].format()
+    }
+
+    pub fn columns(&self) -> usize {
+        self.sources[0].inputs()
+    }
+
+    pub fn experts(&self) -> usize {
+        self.sources[0].experts
+    }
+
+    pub fn expert(&self, expert: usize) -> Matrix {
+        let sources = self.sources.iter().map(|source| source.expert(expert)).collect();
+        Matrix { sources, paired: self.paired, rows: self.rows.clone() }
+    }
+
+    /// Stored rows for each row of output.
+    pub fn depth(&self) -> usize {
+        if self.paired { 2 } else { 1 }
+    }
+
+    /// Of one expert.
+    pub fn weights(&self) -> u64 {
+        (self.rows.len() * self.depth()) as u64 * self.columns() as u64
+    }
+
+    /// Of one expert.
+    pub fn tiles(&self) -> usize {
+        self.rows.len().div_ceil(TILE_ROWS) * self.depth()
+    }
+
+    pub fn bytes(&self, target: Target) -> u64 {
+        let each = match target {
+            Target::Host => self.format().bytes(self.weights() as usize) as u64,
+            Target::Device { .. } => self.tiles() as u64 * tile_bytes(self.format(), self.columns()),
+        };
+        each * self.experts() as u64
+    }
+
+    /// The stored row that a lane of a tile holds, which is empty for padding. Tiles are counted over all experts.
+    pub fn row<'a>(&self, file: &'a Gguf, tile: usize, lane: usize) -> &'a [u8] {
+        let (expert, tile) = (tile / self.tiles(), tile % self.tiles());
+        let mut row = self.rows.start + tile / self.depth() * TILE_ROWS + lane;
+        if row >= self.rows.end {
+            return &[];
+        }
+        for source in &self.sources[tile % self.depth()..] {
+            if row < source.outputs() {
+                return source.stored(file, expert, row..row + 1);
+            }
+            row -= source.outputs();
+        }
+        &[]
+    }
+
+    /// `[experts, depth, rows]`
+    pub fn biases(&self, file: &Gguf) -> Vec<f32> {
+        let sources: Vec<_> = self.sources.iter().map(|source| source.biases(file)).collect();
+        let mut all = Vec::new();
+        for expert in 0..self.experts() {
+            for side in sources.chunks(sources.len() / self.depth()) {
+                all.extend(side.iter().flat_map(|source| &source[expert]).skip(self.rows.start).take(self.rows.len()));
+            }
+        }
+        all
+    }
+}

@@ -1,0 +1,225 @@
+use vkinfer_gguf::{Format, Gguf};
+
+use super::pool::Pool;
+use crate::error::Result;
+use crate::{
+    Activation, Attention, DeltaHeads, DeltaNet, Experts, FeedForward, Heads, Layer, LayerInput, Linear, Mixer, Mlp,
+    Model, Pairing, Rope, Source, Temperature,
+};
+
+/// Ends inside a page, and is passed within a few batches.
+pub(super) const WINDOW: usize = 43;
+
+/// Which features a random model has. Between them the styles have all that any family has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Style {
+    Llama,
+    /// Head norms, and rotation of halves.
+    Qwen3,
+    /// Delta net in even layers and gated attention in odd ones; beside experts, a gated dense part.
+    Qwen35,
+    /// Windows, norms everywhere and inputs for each layer. The second layer has no value matrix, and the third reads
+    /// the second's cache.
+    Gemma4,
+    /// Sinks, a window in even layers and the clamped activation; from other families, a temperature and a scaled residual.
+    GptOss,
+}
+
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub style: Style,
+    pub layers: usize,
+    pub hidden: usize,
+    pub feed_forward: usize,
+    pub heads: Heads,
+    pub rope_dimensions: usize,
+    /// How many there are, and how many a token uses.
+    pub experts: Option<(usize, usize)>,
+    /// Rounding can tip a router's choice. With this only the first layer's router looks at its input.
+    pub steady_routing: bool,
+    pub vocabulary: usize,
+    pub format: Format,
+    /// For the value and up matrices. Differing from `format`, it keeps them from being joined to their neighbours.
+    pub second_format: Format,
+    pub biases: bool,
+    pub context: usize,
+}
+
+impl Shape {
+    /// Sizes that fill no tile, step or workgroup evenly, as far as the format's blocks allow.
+    pub fn awkward(format: Format) -> Shape {
+        let (hidden, feed_forward, heads) = match format.block_len() {
+            1 => (100, 172, Heads { query: 3, kv: 1, size: 24 }),
+            32 => (160, 352, Heads { query: 6, kv: 2, size: 48 }),
+            _ => (768, 1280, Heads { query: 4, kv: 2, size: 64 }),
+        };
+        Shape {
+            style: Style::Llama,
+            layers: 1,
+            hidden,
+            feed_forward,
+            heads,
+            rope_dimensions: heads.size,
+            experts: None,
+            steady_routing: true,
+            vocabulary: 203,
+            format,
+            second_format: format,
+            biases: false,
+            context: 8192,
+        }
+    }
+
+    /// Models that between them have every feature, each with its name.
+    pub fn features(format: Format) -> Vec<(&'static str, Shape)> {
+        let styled = |style, layers, experts| Shape { style, layers, experts, ..Shape::awkward(format) };
+        vec![
+            ("delta net and gated attention", styled(Style::Qwen35, 2, None)),
+            ("experts with a gated dense part", styled(Style::Qwen35, 2, Some((21, 3)))),
+            (
+                "experts with biases, sinks and windows",
+                Shape { biases: true, ..styled(Style::GptOss, 2, Some((4, 2))) },
+            ),
+            ("layer inputs and a shared cache", styled(Style::Gemma4, 3, None)),
+            ("experts with norms", styled(Style::Gemma4, 2, Some((5, 1)))),
+        ]
+    }
+
+    pub fn build(&self, seed: u64) -> Result<(Gguf, Model)> {
+        let is_second = |name: &str| ["attn_v", "ffn_up", "ssm_rates"].iter().any(|own| name.contains(own));
+        self.generate(Some(seed), true, &|name| if is_second(name) { self.second_format } else { self.format })
+    }
+
+    /// Without weights, with a head of its own, and each matrix in the format that `format_of` gives for its name.
+    pub fn outline(&self, format_of: impl Fn(&str) -> Format) -> Result<Model> {
+        Ok(self.generate(None, false, &format_of)?.1)
+    }
+
+    fn generate(&self, seed: Option<u64>, tied: bool, format_of: &dyn Fn(&str) -> Format) -> Result<(Gguf, Model)> {
+        let mut maker = Maker { shape: self, pool: Pool::new(seed), format_of, prefix: String::new() };
+        let embedding = maker.linear("token_embd", self.hidden, self.vocabulary, 1);
+        let output = if tied { embedding.clone() } else { maker.linear("output", self.hidden, self.vocabulary, 1) };
+        let layers = (0..self.layers).map(|index| maker.layer(index)).collect();
+        let mut pool = maker.pool;
+        let mut model = Model::plain("llama", self.context, embedding.weight, layers, pool.norm(self.hidden), output);
+        let table = [self.layers * self.feed_forward, self.vocabulary];
+        model.layer_embedding =
+            (self.style == Style::Gemma4).then(|| pool.tensor("inputs", &table, self.format, (0.0, 0.1)));
+        model.residual_scale = if self.style == Style::GptOss { 0.7 } else { 1.0 };
+        Ok((pool.finish()?, model))
+    }
+}
+
+struct Maker<'a> {
+    shape: &'a Shape,
+    pool: Pool,
+    format_of: &'a dyn Fn(&str) -> Format,
+    prefix: String,
+}
+
+impl Maker<'_> {
+    fn linear(&mut self, name: &str, inputs: usize, outputs: usize, experts: usize) -> Linear {
+        let name = format!("{}{name}.weight", self.prefix);
+        self.pool.linear(&name, [inputs, outputs, experts], (self.format_of)(&name), self.shape.biases)
+    }
+
+    fn layer(&mut self, index: usize) -> Layer {
+        self.prefix = format!("blk.{index}.");
+        let recurs = self.shape.style == Style::Qwen35 && index.is_multiple_of(2);
+        let mixer: Mixer = if recurs { self.delta_net().into() } else { self.attention(index).into() };
+        Layer::new(mixer, self.feed_forward(index))
+    }
+
+    fn attention(&mut self, index: usize) -> Attention {
+        let Shape { style, hidden, heads, rope_dimensions, .. } = *self.shape;
+        let (gated, is_gemma, is_gpt) = (style == Style::Qwen35, style == Style::Gemma4, style == Style::GptOss);
+        let pairing = if style == Style::Llama { Pairing::Adjacent } else { Pairing::Halves };
+        let own = ["attn_k", "attn_v"].into_iter().take(if is_gemma && index == 1 { 1 } else { 2 });
+        Attention {
+            norm: self.pool.norm(hidden),
+            heads,
+            query: self.linear("attn_q", hidden, (1 + usize::from(gated)) * heads.query_width(), 1),
+            gated,
+            source: match is_gemma && index == 2 {
+                true => Source::Layer(1),
+                false => Source::Own(own.map(|name| self.linear(name, hidden, heads.kv_width(), 1)).collect()),
+            },
+            head_norms: (style != Style::Llama && !is_gpt).then(|| [(); 2].map(|()| self.pool.norm(heads.size))),
+            normalizes_values: is_gemma,
+            rope: Rope::plain(pairing, rope_dimensions, 10_000.0),
+            scale: (heads.size as f32).sqrt().recip(),
+            temperature: is_gpt.then_some(Temperature { growth: 0.2, period: 30 }),
+            window: (is_gemma || is_gpt && index.is_multiple_of(2)).then_some(WINDOW),
+            sinks: is_gpt.then(|| self.pool.floats(heads.query, 1.0)),
+            output: self.linear("attn_output", heads.query_width(), hidden, 1),
+            post_norm: is_gemma.then(|| self.pool.post_norm(hidden)),
+        }
+    }
+
+    fn delta_net(&mut self) -> DeltaNet {
+        let Shape { hidden, heads: Heads { query, kv, size }, .. } = *self.shape;
+        let heads = DeltaHeads { key: kv, value: query, size: size.min(128), taps: 4 };
+        let widths = [("attn_qkv", heads.channels()), ("attn_gate", heads.value_width()), ("ssm_rates", 2 * query)];
+        let projections = widths.map(|(name, outputs)| self.linear(name, hidden, outputs, 1)).into();
+        let output = self.linear("ssm_out", heads.value_width(), hidden, 1);
+        self.pool.delta_net(heads, projections, output)
+    }
+
+    fn mlp(&mut self, suffix: &str, experts: usize, has_post_norm: bool) -> Mlp {
+        let Shape { style, hidden, feed_forward, .. } = *self.shape;
+        Mlp {
+            norm: self.pool.norm(hidden),
+            gate: self.linear(&format!("ffn_gate{suffix}"), hidden, feed_forward, experts),
+            up: self.linear(&format!("ffn_up{suffix}"), hidden, feed_forward, experts),
+            down: self.linear(&format!("ffn_down{suffix}"), feed_forward, hidden, experts),
+            activation: match style {
+                Style::Gemma4 => Activation::Gelu,
+                Style::GptOss => Activation::Clamped,
+                _ => Activation::Silu,
+            },
+            post_norm: has_post_norm.then(|| self.pool.post_norm(hidden)),
+        }
+    }
+
+    fn feed_forward(&mut self, index: usize) -> FeedForward {
+        let Shape { style, hidden, feed_forward: width, experts, steady_routing, biases, .. } = *self.shape;
+        let (is_gemma, is_gated) = (style == Style::Gemma4, style == Style::Qwen35);
+        let dense = (experts.is_none() || is_gemma || is_gated).then(|| self.mlp("", 1, is_gemma && experts.is_some()));
+        let experts = experts.map(|(count, used)| {
+            let router = self.pool.linear("ffn_gate_inp.weight", [hidden, count, 1], Format::F32, biases);
+            Experts {
+                mlp: self.mlp("_exps", count, is_gemma),
+                used,
+                router_norm: self.pool.norm(hidden),
+                router: if steady_routing && index > 0 { self.pool.blind(&router) } else { router },
+                sharpness: if is_gemma { 0.5 } else { 1.0 },
+                scales: is_gemma.then(|| self.pool.floats(count, 1.0)),
+                dense_gate: is_gated.then(|| self.pool.linear("gate.weight", [hidden, 1, 1], Format::F32, false)),
+            }
+        });
+        let layer_input = is_gemma.then(|| LayerInput {
+            projection: self.linear("inp_proj", hidden, width, 1),
+            norm: self.pool.norm(width),
+            gate: self.linear("inp_gate", hidden, width, 1),
+            output: self.linear("proj", width, hidden, 1),
+            post_norm: self.pool.post_norm(hidden),
+        });
+        let (post_norm, scale) = is_gemma.then(|| (self.pool.post_norm(hidden), self.pool.residual_factor())).unzip();
+        FeedForward { dense, experts, post_norm, layer_input, scale }
+    }
+}
+
+impl Pool {
+    pub(super) fn delta_net(&mut self, heads: DeltaHeads, projections: Vec<Linear>, output: Linear) -> DeltaNet {
+        DeltaNet {
+            norm: self.norm(output.outputs()),
+            heads,
+            projections,
+            convolution: self.floats(heads.taps * heads.channels(), 0.3),
+            decay_bias: self.floats(heads.value, 0.0),
+            decay: self.tensor("ssm_a", &[heads.value], Format::F32, (-0.1, 0.05)),
+            head_norm: self.norm(heads.size),
+            output,
+        }
+    }
+}

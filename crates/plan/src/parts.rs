@@ -1,0 +1,61 @@
+//! What a stage holds, by layers.
+
+use std::ops::Range;
+
+use vkinfer_model::{Model, Unit};
+
+use crate::StagePlan;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PartKind {
+    Mixer,
+    FeedForward,
+    /// A feed-forward half that has experts.
+    Experts,
+    Head,
+}
+
+/// Units of one kind in adjacent layers. The head counts as one more layer after the last.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub kind: PartKind,
+    pub layers: Range<usize>,
+}
+
+pub(crate) fn parts(model: &Model, ranges: &[Range<usize>]) -> Vec<Part> {
+    let kind = |unit| match model.unit(unit) {
+        Unit::Mixer(_) => PartKind::Mixer,
+        unit if unit.has_experts() => PartKind::Experts,
+        Unit::FeedForward(_) => PartKind::FeedForward,
+        Unit::Head(_) => PartKind::Head,
+    };
+    let mut units: Vec<_> = ranges.iter().cloned().flatten().map(|unit| (kind(unit), unit / 2)).collect();
+    units.sort();
+    let runs = units.chunk_by(|a, b| (a.0, a.1 + 1) == *b);
+    runs.map(|run| Part { kind: run[0].0, layers: run[0].1..run[0].1 + run.len() }).collect()
+}
+
+impl StagePlan {
+    /// As `0-11, 12 attention`, for people.
+    pub fn holdings(&self) -> String {
+        let held = |layer: usize| {
+            Vec::from_iter(self.parts.iter().filter(|part| part.layers.contains(&layer)).map(|part| part.kind))
+        };
+        let layers: Vec<_> = (0..self.parts.iter().map(|part| part.layers.end).max().unwrap_or(0))
+            .map(|layer| (layer, held(layer)))
+            .collect();
+        let words = layers.chunk_by(|(_, a), (_, b)| a == b || a.len() + b.len() == 4).filter_map(|run| {
+            let (first, last) = (run[0].0, run[run.len() - 1].0);
+            let numbers = if first == last { first.to_string() } else { format!("{first}-{last}") };
+            Some(match run[0].1[..] {
+                [] => return None,
+                [PartKind::Mixer] => format!("{numbers} attention"),
+                [PartKind::FeedForward] => format!("{numbers} ffn"),
+                [PartKind::Experts] => format!("{numbers} experts"),
+                [PartKind::Head] => "head".into(),
+                _ => numbers,
+            })
+        });
+        words.chain(self.streams.then(|| "streaming".into())).collect::<Vec<_>>().join(", ")
+    }
+}

@@ -1,0 +1,71 @@
+//! What one unit asks of any device.
+
+use vkinfer_gguf::Format;
+use vkinfer_model::program::{Op, Target};
+use vkinfer_model::{CacheFormat, Heads};
+
+pub(crate) struct Weights {
+    pub format: Format,
+    /// Of one expert.
+    bytes: f64,
+    experts: f64,
+    used: f64,
+}
+
+impl Weights {
+    /// How many experts a batch is expected to reach, if tokens choose evenly. A dense matrix is one.
+    pub fn reached(&self, rows: usize) -> f64 {
+        self.experts * (1.0 - (1.0 - self.used / self.experts).powi(rows as i32))
+    }
+
+    pub fn bytes_read(&self, rows: usize) -> f64 {
+        self.bytes * self.reached(rows)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct UnitWork {
+    pub weights: Vec<Weights>,
+    /// Multiply-adds for each token.
+    pub products: f64,
+    /// Bytes in and out of its products for each token.
+    pub product_traffic: f64,
+    pub dispatches: f64,
+    attention: Option<(Heads, Option<usize>)>,
+    state_floats: f64,
+}
+
+impl UnitWork {
+    pub fn of(ops: &[Op]) -> UnitWork {
+        let (mut work, mut used) = (UnitWork { dispatches: Op::dispatches(ops) as f64, ..UnitWork::default() }, 1.0);
+        for op in ops {
+            match op {
+                Op::Product(op) => {
+                    let (matrix, experts) = (&op.matrix, op.matrix.experts() as f64);
+                    work.weights.push(Weights {
+                        format: matrix.format(),
+                        bytes: matrix.bytes(Target::Host) as f64 / experts,
+                        experts,
+                        used,
+                    });
+                    work.products += used * matrix.weights() as f64;
+                    work.product_traffic += used * ((matrix.rows.len() + matrix.columns()) * matrix.depth() * 4) as f64;
+                }
+                Op::Attend(op) => work.attention = Some((op.heads, op.cache.window.map(|window| window.tokens))),
+                Op::Recur(op) => work.state_floats = op.heads.state_floats().iter().sum::<usize>() as f64,
+                Op::Route(op) => used = op.used as f64,
+                Op::Absorb(_) => used = 1.0,
+                Op::Normalize(_) | Op::Prepare { .. } | Op::Rotate(_) | Op::Modulate(_) => {}
+            }
+        }
+        work
+    }
+
+    /// For a token at this depth: the bytes of cache or state that it moves, and its multiply-adds with them.
+    pub fn mixing(&self, depth: f64, cache: CacheFormat) -> (f64, f64) {
+        // The state is read and written, and each value of it is multiplied four times.
+        let Some((heads, window)) = self.attention else { return (8.0 * self.state_floats, 4.0 * self.state_floats) };
+        let seen = window.map_or(depth, |tokens| depth.min(tokens as f64));
+        (seen * cache.token_bytes(heads) as f64, seen * 2.0 * heads.query_width() as f64)
+    }
+}

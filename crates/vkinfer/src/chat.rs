@@ -1,0 +1,129 @@
+use serde_json::{Value as Json, json};
+use vkinfer_text::Conversation;
+
+use crate::{Completion, Error, Result};
+
+/// One turn of a conversation. Its text stays text, even where it spells one of the model's control tokens.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Message(Json);
+
+/// What a chat template is told apart from the messages.
+///
+/// ```
+/// let clock = r#"[{"type": "function", "function": {"name": "now", "description": "The time", "parameters": {}}}]"#;
+/// let options = vkinfer::ChatOptions::new().tools(clock)?.think(false);
+/// # Ok::<(), vkinfer::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ChatOptions {
+    tools: Vec<Json>,
+    thinking: Option<bool>,
+}
+
+impl Message {
+    /// With any role that the model's template knows.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
+        Message(json!({"role": role.into(), "content": content.into()}))
+    }
+
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Message {
+        Message::new("system", content)
+    }
+
+    /// What the person says.
+    pub fn user(content: impl Into<String>) -> Message {
+        Message::new("user", content)
+    }
+
+    /// An earlier answer. [`Completion::to_message`] also keeps its reasoning apart.
+    pub fn assistant(content: impl Into<String>) -> Message {
+        Message::new("assistant", content)
+    }
+
+    /// The result of the call with this id.
+    pub fn tool(call_id: &str, content: impl Into<String>) -> Message {
+        let mut message = Message::new("tool", content);
+        message.0["tool_call_id"] = call_id.into();
+        message
+    }
+
+    /// Gives an earlier answer the reasoning that led to it. The template decides whether the model sees it again.
+    pub fn with_reasoning(mut self, reasoning: &str) -> Message {
+        // Templates know it by either name.
+        (self.0["reasoning_content"], self.0["thinking"]) = (reasoning.into(), reasoning.into());
+        self
+    }
+
+    /// Adds a call to an earlier answer. `arguments` is a JSON object.
+    pub fn with_tool_call(mut self, id: &str, name: &str, arguments: &str) -> Result<Message> {
+        let arguments: serde_json::Map<_, _> = serde_json::from_str(arguments)
+            .map_err(|error| Error::invalid(format!("a call's arguments are not a JSON object: {error}")))?;
+        let mut calls = self.0["tool_calls"].as_array().cloned().unwrap_or_default();
+        calls.push(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}));
+        self.0["tool_calls"] = calls.into();
+        Ok(self)
+    }
+
+    /// Who speaks.
+    pub fn role(&self) -> &str {
+        self.0["role"].as_str().unwrap_or_default()
+    }
+
+    /// What they say.
+    pub fn content(&self) -> &str {
+        self.0["content"].as_str().unwrap_or_default()
+    }
+}
+
+impl Completion {
+    /// The answer as a turn of the conversation's history, with any reasoning kept apart, as templates expect.
+    pub fn to_message(&self) -> Message {
+        match vkinfer_text::split_reasoning(&self.text) {
+            ("", answer) => Message::assistant(answer),
+            (reasoning, answer) => Message::assistant(answer).with_reasoning(reasoning),
+        }
+    }
+}
+
+impl ChatOptions {
+    /// No tools, and thinking as the template has it.
+    pub fn new() -> ChatOptions {
+        ChatOptions::default()
+    }
+
+    /// The tools that the model may call, as the JSON array of OpenAI's API. Its calls are part of the answer's text.
+    pub fn tools(self, json: &str) -> Result<ChatOptions> {
+        let wrong = |problem: String| {
+            Error::invalid(format!(
+                r#"the tools should be a JSON array like [{{"type": "function", "function": {{"name": …}}}}]: {problem}"#
+            ))
+        };
+        let tools: Vec<Json> = serde_json::from_str(json).map_err(|error| wrong(error.to_string()))?;
+        match tools.iter().position(|tool| !tool["function"]["name"].is_string()) {
+            Some(index) => Err(wrong(format!("tool {} has no function with a name", index + 1))),
+            None => Ok(ChatOptions { tools, ..self }),
+        }
+    }
+
+    /// Asks the model to reason before it answers, or not to. Only templates that have such a switch heed it.
+    pub fn think(self, think: bool) -> ChatOptions {
+        ChatOptions { thinking: Some(think), ..self }
+    }
+
+    pub(crate) fn conversation(&self, messages: &[Message]) -> Conversation {
+        let mut messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
+        // Some templates want a result to name its function, which only the call knows.
+        let mut names = std::collections::HashMap::new();
+        for message in &mut messages {
+            let calls = message.get("tool_calls").and_then(Json::as_array).into_iter().flatten();
+            names.extend(calls.map(|call| (call["id"].clone(), call["function"]["name"].clone())));
+            if let Some(name) = names.get(&message["tool_call_id"]) {
+                message["name"] = name.clone();
+            }
+        }
+        Conversation { messages, tools: self.tools.clone(), thinking: self.thinking }
+    }
+}

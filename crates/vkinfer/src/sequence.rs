@@ -1,0 +1,155 @@
+//! What the stages hold of one sequence, and from where a new prompt can go on with it.
+//!
+//! Pages can be cut anywhere. A window's ring can be cut only as far back as it has not been overwritten. Recurrent
+//! state cannot be cut at all, so it is kept at a few checkpoints.
+
+use std::ops::Range;
+
+use vkinfer_model::{Capacity, Model, PAGE_TOKENS, STATE_SLOTS, Step, Window};
+
+/// A checkpoint costs a pass of its own, so where prompts part it is made only if it saves this many tokens.
+const MIN_SAVING: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    /// The tokens that its state has taken in; 0 if it has none.
+    length: usize,
+    is_checkpoint: bool,
+}
+
+pub(crate) struct Sequence {
+    index: usize,
+    /// They outlive a job, for the next one to reuse.
+    tokens: Vec<u32>,
+    pages: Vec<u32>,
+    window: Option<Window>,
+    /// The first position that the ring still holds.
+    oldest_intact: usize,
+    /// Only for a recurrent model.
+    slots: Option<[Slot; STATE_SLOTS]>,
+    /// The lengths at which the job in hand makes checkpoints.
+    marks: Vec<usize>,
+}
+
+impl Sequence {
+    pub fn new(index: usize, model: &Model, capacity: Capacity) -> Sequence {
+        let pages = capacity.context.div_ceil(PAGE_TOKENS) as u32;
+        Sequence {
+            index,
+            tokens: Vec::new(),
+            pages: (0..pages).map(|page| index as u32 * pages + page).collect(),
+            window: model.window().map(|tokens| capacity.window(tokens)),
+            oldest_intact: 0,
+            slots: model.is_recurrent().then(Default::default),
+            marks: Vec::new(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    fn shared(&self, prompt: &[u32]) -> usize {
+        self.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count()
+    }
+
+    /// How many of these tokens need not be read again.
+    pub fn reusable(&self, prompt: &[u32]) -> usize {
+        let shared = self.shared(prompt);
+        let kept =
+            |slots: [Slot; STATE_SLOTS]| slots.iter().map(|slot| slot.length).filter(|&length| length <= shared).max();
+        let length = self.slots.map_or(shared, |slots| kept(slots).unwrap_or(0));
+        if Window::start(self.window, length) >= self.oldest_intact { length } else { 0 }
+    }
+
+    /// Keeps what is reusable of a prompt, whose `landmarks` are the lengths that later prompts are likely to share.
+    pub fn resume(&mut self, prompt: &[u32], landmarks: &[usize]) {
+        let (shared, length) = (self.shared(prompt), self.reusable(prompt));
+        self.tokens.truncate(length);
+        if length == 0 {
+            self.oldest_intact = 0;
+        }
+        self.marks.clear();
+        if let Some(slots) = &mut self.slots {
+            slots.iter_mut().for_each(|slot| {
+                *slot = Slot { length: if slot.length > length { 0 } else { slot.length }, is_checkpoint: true }
+            });
+            let parting = (shared >= length + MIN_SAVING).then_some(shared);
+            self.marks.extend(landmarks.iter().copied().chain(parting).take(STATE_SLOTS - 1));
+        }
+    }
+
+    /// Where the next run may end, if it wants to go as far as `end`.
+    pub fn stop_before(&self, end: usize) -> usize {
+        self.marks.iter().copied().filter(|&mark| mark > self.len()).fold(end, usize::min)
+    }
+
+    /// Adds the tokens that follow to a step. The last `picks` of them want logits.
+    pub fn extend(&mut self, step: &mut Step, tokens: &[u32], picks: usize) {
+        let lengths = self.len()..self.len() + tokens.len();
+        let states = self.advance_state(lengths.clone()).map(|slot| (self.index * STATE_SLOTS + slot) as u32);
+        let run = step.push(tokens, lengths.start, &self.pages, picks);
+        (run.ring, run.states) = (self.index as u32, states);
+        self.tokens.extend(tokens);
+        let room = self.window.map_or(usize::MAX, |window| window.pages * PAGE_TOKENS);
+        self.oldest_intact = self.oldest_intact.max(lengths.end.saturating_sub(room));
+    }
+
+    /// The slots before and after. A checkpoint is kept by going on in another slot, so no state is ever copied.
+    fn advance_state(&mut self, lengths: Range<usize>) -> [usize; 2] {
+        let Some(slots) = &mut self.slots else { return [0; 2] };
+        let before = slots.iter().position(|slot| slot.length == lengths.start).unwrap_or(0);
+        let others = (0..STATE_SLOTS).filter(|&slot| slot != before && slots[before].is_checkpoint);
+        let after =
+            others.min_by_key(|&slot| (self.marks.contains(&slots[slot].length), slots[slot].length)).unwrap_or(before);
+        slots[after] = Slot { length: lengths.end, is_checkpoint: self.marks.contains(&lengths.end) };
+        [before, after]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use vkinfer_gguf::Format;
+    use vkinfer_model::synthetic::{Shape, Style};
+
+    use super::*;
+
+    /// Plays a stage that remembers which tokens went into each state and each place of a ring.
+    #[test]
+    fn every_run_finds_the_state_and_the_window_that_it_expects() {
+        for style in [Style::Qwen35, Style::GptOss] {
+            let model = Shape { style, ..Shape::awkward(Format::F32) }.outline(|_| Format::F32).unwrap();
+            let (capacity, mut rng) = (Capacity::new(30, 2000, 1), fastrand::Rng::with_seed(1));
+            let (mut sequence, window) =
+                (Sequence::new(0, &model, capacity), model.window().map(|tokens| capacity.window(tokens)));
+            let (mut states, mut ring, mut prompt, mut reused) = (HashMap::new(), HashMap::new(), Vec::new(), 0);
+            for _ in 0..500 {
+                prompt.truncate(
+                    [prompt.len(), prompt.len().saturating_sub(rng.usize(..150)), rng.usize(..9)][rng.usize(..3)]
+                        .min(1500),
+                );
+                prompt.extend((0..rng.usize(1..200)).map(|_| rng.u32(..)));
+                let landmarks = Vec::from_iter((0..rng.usize(..3)).map(|_| rng.usize(..prompt.len())));
+                sequence.resume(&prompt[..prompt.len() - 1], &landmarks);
+                reused += usize::from(sequence.len() > 0);
+                // Some jobs are cancelled midway.
+                while sequence.len() < prompt.len() && rng.usize(..20) > 0 {
+                    let (start, mut step) = (sequence.len(), Step::default());
+                    let end = sequence.stop_before(prompt.len().min(start + capacity.rows));
+                    sequence.extend(&mut step, &prompt[start..end], 0);
+                    let ([before, after], place) =
+                        (step.runs[0].states, |position| step.slot(step.rows[0], position, window));
+                    assert!(start == 0 || window.is_some() || states[&before] == prompt[..start]);
+                    states.insert(after, prompt[..end].to_vec());
+                    ring.extend((start..end).map(|position| (place(position), prompt[position])));
+                    assert!(
+                        (Window::start(window, start)..end).all(|position| ring[&place(position)] == prompt[position])
+                    );
+                }
+            }
+            assert!(reused > 150, "{style:?}: {reused}");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+"""Writes a random model of each family, and variants with the optional keys and tensors that real files have.
+
+Usage: families.py FOLDER
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+import random_gguf
+import vocabularies
+from random_gguf import PRESETS, Shape
+from tiny_models import finish
+
+
+@dataclass
+class Draft:
+    shape: Shape
+    keys: dict[str, Any]
+    weights: dict[str, NDArray[Any]]
+
+    @staticmethod
+    def of(shape: Shape) -> "Draft":
+        draft = Draft(shape, random_gguf.metadata(shape), {})
+        for name, sizes in random_gguf.tensors(shape):
+            draft.add(name, *sizes)
+        return draft
+
+    def add(self, name: str, *sizes: int) -> None:
+        rng, form = np.random.default_rng(len(self.weights)), random_gguf.format_of(self.shape, name, sizes)
+        self.weights[name] = random_gguf.weights(rng, self.shape, name, sizes, form)
+
+    def blocks(self) -> list[str]:
+        return [f"blk.{layer}." for layer in range(self.shape.layers)]
+
+    def write(self, path: Path) -> None:
+        writer = gguf.GGUFWriter(path, self.shape.arch)
+        random_gguf.add_keys(writer, self.keys)
+        vocabularies.sentencepiece(self.shape.vocab).write(writer)
+        for name, values in self.weights.items():
+            writer.add_tensor(name, values)
+        finish(writer)
+
+
+def mistral3(draft: Draft) -> None:
+    scaling = {
+        "type": "yarn", "factor": 16.0, "original_context_length": 32, "yarn_beta_fast": 4.0, "yarn_beta_slow": 0.5,
+        "yarn_log_multiplier": 1.0,
+    }  # fmt: skip
+    draft.keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
+    draft.keys["attention.temperature_scale"] = 0.4
+
+
+def granite(draft: Draft) -> None:
+    draft.keys |= {"embedding_scale": 12.0, "residual_scale": 0.6, "logit_scale": 1.5, "attention.scale": 0.4}
+    for block in draft.blocks():
+        for name in ("attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+            draft.add(f"{block}{name}.bias", len(draft.weights[f"{block}{name}.weight"]))
+
+
+def granite_without_rope(draft: Draft) -> None:
+    granite(draft)
+    draft.keys["rope.scaling.finetuned"] = False
+
+
+def long_rope(original_context: int) -> Callable[[Draft], None]:
+    def edit(draft: Draft) -> None:
+        pairs = 3 * draft.shape.head // 8
+        draft.keys |= {"rope.dimension_count": 2 * pairs, "rope.scaling.attn_factor": 1.2}
+        draft.keys["rope.scaling.original_context_length"] = original_context
+        for name, largest in (("short", 2), ("long", 30)):
+            draft.weights[f"rope_factors_{name}.weight"] = np.linspace(largest, 1, pairs, dtype=np.float32)
+
+    return edit
+
+
+def fuse_experts(draft: Draft) -> None:
+    for block in draft.blocks():
+        parts = [draft.weights.pop(f"{block}ffn_{name}_exps.weight") for name in ("gate", "up")]
+        draft.weights[f"{block}ffn_gate_up_exps.weight"] = np.concatenate(parts, axis=1)
+
+
+def gemma4_26b(draft: Draft) -> None:
+    """Fused experts with scales, and where there is no window, fewer key heads and no value matrix."""
+    fuse_experts(draft)
+    windowed = draft.keys["attention.sliding_window_pattern"]
+    draft.keys["attention.head_count_kv"] = [draft.shape.kv_heads if own else 1 for own in windowed]
+    for block, own in zip(draft.blocks(), windowed, strict=True):
+        draft.add(f"{block}ffn_down_exps.scale", draft.shape.experts)
+        if not own:
+            del draft.weights[f"{block}attn_v.weight"]
+            draft.weights[f"{block}attn_k.weight"] = draft.weights[f"{block}attn_k.weight"][: 2 * draft.shape.head]
+
+
+def gemma3_stretched(draft: Draft) -> None:
+    draft.keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0, "final_logit_softcapping": 5.0}
+
+
+def unchanged(_: Draft) -> None:
+    pass
+
+
+VARIANTS: dict[str, tuple[Shape, Callable[[Draft], None]]] = {
+    **{name.removeprefix("tiny-"): (shape, unchanged) for name, shape in PRESETS.items() if name.startswith("tiny-")},
+    "mistral3": (Shape("mistral3"), mistral3),
+    "granite": (Shape("granite", tied=1), granite),
+    "granite-unrotated": (Shape("granite"), granite_without_rope),
+    "phi3-long": (PRESETS["tiny-phi3"], long_rope(32)),
+    "phi3-short": (PRESETS["tiny-phi3"], long_rope(2048)),
+    "qwen35moe-fused": (PRESETS["tiny-qwen35moe"], fuse_experts),
+    "gemma4-26b": (PRESETS["tiny-gemma4-moe"], gemma4_26b),
+    "gemma3-stretched": (PRESETS["tiny-gemma3"], gemma3_stretched),
+    # As in the real one, heads are smaller than the hidden width over their number, which is what scales the scores.
+    "gemma3-27b": (replace(PRESETS["tiny-gemma3"], layers=62, ffn=64, heads=2, head=32), unchanged),
+}
+
+
+def draft(name: str, **changes: Any) -> Draft:
+    shape, edit = VARIANTS[name]
+    made = Draft.of(replace(shape, **changes))
+    edit(made)
+    return made
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    for variant in VARIANTS:
+        draft(variant).write(Path(sys.argv[1]) / f"{variant}.gguf")
