@@ -57,8 +57,12 @@ def mistral3(draft: Draft) -> None:
     draft.keys["attention.temperature_scale"] = 0.4
 
 
-def granite(draft: Draft) -> None:
+def granite_scales(draft: Draft) -> None:
     draft.keys |= {"embedding_scale": 12.0, "residual_scale": 0.6, "logit_scale": 1.5, "attention.scale": 0.4}
+
+
+def granite(draft: Draft) -> None:
+    granite_scales(draft)
     for block in draft.blocks():
         for name in ("attn_output", "ffn_gate", "ffn_up", "ffn_down"):
             draft.add(f"{block}{name}.bias", len(draft.weights[f"{block}{name}.weight"]))
@@ -111,6 +115,7 @@ VARIANTS: dict[str, tuple[Shape, Callable[[Draft], None]]] = {
     "mistral3": (Shape("mistral3"), mistral3),
     "granite": (Shape("granite", tied=1), granite),
     "granite-unrotated": (Shape("granite"), granite_without_rope),
+    "granitemoe": (Shape("granitemoe", ffn=256, experts=8, experts_used=3), granite_scales),
     "phi3-long": (PRESETS["tiny-phi3"], long_rope(32)),
     "phi3-short": (PRESETS["tiny-phi3"], long_rope(2048)),
     "qwen35moe-fused": (PRESETS["tiny-qwen35moe"], fuse_experts),

@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 
 /// llama.cpp's flags of one dash and several letters.
-const SPELLINGS: [(&str, &str); 11] = [
+const SPELLINGS: [(&str, &str); 12] = [
+    ("-rea", "--think"),
     ("-ncmoe", "--n-cpu-moe"),
     ("-cmoe", "--cpu-moe"),
     ("-ngl", "--n-gpu-layers"),

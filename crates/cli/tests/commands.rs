@@ -229,3 +229,22 @@ fn a_measured_rig_and_a_saved_plan_come_back() {
     );
     assert!(shell.ok("plan q4_k.gguf --rig ../rigs/mi50-w7000.toml").out.contains("not used    FirePro W7000: "));
 }
+
+#[test]
+fn chat_flags_reach_the_template_or_get_a_note() {
+    let shell = Shell::new();
+    std::fs::write(shell.0.path().join("tools"), r#"[{"function": {"name": "f"}}]"#).unwrap();
+    let template = "{{ raise_exception([messages[0].content, enable_thinking, reasoning_effort, tools] | tojson) }}";
+    std::fs::write(shell.0.path().join("echo"), template).unwrap();
+    for (flags, seen) in [
+        ("--think off --reasoning-effort low", r#"["hi", false, "low", null]"#),
+        ("--jinja -rea auto", r#"["hi", null, null, null]"#),
+        ("--tools TMP/tools --think", r#"["hi", true, null, [{"function": {"name": "f"}}]]"#),
+    ] {
+        let ran = shell.pipe(&format!("run llama.gguf --chat-template-file TMP/echo {flags}"), b"hi");
+        assert!(ran.status == 1 && ran.err.contains(seen), "{}", ran.err);
+    }
+    let notes = shell.ok("run llama.gguf hi -n 1 --tools TMP/tools --think").err;
+    assert!(notes.contains("--tools does nothing") && notes.contains("--think does nothing"), "{notes}");
+    assert_eq!(shell.pipe("run llama.gguf hi --raw --think", b"").status, 2);
+}

@@ -72,6 +72,13 @@ impl Gguf {
         Ok(())
     }
 
+    /// By keys that only Ollama's converter writes.
+    pub fn is_from_ollama(&self) -> bool {
+        ["tokenizer.ggml.add_padding_token", "gemma3.rope.local.freq_base", "gemma3.mm.tokens_per_image"]
+            .iter()
+            .any(|key| self.get(key).is_some())
+    }
+
     pub fn shard_count(&self) -> usize {
         self.shards.len()
     }

@@ -129,7 +129,7 @@ impl Planner<'_> {
             let mut counts = apportion(layers - on_host + 1, &shares);
             counts.iter_mut().rfind(|count| **count > 0).into_iter().for_each(|count| *count -= 1);
             let counts = cards.iter().copied().zip(counts);
-            let route = route_of_layers(self.host().map(|host| (host, on_host)).into_iter().chain(counts));
+            let route = self.uncut(route_of_layers(self.host().map(|host| (host, on_host)).into_iter().chain(counts)));
             let capacity = self.capacity(plan.layout.capacity.context, CHUNKS[0]);
             self.simplified(Layout { streaming: self.streaming(capacity, &cards), ..Layout::new(capacity, route) })
         };
@@ -156,7 +156,10 @@ impl Planner<'_> {
         if self.request.sequences > 1 && with(Request { sequences: 1, ..self.request.clone() }) {
             remedies.push("--parallel 1 would fit".into());
         }
-        if self.host().is_none() {
+        if self.model.has_experts() && with(Request { host_experts: Some(usize::MAX), ..self.request.clone() }) {
+            remedies.push("--cpu-moe would fit".into());
+        }
+        if self.host().is_none() || !self.request.may_spill {
             remedies.push("adding cpu to --device would let the rest run there".into());
         }
         if remedies.is_empty() {

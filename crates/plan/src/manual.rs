@@ -32,6 +32,23 @@ impl Planner<'_> {
         self.host().filter(|_| layers > 0).map(|device| HostExperts { device, layers })
     }
 
+    /// For a route made from proportions: moves each cut among layers that share their caches to the nearer edge of those.
+    pub(crate) fn uncut(&self, route: Route) -> Route {
+        let (shared, units) = (self.model.inseparable(), self.model.unit_count());
+        // The head follows the last layer.
+        let after = if shared.end + 2 == units { units } else { shared.end + 1 };
+        let moved = |cut: usize| match self.check_cut(cut) {
+            Ok(()) => cut,
+            Err(_) if 2 * cut <= shared.start + after => shared.start,
+            Err(_) => after,
+        };
+        route
+            .into_iter()
+            .map(|(device, range)| (device, moved(range.start)..moved(range.end)))
+            .filter(|(_, range)| !range.is_empty())
+            .collect()
+    }
+
     /// The route, where the request leaves no choice of one.
     pub(crate) fn fixed_route(&self) -> Result<Option<Route>> {
         let (layers, cards) = (self.model.layers.len(), self.cards());
@@ -71,7 +88,10 @@ impl Planner<'_> {
             Placement::Cards { .. } if host.is_some_and(|(_, on_host)| on_host == layers) => host.into_iter().collect(),
             Placement::Auto | Placement::Cards { .. } | Placement::Saved(_) => return Ok(None),
         };
-        let route = route_of_layers(counts.into_iter());
+        let mut route = route_of_layers(counts.into_iter());
+        if matches!(self.request.placement, Placement::Cards { .. }) {
+            route = self.uncut(route);
+        }
         route.iter().try_for_each(|(_, units)| self.check_cut(units.end))?;
         if self.request.one_card && route.iter().filter(|(device, _)| !self.devices[*device].is_host()).count() > 1 {
             return Err(Error::Request("--split-mode none keeps to one card, but the split uses several".into()));

@@ -58,7 +58,8 @@ impl Planner<'_> {
         if (start + 1..last).contains(&end) {
             let layers = format!("layers {} to {}", start / 2, last / 2);
             return Err(Error::Request(format!(
-                "{layers} share their caches, so they must be on one device; split before them"
+                "{layers} share their caches, so they must be on one device; split at layer {} or earlier",
+                start / 2
             )));
         }
         Ok(())

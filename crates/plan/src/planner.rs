@@ -64,7 +64,9 @@ impl<'a> Planner<'a> {
             )));
         }
         let used = model.layers.iter().filter_map(|layer| Some(layer.feed_forward.experts.as_ref()?.used)).max();
-        if let Some(used) = used.filter(|_| !devices.iter().all(Device::is_host)) {
+        let has_cards = !devices.iter().all(Device::is_host)
+            && !matches!(request.placement, Placement::Cards { layers: Some(0), .. });
+        if let Some(used) = used.filter(|_| has_cards) {
             check_range("the ubatch size for this model's experts", request.chunk, MAX_SLOTS / used)?;
         }
         let workload = Workload::new(model, cache, request.depth, request.prompt);

@@ -35,6 +35,8 @@ pub struct Request {
     pub one_card: bool,
     /// How many of the first layers keep their experts on the host, if the user says.
     pub host_experts: Option<usize>,
+    /// False where the host is there only because the user put something on it.
+    pub may_spill: bool,
     pub context: Option<usize>,
     /// Tokens in one pass.
     pub chunk: Option<usize>,
@@ -53,6 +55,7 @@ impl Default for Request {
             placement: Placement::Auto,
             one_card: false,
             host_experts: None,
+            may_spill: true,
             context: None,
             chunk: None,
             sequences: 1,

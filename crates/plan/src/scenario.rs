@@ -24,7 +24,8 @@ impl Planner<'_> {
         let (has, host_experts) =
             (|kind| self.devices.iter().any(|device| device.kind == kind), self.host_experts(layers));
         // Experts free the most memory for the time that they cost, so whole layers follow only once all are there.
-        let may_take_layers = has(DeviceKind::Host) && (layers == 0 || layers == *self.expert_counts().end());
+        let may_take_layers =
+            self.request.may_spill && has(DeviceKind::Host) && (layers == 0 || layers == *self.expert_counts().end());
         let allowed = move |scenario: &Scenario| {
             (!scenario.with_integrated || has(DeviceKind::Integrated))
                 && self

@@ -87,10 +87,12 @@ impl Tokenizer {
                 }
                 Ok(hidden)
             };
+        let reasoning_effort = conversation.reasoning_effort.as_deref().map(&mut hide).transpose()?;
         let mut hide_all = |items: &[Json]| items.iter().map(|item| map_text(item, &mut hide)).collect::<Result<_>>();
         let hidden = Conversation {
             messages: hide_all(&conversation.messages)?,
             tools: hide_all(&conversation.tools)?,
+            reasoning_effort,
             ..*conversation
         };
         Ok((hidden, stand_ins.into_iter().filter_map(|(token, stand_in)| Some((stand_in?, token))).collect()))

@@ -22,5 +22,6 @@ pub(crate) fn pretokenizer<'a>(file: &'a Gguf, vocabulary: &Vocabulary) -> Resul
 }
 
 pub(crate) fn template(file: &Gguf) -> Option<&'static str> {
-    file.get("gemma3.rope.local.freq_base").map(|_| GEMMA3_TEMPLATE)
+    let is_gemma3 = file.get("general.architecture").and_then(|name| name.as_str()) == Some("gemma3");
+    (is_gemma3 && file.is_from_ollama()).then_some(GEMMA3_TEMPLATE)
 }

@@ -44,7 +44,7 @@ const RECIPES: [(&[&str], bool, &[Pass]); 12] = [
     (&["qwen2", "deepseek-r1-qwen"], false, &[Words(r"<suffix>|<lead>\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>")]),
     (&["qwen35"], false, &[Words(r"<suffix>|<lead>[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|<lines>")]),
     (
-        &["tekken"],
+        &["tekken", "pixtral"],
         true,
         &[Words(r"<lead><upper>*<lower>+|<lead><upper>+<lower>*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|<lines>")],
     ),

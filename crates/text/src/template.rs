@@ -23,6 +23,7 @@ pub struct Conversation {
     pub tools: Vec<Json>,
     /// `None` leaves it to the template.
     pub thinking: Option<bool>,
+    pub reasoning_effort: Option<String>,
 }
 
 pub struct Template {
@@ -64,6 +65,9 @@ impl Template {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(Error::Template(format!("it has {} bytes, and the limit is {MAX_SOURCE_BYTES}", source.len())));
         }
+        if source.trim().is_empty() {
+            return Err(Error::Template("it is empty".into()));
+        }
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failed)?);
         environment.set_recursion_limit(MAX_RECURSION);
@@ -81,7 +85,7 @@ impl Template {
         [bos_token, eos_token]: [&str; 2],
         asking: bool,
     ) -> Result<String> {
-        let Conversation { messages, tools, thinking } = conversation;
+        let Conversation { messages, tools, thinking, reasoning_effort } = conversation;
         self.environment.set_fuel(Some(BASE_FUEL + FUEL_PER_MESSAGE * (messages.len() + tools.len()) as u64));
         let (messages, tools) =
             (Value::from(Serde(messages)), Value::from(Serde((!tools.is_empty()).then_some(tools))));
@@ -90,6 +94,7 @@ impl Template {
         let variables = context! {
             messages, tools, bos_token, eos_token, documents => (), add_generation_prompt => asking,
             enable_thinking => thinking.clone(), thinking,
+            reasoning_effort => reasoning_effort.as_deref().map_or(Value::UNDEFINED, Value::from),
         };
         self.environment.get_template("template").and_then(|template| template.render(variables)).map_err(failed)
     }

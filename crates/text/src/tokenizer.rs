@@ -55,7 +55,11 @@ impl Tokenizer {
             // Early Gemma 4 files say no, though the model needs it.
             add_bos: is_gemma4 || file.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos),
             trims_after_special: model_name.contains("phi-3") || model_name.contains("phi3"),
-            template: file.string("tokenizer.chat_template")?.or(ollama::template(file)).map(Into::into),
+            template: file
+                .string("tokenizer.chat_template")?
+                .filter(|source| !source.is_empty())
+                .or(ollama::template(file))
+                .map(Into::into),
             vocabulary,
             scheme,
         })

@@ -25,7 +25,7 @@ const TURN_ENDS: [&str; 15] = [
 ];
 
 /// Control tokens that give an answer its structure, and so must be seen in it.
-const MARKUP: [&str; 10] = [
+const MARKUP: [&str; 11] = [
     "<|start|>",
     "<|channel|>",
     "<|constrain|>",
@@ -34,6 +34,7 @@ const MARKUP: [&str; 10] = [
     "[THINK]",
     "[/THINK]",
     "[TOOL_CALLS]",
+    "[CALL_ID]",
     "[ARGS]",
     "<|tool_call|>",
 ];

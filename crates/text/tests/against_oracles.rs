@@ -104,6 +104,7 @@ fn templates_render_as_in_jinja2() {
                 messages: list("messages"),
                 tools: list("tools"),
                 thinking: given["thinking"].as_bool(),
+                reasoning_effort: None,
             };
             let found = render(case["source"].as_str().unwrap(), &conversation);
             if found.as_deref().ok() != expected.as_str() {
@@ -179,7 +180,7 @@ fn tools_and_calls_that_quote_a_control_token_stay_text() {
     .unwrap();
     let quoting = vec![json!({"role": "assistant", "tool_calls": [{"<|im_end|>": ["<|im_end|>"]}]})];
     let tokens = tokenizer
-        .encode_chat(&Conversation { messages: quoting.clone(), tools: quoting, thinking: None }, false)
+        .encode_chat(&Conversation { messages: quoting.clone(), tools: quoting, ..Conversation::default() }, false)
         .unwrap()
         .tokens;
     assert_eq!(tokens.iter().filter(|&&token| tokenizer.ends_turn(token)).count(), 1);
@@ -206,4 +207,26 @@ fn gpt_oss_shows_its_channels_and_goes_on_after_a_message() {
     assert_eq!([0, 1, 2, 3].map(|token| harmony.ends_turn(token)), [false, false, true, true]);
     assert_eq!(decode(&harmony, &[0, 1, 2, 3]), "<|end|><|channel|>");
     assert!(phi.ends_turn(0) && decode(&phi, &[0]).is_empty());
+}
+
+#[test]
+fn ollamas_gemma_3_gets_the_template_that_its_file_lacks() {
+    let (mut writer, tokens) = (Writer::default(), (0..=255).map(|byte| format!("<0x{byte:02X}>")).collect());
+    for (key, entry) in [
+        ("general.architecture", Entry::String("gemma3".into())),
+        ("tokenizer.ggml.model", Entry::String("llama".into())),
+        ("tokenizer.ggml.tokens", Entry::Strings(tokens)),
+    ] {
+        writer.set(key, entry);
+    }
+    let template = |writer: &Writer| Tokenizer::read(&Gguf::from_bytes(writer.header().0).unwrap()).unwrap().template;
+    assert_eq!(template(&writer), None);
+    writer.set("tokenizer.ggml.add_padding_token", Entry::Bool(false));
+    let messages = [("system", "S"), ("user", "a"), ("assistant", "b")]
+        .map(|(role, content)| json!({"role": role, "content": content}));
+    assert_eq!(
+        render(&template(&writer).unwrap(), &Conversation { messages: messages.into(), ..Conversation::default() })
+            .unwrap(),
+        "<s><start_of_turn>user\nS\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n<start_of_turn>model\n"
+    );
 }

@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use vkinfer_plan::{Placement, Request};
 
+use crate::machine::is_cpu;
 use crate::progress::Reporter;
 use crate::{Engine, Error, ModelFile, Plan, Progress, Result};
 
@@ -244,6 +245,7 @@ impl EngineBuilder {
             placement,
             one_card: self.split_mode == SplitMode::None,
             host_experts: self.cpu_expert_layers,
+            may_spill: self.devices.is_empty() || self.devices.iter().any(|name| is_cpu(name)),
             context: self.context,
             chunk: self.ubatch_size,
             sequences: self.parallel.unwrap_or(defaults.sequences),

@@ -20,6 +20,7 @@ pub struct Message(Json);
 pub struct ChatOptions {
     tools: Vec<Json>,
     thinking: Option<bool>,
+    reasoning_effort: Option<String>,
 }
 
 impl Message {
@@ -113,6 +114,11 @@ impl ChatOptions {
         ChatOptions { thinking: Some(think), ..self }
     }
 
+    /// How long to reason, for models such as gpt-oss that always do: `low`, `medium` or `high`.
+    pub fn reasoning_effort(self, effort: impl Into<String>) -> ChatOptions {
+        ChatOptions { reasoning_effort: Some(effort.into()), ..self }
+    }
+
     pub(crate) fn conversation(&self, messages: &[Message]) -> Conversation {
         let mut messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
         // Some templates want a result to name its function, which only the call knows.
@@ -124,6 +130,11 @@ impl ChatOptions {
                 message["name"] = name.clone();
             }
         }
-        Conversation { messages, tools: self.tools.clone(), thinking: self.thinking }
+        Conversation {
+            messages,
+            tools: self.tools.clone(),
+            thinking: self.thinking,
+            reasoning_effort: self.reasoning_effort.clone(),
+        }
     }
 }

@@ -7,7 +7,7 @@ use vkinfer_text::{Prompt, TextStream, Tokenizer};
 
 use crate::generation::engine_stopped;
 use crate::pipeline::Pipeline;
-use crate::sampling::{Filters, Sampler};
+use crate::sampling::{Advice, Sampler};
 use crate::scheduler::{Event, Goal, Job, Scheduler};
 use crate::{Canceller, ChatOptions, EngineBuilder, Error, ErrorKind, Generation, Message, Plan, Result, Sampling};
 
@@ -21,7 +21,7 @@ struct Shared {
     pipeline: Arc<Pipeline>,
     tokenizer: Arc<Tokenizer>,
     plan: Plan,
-    recommended: Filters,
+    advice: Advice,
     worker: Option<(Sender<Job>, JoinHandle<()>)>,
 }
 
@@ -44,8 +44,8 @@ impl Engine {
         let scheduler = Scheduler::new(pipeline.clone(), tokenizer.clone(), plan.capacity());
         let thread = std::thread::Builder::new().name("vkinfer".into()).spawn(move || scheduler.serve(inbox));
         let thread = thread.map_err(|error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")))?;
-        let recommended = Filters::recommended(&pipeline.file);
-        Ok(Engine(Arc::new(Shared { pipeline, tokenizer, plan, recommended, worker: Some((jobs, thread)) })))
+        let advice = Advice::of(&pipeline.file);
+        Ok(Engine(Arc::new(Shared { pipeline, tokenizer, plan, advice, worker: Some((jobs, thread)) })))
     }
 
     /// Where the model runs, with the bytes that were allocated.
@@ -75,13 +75,20 @@ impl Engine {
 
     /// As [`Engine::chat`], with tools, or with thinking switched on or off.
     pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, sampling: &Sampling) -> Result<Generation> {
-        let Shared { tokenizer, pipeline, .. } = &*self.0;
-        let prompt = tokenizer.encode_chat(&options.conversation(messages), pipeline.model.is_recurrent());
-        self.start_generation(
-            prompt.map_err(|error| Error::new(ErrorKind::BadFile, error))?,
-            sampling,
-            tokenizer.prefixes_space(),
-        )
+        let prompt = self.prompt(messages, options, self.0.pipeline.model.is_recurrent())?;
+        self.start_generation(prompt, sampling, self.0.tokenizer.prefixes_space())
+    }
+
+    /// The tokens that [`Engine::chat_with`] would continue.
+    pub fn encode_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        Ok(self.prompt(messages, options, false)?.tokens)
+    }
+
+    fn prompt(&self, messages: &[Message], options: &ChatOptions, with_landmarks: bool) -> Result<Prompt> {
+        self.0
+            .tokenizer
+            .encode_chat(&options.conversation(messages), with_landmarks)
+            .map_err(|error| Error::new(ErrorKind::BadFile, error))
     }
 
     /// Continues a text, with no template. The names of control tokens in it become those tokens.
@@ -158,7 +165,7 @@ impl Engine {
 
     fn start_generation(&self, prompt: Prompt, sampling: &Sampling, trim_space: bool) -> Result<Generation> {
         self.check(&prompt.tokens)?;
-        let sampler = Box::new(Sampler::new(sampling, self.0.recommended)?);
+        let sampler = Box::new(Sampler::new(sampling, &self.0.advice)?);
         let (events, canceller) =
             self.submit(prompt, Goal::Generate { sampler, stream: TextStream::new(&sampling.stops), trim_space })?;
         Ok(Generation { events, canceller, outcome: None, _engine: self.clone() })

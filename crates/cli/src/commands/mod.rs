@@ -1,5 +1,6 @@
 pub mod bench;
 mod chat;
+mod chat_flags;
 pub mod devices;
 pub mod doctor;
 pub mod eval;

@@ -2,13 +2,13 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
-use clap::builder::BoolishValueParser;
 use serde_json::json;
 use vkinfer::support::{read_text, read_text_file};
 use vkinfer::{Canceller, ChatOptions, Completion, Engine, EngineBuilder, FinishReason, Generation, Message, Sampling};
 
+use super::chat_flags::ChatFlags;
 use crate::arguments::Usage;
 use crate::console::{self, Progress};
 use crate::placement::{self, Model, Placement, set};
@@ -28,6 +28,9 @@ pub struct Run {
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with = "ChatFlags")]
     raw: bool,
+    /// llama.cpp's; templates are always Jinja
+    #[arg(long, hide = true)]
+    jinja: bool,
     /// Print one JSON object for each answer, once it has ended
     #[arg(long)]
     json: bool,
@@ -40,31 +43,6 @@ pub struct Run {
     sampling: SamplingFlags,
     #[command(flatten)]
     placement: Placement,
-}
-
-#[derive(Args, Default, PartialEq)]
-#[command(next_help_heading = "Chat")]
-struct ChatFlags {
-    /// A system message (-sys)
-    #[arg(long, alias = "system-prompt", value_name = "TEXT")]
-    system: Option<String>,
-    /// Reason before answering; --think=off does not [default: as the template has it]
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "on", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "on|off")]
-    think: Option<bool>,
-    /// Offer the tools in this file, a JSON array as in OpenAI's API. Calls are printed, not made
-    #[arg(long, value_name = "FILE")]
-    tools: Option<PathBuf>,
-    /// Use this Jinja template instead of the model's own
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
-}
-
-impl ChatFlags {
-    fn options(&self) -> Result<ChatOptions> {
-        let options = set(ChatOptions::new(), self.think, ChatOptions::think);
-        let Some(path) = &self.tools else { return Ok(options) };
-        options.tools(&read_text_file(path)?).with_context(|| path.display().to_string())
-    }
 }
 
 #[derive(Args)]
@@ -143,13 +121,11 @@ impl Run {
         let raw = self.raw || !engine.has_chat_template();
         if raw && !self.raw {
             let lack = "the model has no chat template (--chat-template-file gives it one)";
-            anyhow::ensure!(
-                self.chat == ChatFlags::default(),
-                "{lack}, so it cannot take --system, --think or --tools"
-            );
+            anyhow::ensure!(!self.chat.need_a_template(), "{lack}, so it cannot take --system, --think or --tools");
             console::note(format_args!("{lack}, so the text is continued as it is"));
         }
 
+        self.chat.note_unheeded(&engine, &options)?;
         let answerer = Answerer::new(&engine, sampling, options, self.json)?;
         let mut messages = Vec::from_iter(self.chat.system.clone().map(Message::system));
         match prompt {

@@ -37,10 +37,9 @@ fn layer(loader: &mut Loader) -> Result<Layer> {
     if loader.layer_count == LAYERS_OF_27B {
         attention.scale = ((loader.hidden / attention.heads.query).max(1) as f32).sqrt().recip();
     }
-    let is_ollamas = ["gemma3.rope.local.freq_base", "gemma3.mm.tokens_per_image", "tokenizer.ggml.add_padding_token"];
     if attention.window.is_some() {
         attention.rope = window_rope(loader, attention.rope.dimensions)?;
-    } else if is_ollamas.iter().any(|key| loader.has_file_key(key)) {
+    } else if loader.is_from_ollama() {
         attention.rope.base = loader.positive("rope.freq_base")?.unwrap_or(1e6);
         if loader.context()? >= STRETCHED_CONTEXT && loader.value("rope.scaling.factor").is_none() {
             attention.rope.scaling = Scaling::Linear(8.0);

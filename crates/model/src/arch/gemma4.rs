@@ -3,11 +3,12 @@
 
 use super::{Loader, gemma3};
 use crate::error::{Error, Result};
-use crate::{Activation, Attention, Experts, Layer, LayerInput, Linear, Model, Norm, Pairing, Source};
+use crate::{Activation, Attention, Experts, Layer, LayerInput, Linear, Model, Norm, Pairing, Rope, Source};
 
 const INPUT_WIDTH: &str = "embedding_length_per_layer_input";
 
 pub(super) fn model(loader: &mut Loader) -> Result<Model> {
+    loader.require("attention.sliding_window")?;
     let has_inputs = loader.integer(INPUT_WIDTH)?.is_some_and(|width| width > 0);
     let mut inputs = has_inputs.then(|| input_projection(loader)).transpose()?;
     let mut model = loader.model(|loader| {
@@ -41,7 +42,11 @@ fn attention(loader: &mut Loader) -> Result<Attention> {
     let heads = loader.heads(if window.is_some() { "_swa" } else { "" })?;
     let rope = match window {
         Some(_) => gemma3::window_rope(loader, loader.rope_dimensions("_swa", heads)?)?,
-        None => loader.rope(heads, Pairing::Halves, "linear")?,
+        None => {
+            // Its factors are what keeps most of a head from turning.
+            let rope = loader.rope(heads, Pairing::Halves, "linear")?;
+            Rope { factors: Some(loader.tensor("rope_freqs.weight", &[rope.dimensions / 2])?), ..rope }
+        }
     };
     let sharers = loader.integer("attention.shared_kv_layers")?.unwrap_or(0);
     let owners = loader.layer_count.saturating_sub(sharers).max(2);

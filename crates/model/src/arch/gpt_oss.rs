@@ -7,6 +7,7 @@ use crate::{Activation, Layer, Model, Pairing};
 pub(super) fn model(loader: &mut Loader) -> Result<Model> {
     // Ollama's files do not name their scaling.
     let default_scaling = if loader.architecture == "gptoss" { "yarn" } else { "linear" };
+    loader.require("attention.sliding_window")?;
     loader.model(|loader| {
         let heads = loader.heads("")?;
         let (rope, projections) =

@@ -1,4 +1,4 @@
-//! Granite 3 and the dense Granite 4: Llama with four scales, and perhaps no rotation.
+//! Granite 3 and 4, dense or with experts, but without Mamba layers: Llama with four scales, and perhaps no rotation.
 
 use super::Loader;
 use crate::error::Result;
@@ -13,6 +13,7 @@ pub(super) fn model(loader: &mut Loader) -> Result<Model> {
         }
         Ok(Layer::new(attention, loader.feed_forward("ffn_norm")?))
     })?;
+    loader.require("logit_scale")?;
     model.embedding_scale = loader.positive("embedding_scale")?.unwrap_or(1.0);
     model.residual_scale = loader.positive("residual_scale")?.unwrap_or(1.0);
     model.head.scale = loader.positive("logit_scale")?.unwrap_or(1.0).recip();

@@ -31,7 +31,17 @@ impl<'a> Loader<'a> {
         let mut loader = Loader { file, architecture, hidden: 0, layer_count: 0, layer: 0, prefix, used };
         loader.hidden = loader.width("embedding_length", None)?;
         let blocks = loader.size("block_count", None, MAX_LAYERS)?;
-        loader.layer_count = blocks - loader.integer("nextn_predict_layers")?.unwrap_or(0).min(blocks - 1);
+        loader.layer_count = blocks.saturating_sub(loader.integer("nextn_predict_layers")?.unwrap_or(0));
+        let has_next = |name: &str| file.tensor(&format!("blk.{blocks}.{name}")).is_some();
+        if loader.layer_count == 0 || has_next("attn_norm.weight") && !has_next("nextn.eh_proj.weight") {
+            let count = loader.layer_count;
+            return Err(Error::Inconsistent(format!("its metadata gives {count} layers, and its tensors have more")));
+        }
+        if loader.flag("attention.causal")? == Some(false) {
+            return Err(Error::Unsupported(
+                "its attention is not causal, so it is an encoder and cannot generate".into(),
+            ));
+        }
         Ok(loader)
     }
 
@@ -78,9 +88,8 @@ impl<'a> Loader<'a> {
         self.file.get(&self.key(name))
     }
 
-    /// For what Ollama's converter leaves out or writes, and llama.cpp's never does.
-    pub fn has_file_key(&self, key: &str) -> bool {
-        self.file.get(key).is_some()
+    pub fn is_from_ollama(&self) -> bool {
+        self.file.is_from_ollama()
     }
 
     pub fn integer(&self, name: &str) -> Result<Option<usize>> {
@@ -97,6 +106,11 @@ impl<'a> Loader<'a> {
             Some(value) if value < 0.0 => Err(Error::Inconsistent(format!("{} is negative", self.key(name)))),
             value => Ok(value.filter(|&value| value > 0.0)),
         }
+    }
+
+    /// For what other families may leave out.
+    pub fn require(&self, name: &str) -> Result<()> {
+        Ok(self.value(name).map(drop).ok_or_else(|| vkinfer_gguf::Error::MissingKey(self.key(name)))?)
     }
 
     fn own<T>(&self, name: &str, cast: impl Fn(&Value) -> Option<T>, expected: &str) -> Result<Option<T>> {
@@ -163,9 +177,10 @@ impl<'a> Loader<'a> {
     }
 
     pub fn epsilon(&self) -> Result<f32> {
-        let key = self.key("attention.layer_norm_rms_epsilon");
+        const NAME: &str = "attention.layer_norm_rms_epsilon";
+        let key = self.key(NAME);
         let default = (self.architecture == "gemma3").then_some(1e-6);
-        Ok(self.file.float(&key)?.or(default).ok_or(vkinfer_gguf::Error::MissingKey(key))?)
+        Ok(self.positive(NAME)?.or(self.file.float(&key)?).or(default).ok_or(vkinfer_gguf::Error::MissingKey(key))?)
     }
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm> {

@@ -22,11 +22,12 @@ use loader::Loader;
 
 type Family = fn(&mut Loader) -> Result<Model>;
 
-const FAMILIES: [(&str, Family); 12] = [
+const FAMILIES: [(&str, Family); 13] = [
     ("gemma3", gemma3::model),
     ("gemma4", gemma4::model),
     ("gpt-oss", gpt_oss::model),
     ("granite", granite::model),
+    ("granitemoe", granite::model),
     ("llama", llama::model),
     ("mistral3", mistral3::model),
     ("phi3", phi3::model),

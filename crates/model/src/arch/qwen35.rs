@@ -40,7 +40,10 @@ fn delta_net(loader: &mut Loader) -> Result<DeltaNet> {
         taps: loader.size("ssm.conv_kernel", None, MAX_TAPS)?,
     };
     if !value.is_multiple_of(heads.key) || heads.taps < 2 {
-        return Err(Error::Inconsistent(format!("a delta net cannot have the shape {heads:?}")));
+        let DeltaHeads { key, taps, .. } = heads;
+        return Err(Error::Inconsistent(format!(
+            "a delta net cannot have {value} value heads, {key} key heads and {taps} taps"
+        )));
     }
     if heads.key < value && loader.flag("ssm.v_head_reordered")? == Some(false) {
         return Err(Error::Unsupported("its delta net's value heads are not in llama.cpp's order".into()));

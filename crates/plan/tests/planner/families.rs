@@ -96,6 +96,8 @@ fn the_user_may_say_whose_experts_stay_on_the_host() {
         holdings(&model, &devices, &with(4, Placement::Layers(vec![3, 2, 1]))),
         ["0-2 attention", "0-3 experts, 5, head", "3 attention, 4"]
     );
+    let unnamed = Request { may_spill: false, ..with(1, Placement::Auto) };
+    assert!(plan(&model, &capped(0.5), &unnamed).unwrap_err().contains("adding cpu to --device"));
     assert_eq!(holdings(&styled(Style::Qwen3, 6, None), &devices, &with(2, Placement::Auto)), ["0-5, head"]);
 }
 
@@ -107,6 +109,9 @@ fn layers_that_share_a_cache_are_never_parted() {
     assert!(
         ids(&spread).len() > 1 && spread.layout.route.iter().any(|(_, units)| units.contains(&2) && units.contains(&4))
     );
+    let halved =
+        Request { placement: Placement::Cards { shares: Some(vec![1.0; 2]), layers: None }, ..Request::default() };
+    assert_eq!(holdings(&model, &devices, &halved), ["0", "1-3, head"]);
     let parted = Request { placement: Placement::Layers(vec![2, 2]), ..Request::default() };
     assert!(plan(&model, &devices, &parted).unwrap_err().contains("layers 1 to 2 share their caches"));
 }

@@ -9,7 +9,7 @@ mod sysfs;
 
 use std::path::Path;
 
-pub(crate) use selection::Situation;
+pub(crate) use selection::{Situation, is_cpu};
 use vkinfer_plan::{Device, rig_file};
 use vkinfer_vulkan::{Card, Instance};
 

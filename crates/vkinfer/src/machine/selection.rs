@@ -47,7 +47,7 @@ impl Situation {
     }
 }
 
-fn is_cpu(name: &str) -> bool {
+pub(crate) fn is_cpu(name: &str) -> bool {
     ["cpu", "none"].iter().any(|cpu| name.trim().eq_ignore_ascii_case(cpu))
 }
 

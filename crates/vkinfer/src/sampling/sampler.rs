@@ -1,148 +1,12 @@
-use std::ops::RangeInclusive;
+//! Chooses a token from logits.
 
-use vkinfer_gguf::Gguf;
 use vkinfer_model::Shortlist;
 
+use super::{Advice, Filters, Sampling};
 use crate::{Error, ErrorKind, Result};
 
 /// The repeat penalty looks back this many tokens.
 const PENALTY_WINDOW: usize = 64;
-const PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
-const SHARES: RangeInclusive<f32> = 0.0..=1.0;
-const TEMPERATURES: RangeInclusive<f32> = 0.0..=1000.0;
-
-/// How tokens are chosen, and when an answer ends. The filters apply in the order of their methods here.
-///
-/// A filter that is not set has the value that the model's file recommends, or else the default that is given here.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Sampling {
-    repeat_penalty: Option<f32>,
-    top_k: Option<usize>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    temperature: Option<f32>,
-    seed: Option<u64>,
-    pub(crate) max_tokens: Option<usize>,
-    pub(crate) stops: Vec<String>,
-    pub(crate) ignore_end: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Filters {
-    repeat_penalty: f32,
-    top_k: usize,
-    top_p: f32,
-    min_p: f32,
-    temperature: f32,
-}
-
-impl Filters {
-    /// llama.cpp's.
-    const DEFAULT: Filters = Filters { repeat_penalty: 1.0, top_k: 40, top_p: 0.95, min_p: 0.05, temperature: 0.8 };
-
-    /// A recommendation that makes no sense is passed over.
-    pub fn recommended(file: &Gguf) -> Filters {
-        let number = |name: &str, range: RangeInclusive<f32>| {
-            file.get(&format!("general.sampling.{name}"))?.as_f32().filter(|value| range.contains(value))
-        };
-        let recommended = Sampling {
-            repeat_penalty: number("penalty_repeat", PENALTIES),
-            // A negative number keeps all, as 0 does.
-            top_k: number("top_k", f32::MIN..=f32::MAX).map(|count| count as usize),
-            top_p: number("top_p", SHARES),
-            min_p: number("min_p", SHARES),
-            temperature: number("temp", TEMPERATURES),
-            ..Sampling::default()
-        };
-        recommended.over(Filters::DEFAULT)
-    }
-}
-
-impl Sampling {
-    /// With nothing set.
-    pub fn new() -> Sampling {
-        Sampling::default()
-    }
-
-    /// Always takes the likeliest token.
-    pub fn greedy() -> Sampling {
-        Sampling::new().temperature(0.0).repeat_penalty(1.0)
-    }
-
-    /// Above 1, makes the last 64 tokens less likely to recur. The default is 1.
-    pub fn repeat_penalty(self, repeat_penalty: f32) -> Sampling {
-        Sampling { repeat_penalty: Some(repeat_penalty), ..self }
-    }
-
-    /// Keeps this many tokens; 0 keeps all. The default is 40.
-    pub fn top_k(self, top_k: usize) -> Sampling {
-        Sampling { top_k: Some(top_k), ..self }
-    }
-
-    /// Keeps the fewest tokens whose probabilities reach this sum. The default is 0.95.
-    pub fn top_p(self, top_p: f32) -> Sampling {
-        Sampling { top_p: Some(top_p), ..self }
-    }
-
-    /// Drops tokens less likely than this share of the likeliest. The default is 0.05.
-    pub fn min_p(self, min_p: f32) -> Sampling {
-        Sampling { min_p: Some(min_p), ..self }
-    }
-
-    /// Flattens the distribution above 1, and sharpens it below. The default is 0.8.
-    pub fn temperature(self, temperature: f32) -> Sampling {
-        Sampling { temperature: Some(temperature), ..self }
-    }
-
-    /// Makes the answer repeatable on the same devices and settings. The default is a random seed.
-    pub fn seed(self, seed: u64) -> Sampling {
-        Sampling { seed: Some(seed), ..self }
-    }
-
-    /// Ends the answer after this many tokens. By default only the context limits it.
-    pub fn max_tokens(self, max_tokens: usize) -> Sampling {
-        Sampling { max_tokens: Some(max_tokens), ..self }
-    }
-
-    /// Ends the answer just before this text. May be given several times.
-    pub fn stop(mut self, text: impl Into<String>) -> Sampling {
-        self.stops.push(text.into());
-        self
-    }
-
-    /// Goes on past the model's end-of-turn tokens, as a benchmark must.
-    pub fn ignore_end(self, ignore_end: bool) -> Sampling {
-        Sampling { ignore_end, ..self }
-    }
-
-    fn over(&self, defaults: Filters) -> Filters {
-        Filters {
-            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
-            top_k: self.top_k.unwrap_or(defaults.top_k),
-            top_p: self.top_p.unwrap_or(defaults.top_p),
-            min_p: self.min_p.unwrap_or(defaults.min_p),
-            temperature: self.temperature.unwrap_or(defaults.temperature),
-        }
-    }
-
-    /// Checks that every value is in range. Generating does so too.
-    pub fn validate(&self) -> Result<()> {
-        let Filters { repeat_penalty, top_p, min_p, temperature, .. } = self.over(Filters::DEFAULT);
-        let ranges = [
-            ("the repeat penalty", repeat_penalty, PENALTIES),
-            ("top-p", top_p, SHARES),
-            ("min-p", min_p, SHARES),
-            ("the temperature", temperature, TEMPERATURES),
-        ];
-        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
-            Some((name, value, range)) => {
-                Err(Error::invalid(format!("{name} is {value}, and must be from {} to {}", range.start(), range.end())))
-            }
-            None => Ok(()),
-        }
-    }
-}
 
 pub(crate) fn check_finite(logits: &[f32]) -> Result<()> {
     // Folded without stopping early, so that it vectorises.
@@ -156,15 +20,17 @@ pub(crate) fn check_finite(logits: &[f32]) -> Result<()> {
 pub(crate) struct Sampler {
     pub settings: Sampling,
     filters: Filters,
+    suppressed: Vec<u32>,
     rng: fastrand::Rng,
 }
 
 impl Sampler {
-    pub fn new(settings: &Sampling, defaults: Filters) -> Result<Sampler> {
+    pub fn new(settings: &Sampling, advice: &Advice) -> Result<Sampler> {
         settings.validate()?;
         Ok(Sampler {
             settings: settings.clone(),
-            filters: settings.over(defaults),
+            filters: settings.over(advice.filters),
+            suppressed: advice.suppressed.clone(),
             rng: settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
         })
     }
@@ -179,7 +45,7 @@ impl Sampler {
         // A penalty may push every recent token out of the top. A reward may bring any token into it.
         let penalty = self.filters.repeat_penalty;
         (self.kept() > 0 && penalty >= 1.0)
-            .then(|| self.kept().saturating_add(if penalty > 1.0 { PENALTY_WINDOW } else { 0 }))
+            .then(|| self.kept().saturating_add(self.suppressed.len() + if penalty > 1.0 { PENALTY_WINDOW } else { 0 }))
     }
 
     fn penalise(&self, logit: &mut f32) {
@@ -190,6 +56,9 @@ impl Sampler {
     pub fn sample(&mut self, logits: &mut [f32], history: &[u32]) -> Result<u32> {
         check_finite(logits)?;
         recent(history).into_iter().for_each(|token| self.penalise(&mut logits[token as usize]));
+        self.suppressed
+            .iter()
+            .for_each(|&token| logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = f32::MIN));
         Ok(self.draw(likeliest(logits, self.kept())))
     }
 
@@ -199,6 +68,8 @@ impl Sampler {
         let recent = recent(history);
         let repeated = candidates.iter_mut().filter(|(token, _)| recent.binary_search(token).is_ok());
         repeated.for_each(|(_, logit)| self.penalise(logit));
+        let banned = candidates.iter_mut().filter(|(token, _)| self.suppressed.binary_search(token).is_ok());
+        banned.for_each(|(_, logit)| *logit = f32::MIN);
         candidates.sort_unstable_by(best_first);
         candidates.truncate(self.kept());
         Ok(self.draw(candidates))
@@ -263,21 +134,21 @@ mod tests {
     use super::*;
 
     fn sampler(settings: Sampling) -> Sampler {
-        Sampler::new(&settings, Filters::DEFAULT).unwrap()
+        Sampler::new(&settings, &Advice { filters: Filters::DEFAULT, suppressed: Vec::new() }).unwrap()
     }
 
     #[test]
-    fn a_file_recommends_what_the_user_leaves_unset() {
-        use vkinfer_gguf::Entry::{Float, Integer};
+    fn a_suppressed_token_is_never_chosen() {
         let mut writer = vkinfer_gguf::Writer::default();
-        for (name, entry) in
-            [("top_k", Integer(20)), ("temp", Float(0.6)), ("min_p", Float(0.0)), ("top_p", Float(7.0))]
-        {
-            writer.set(format!("general.sampling.{name}"), entry);
-        }
-        let recommended = Filters::recommended(&Gguf::from_bytes(writer.header().0).unwrap());
-        let expected = Filters { repeat_penalty: 1.0, top_k: 20, top_p: 0.95, min_p: 0.0, temperature: 1.5 };
-        assert_eq!(Sampling::new().temperature(1.5).over(recommended), expected);
+        writer.set("tokenizer.ggml.suppress_tokens", vkinfer_gguf::Entry::Integers(vec![2, 0, -1, 99]));
+        let advice = Advice::of(&vkinfer_gguf::Gguf::from_bytes(writer.header().0).unwrap());
+        let (mut sampler, mut logits) =
+            (Sampler::new(&Sampling::greedy(), &advice).unwrap(), [9.0, 1.0, 8.0, 0.0, 0.5]);
+        let shortlist = likeliest(&logits, sampler.top().unwrap());
+        assert_eq!(
+            [sampler.sample_shortlist(shortlist, &[]).unwrap(), sampler.sample(&mut logits, &[]).unwrap()],
+            [1, 1]
+        );
     }
 
     /// How often each of four tokens, with probabilities 0.1, 0.4, 0.2 and 0.3, is drawn.

@@ -1,0 +1,74 @@
+//! The flags of `run` that reach the chat template.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use vkinfer::support::read_text_file;
+use vkinfer::{ChatOptions, Engine, Message};
+
+use crate::console;
+use crate::placement::set;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Switch {
+    #[value(alias = "true")]
+    On,
+    #[value(alias = "false")]
+    Off,
+    Auto,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Chat")]
+pub(super) struct ChatFlags {
+    /// A system message (-sys)
+    #[arg(long, alias = "system-prompt", value_name = "TEXT")]
+    pub system: Option<String>,
+    /// Whether to reason before answering; auto leaves it to the template (--reasoning, -rea) [default: auto]
+    #[arg(long, alias = "reasoning", value_enum, num_args = 0..=1, default_missing_value = "on")]
+    think: Option<Switch>,
+    /// How long to reason, for models such as gpt-oss that always do
+    #[arg(long, value_parser = ["low", "medium", "high"])]
+    reasoning_effort: Option<String>,
+    /// Offer the tools in this file, a JSON array as in OpenAI's API. Calls are printed, not made
+    #[arg(long, value_name = "FILE")]
+    tools: Option<PathBuf>,
+    /// Use this Jinja template instead of the model's own
+    #[arg(long, value_name = "FILE")]
+    pub chat_template_file: Option<PathBuf>,
+}
+
+impl ChatFlags {
+    fn thinking(&self) -> Option<bool> {
+        self.think.filter(|&switch| switch != Switch::Auto).map(|switch| switch == Switch::On)
+    }
+
+    pub fn need_a_template(&self) -> bool {
+        self.system.is_some() || self.thinking().is_some() || self.reasoning_effort.is_some() || self.tools.is_some()
+    }
+
+    pub fn options(&self) -> Result<ChatOptions> {
+        let options = set(ChatOptions::new(), self.thinking(), ChatOptions::think);
+        let options = set(options, self.reasoning_effort.clone(), ChatOptions::reasoning_effort);
+        let Some(path) = &self.tools else { return Ok(options) };
+        options.tools(&read_text_file(path)?).with_context(|| path.display().to_string())
+    }
+
+    /// Says which flags the template makes no use of. One that fails will say so itself.
+    pub fn note_unheeded(&self, engine: &Engine, options: &ChatOptions) -> Result<()> {
+        let (prompt, given) = (|options| engine.encode_chat(&[Message::user("?")], options).ok(), || options.clone());
+        let other_effort = if self.reasoning_effort.as_deref() == Some("low") { "high" } else { "low" };
+        let opposites = [
+            ("--tools", self.tools.is_some(), given().tools("[]")?),
+            ("--think", self.thinking().is_some(), given().think(self.thinking() == Some(false))),
+            ("--reasoning-effort", self.reasoning_effort.is_some(), given().reasoning_effort(other_effort)),
+        ];
+        for (flag, _, opposite) in opposites.iter().filter(|(_, is_given, _)| *is_given) {
+            if prompt(options).is_some_and(|own| Some(own) == prompt(opposite)) {
+                console::note(format_args!("{flag} does nothing, because the chat template has no place for it"));
+            }
+        }
+        Ok(())
+    }
+}

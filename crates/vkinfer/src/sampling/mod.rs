@@ -1,0 +1,181 @@
+mod sampler;
+
+use std::ops::RangeInclusive;
+
+use vkinfer_gguf::Gguf;
+
+pub(crate) use self::sampler::{Sampler, check_finite};
+use crate::{Error, Result};
+
+const PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+const SHARES: RangeInclusive<f32> = 0.0..=1.0;
+const TEMPERATURES: RangeInclusive<f32> = 0.0..=1000.0;
+
+/// How tokens are chosen, and when an answer ends. The filters apply in the order of their methods here.
+///
+/// A filter that is not set has the value that the model's file recommends, or else the default that is given here.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Sampling {
+    repeat_penalty: Option<f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    temperature: Option<f32>,
+    seed: Option<u64>,
+    pub(crate) max_tokens: Option<usize>,
+    pub(crate) stops: Vec<String>,
+    pub(crate) ignore_end: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Filters {
+    repeat_penalty: f32,
+    top_k: usize,
+    top_p: f32,
+    min_p: f32,
+    temperature: f32,
+}
+
+/// What a model's file says about sampling.
+pub(crate) struct Advice {
+    filters: Filters,
+    /// Tokens that are never chosen, in order.
+    suppressed: Vec<u32>,
+}
+
+impl Advice {
+    pub fn of(file: &Gguf) -> Advice {
+        let listed =
+            file.get("tokenizer.ggml.suppress_tokens").and_then(|tokens| tokens.as_array()).into_iter().flatten();
+        let mut suppressed: Vec<_> = listed.filter_map(|token| token.as_usize()?.try_into().ok()).collect();
+        suppressed.sort_unstable();
+        Advice { filters: Filters::recommended(file), suppressed }
+    }
+}
+
+impl Filters {
+    /// llama.cpp's.
+    const DEFAULT: Filters = Filters { repeat_penalty: 1.0, top_k: 40, top_p: 0.95, min_p: 0.05, temperature: 0.8 };
+
+    /// A recommendation that makes no sense is passed over.
+    fn recommended(file: &Gguf) -> Filters {
+        let number = |name: &str, range: RangeInclusive<f32>| {
+            file.get(&format!("general.sampling.{name}"))?.as_f32().filter(|value| range.contains(value))
+        };
+        let recommended = Sampling {
+            repeat_penalty: number("penalty_repeat", PENALTIES),
+            // A negative number keeps all, as 0 does.
+            top_k: number("top_k", f32::MIN..=f32::MAX).map(|count| count as usize),
+            top_p: number("top_p", SHARES),
+            min_p: number("min_p", SHARES),
+            temperature: number("temp", TEMPERATURES),
+            ..Sampling::default()
+        };
+        recommended.over(Filters::DEFAULT)
+    }
+}
+
+impl Sampling {
+    /// With nothing set.
+    pub fn new() -> Sampling {
+        Sampling::default()
+    }
+
+    /// Always takes the likeliest token.
+    pub fn greedy() -> Sampling {
+        Sampling::new().temperature(0.0).repeat_penalty(1.0)
+    }
+
+    /// Above 1, makes the last 64 tokens less likely to recur. The default is 1.
+    pub fn repeat_penalty(self, repeat_penalty: f32) -> Sampling {
+        Sampling { repeat_penalty: Some(repeat_penalty), ..self }
+    }
+
+    /// Keeps this many tokens; 0 keeps all. The default is 40.
+    pub fn top_k(self, top_k: usize) -> Sampling {
+        Sampling { top_k: Some(top_k), ..self }
+    }
+
+    /// Keeps the fewest tokens whose probabilities reach this sum. The default is 0.95.
+    pub fn top_p(self, top_p: f32) -> Sampling {
+        Sampling { top_p: Some(top_p), ..self }
+    }
+
+    /// Drops tokens less likely than this share of the likeliest. The default is 0.05.
+    pub fn min_p(self, min_p: f32) -> Sampling {
+        Sampling { min_p: Some(min_p), ..self }
+    }
+
+    /// Flattens the distribution above 1, and sharpens it below. The default is 0.8.
+    pub fn temperature(self, temperature: f32) -> Sampling {
+        Sampling { temperature: Some(temperature), ..self }
+    }
+
+    /// Makes the answer repeatable on the same devices and settings. The default is a random seed.
+    pub fn seed(self, seed: u64) -> Sampling {
+        Sampling { seed: Some(seed), ..self }
+    }
+
+    /// Ends the answer after this many tokens. By default only the context limits it.
+    pub fn max_tokens(self, max_tokens: usize) -> Sampling {
+        Sampling { max_tokens: Some(max_tokens), ..self }
+    }
+
+    /// Ends the answer just before this text. May be given several times.
+    pub fn stop(mut self, text: impl Into<String>) -> Sampling {
+        self.stops.push(text.into());
+        self
+    }
+
+    /// Goes on past the model's end-of-turn tokens, as a benchmark must.
+    pub fn ignore_end(self, ignore_end: bool) -> Sampling {
+        Sampling { ignore_end, ..self }
+    }
+
+    fn over(&self, defaults: Filters) -> Filters {
+        Filters {
+            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+        }
+    }
+
+    /// Checks that every value is in range. Generating does so too.
+    pub fn validate(&self) -> Result<()> {
+        let Filters { repeat_penalty, top_p, min_p, temperature, .. } = self.over(Filters::DEFAULT);
+        let ranges = [
+            ("the repeat penalty", repeat_penalty, PENALTIES),
+            ("top-p", top_p, SHARES),
+            ("min-p", min_p, SHARES),
+            ("the temperature", temperature, TEMPERATURES),
+        ];
+        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => {
+                Err(Error::invalid(format!("{name} is {value}, and must be from {} to {}", range.start(), range.end())))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_recommends_what_the_user_leaves_unset() {
+        use vkinfer_gguf::Entry::{Float, Integer};
+        let mut writer = vkinfer_gguf::Writer::default();
+        for (name, entry) in
+            [("top_k", Integer(20)), ("temp", Float(0.6)), ("min_p", Float(0.0)), ("top_p", Float(7.0))]
+        {
+            writer.set(format!("general.sampling.{name}"), entry);
+        }
+        let recommended = Filters::recommended(&Gguf::from_bytes(writer.header().0).unwrap());
+        let expected = Filters { repeat_penalty: 1.0, top_k: 20, top_p: 0.95, min_p: 0.0, temperature: 1.5 };
+        assert_eq!(Sampling::new().temperature(1.5).over(recommended), expected);
+    }
+}
