@@ -198,6 +198,10 @@ fn main() {
         for model in manifest()["models"].as_array().unwrap() {
             let name: &'static str = model["name"].as_str().unwrap().to_owned().leak();
             let (is_quantised, is_family) = (name.contains('_'), model["layers"].is_number());
+            // The kernels' own tests hold every format on a card to the reference, and compiling them takes minutes.
+            if is_card && is_quantised && !["q4_0", "q5_k", "iq_large"].contains(&name) {
+                continue;
+            }
             if is_family {
                 add(format!("{device}::{name}::split"), present, Box::new(|| a_split_matches(device, name)));
             }
