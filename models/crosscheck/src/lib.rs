@@ -42,7 +42,11 @@ fn both_readers_see_the_same() {
                 "{path:?}"
             );
             // gguf-rs 0.1.8 sizes these wrongly. The next tensor's offset checks that size all the same.
-            assert!(own.bytes == other.size || [Format::BF16, Format::IQ4_NL, Format::MXFP4].contains(&own.format), "{path:?}: {}", own.name);
+            assert!(
+                own.bytes == other.size || [Format::BF16, Format::IQ4_NL, Format::MXFP4].contains(&own.format),
+                "{path:?}: {}",
+                own.name
+            );
         }
     }
 }
