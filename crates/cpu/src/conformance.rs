@@ -80,9 +80,11 @@ impl<'a> Exam<'a> {
             *length += count;
         }
         step.picks.reverse();
-        let mut random =
-            |width: usize| Vec::from_iter((0..step.rows.len() * width).map(|_| 4.0 * self.rng.f32() - 2.0));
-        let (input, extras) = (random(model.hidden), random(model.extras_width()));
+        let mut random = |width: usize, size: f32| {
+            Vec::from_iter((0..step.rows.len() * width).map(|_| size * (2.0 * self.rng.f32() - 1.0)))
+        };
+        // Large beside what a unit adds, or each unit would compound the rounding of all before it.
+        let (input, extras) = (random(model.hidden, 10.0), random(model.extras_width(), 2.0));
         step.extras = extras;
         let units = ranges(model)[segment].clone();
         let (is_head, expected) = (units.end == model.unit_count(), self.reference.run(units, &step, &input));

@@ -6,7 +6,7 @@ use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, INT8_TOLER
 use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Target};
-use vkinfer_model::synthetic::{Shape, Style};
+use vkinfer_model::synthetic::{Likeness, Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Heads, Stage};
 
 fn check(shape: &Shape, tolerance: f64) {
@@ -80,4 +80,40 @@ fn a_window_goes_round_its_ring_and_every_router_looks_at_its_input() {
         let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, capacity), &[[17, 3]; 25]).unwrap();
         assert!(worst.error < EXACT_TOLERANCE, "{style:?}: {worst:?}");
     }
+}
+
+/// A card whose likeness failed by rounding alone would lose its integer kernels for nothing.
+#[test]
+fn rounding_leaves_the_likeness_of_every_family_well_within_the_tolerance() {
+    let families = [
+        (Style::Llama, (32, 8, 128), Some((8, 2))),
+        (Style::Qwen3, (32, 4, 128), None),
+        (Style::Qwen35, (32, 16, 128), None),
+        (Style::Qwen35, (16, 16, 128), Some((256, 8))),
+        (Style::Gemma4, (8, 2, 256), None),
+        (Style::Gemma4, (16, 2, 512), Some((128, 8))),
+        (Style::GptOss, (64, 8, 64), Some((32, 4))),
+    ];
+    let mut largest = 0f64;
+    for (style, (query, kv, size), experts) in families {
+        let shape = Shape {
+            style,
+            layers: 3,
+            heads: Heads { query, kv, size },
+            rope_dimensions: size,
+            experts,
+            ..Shape::awkward(Format::Q4_K)
+        };
+        let real = shape.outline(|_| Format::Q4_K).unwrap();
+        for layer in [0, 2] {
+            let (file, model) = Likeness { model: &real, layer, hidden: 256, feed_forward: 512 }.build().unwrap();
+            let (file, program) =
+                (Arc::new(file), Blueprint::new(&model, CAPACITY, Target::Host).program(&conformance::ranges(&model)));
+            let mut stage = CpuStage::new(file.clone(), program.unwrap(), 1, Isa::best()).unwrap();
+            let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, CAPACITY), &[[65, 10]]).unwrap();
+
+            largest = largest.max(worst.error);
+        }
+    }
+    assert!(largest < 0.7 * INT8_TOLERANCE, "{largest}");
 }

@@ -1,6 +1,6 @@
 //! Small random models that need the same kernels as a real one.
 
-use vkinfer_gguf::Gguf;
+use vkinfer_gguf::{Format, Gguf};
 
 use super::pool::Pool;
 use super::shape::WINDOW;
@@ -42,8 +42,11 @@ impl Likeness<'_> {
             let feed_forward = copier.feed_forward(&real.feed_forward);
             move |mixer| Layer::new(mixer, feed_forward.clone())
         });
-        if let Some(experts) = &mut layers[1].feed_forward.experts {
-            experts.router = copier.pool.blind(&experts.router);
+        // Rounding can tip a router's choice, unless it has exact weights and is the first to see the input.
+        for (index, experts) in layers.iter_mut().filter_map(|layer| layer.feed_forward.experts.as_mut()).enumerate() {
+            if index > 0 || experts.router.format() != Format::F32 {
+                experts.router = copier.pool.blind(&experts.router);
+            }
         }
         let vocabulary = model.vocabulary.min(SHORTLIST_WORDS + 55);
         let (output, mut pool) = (copier.linear(&model.head.output, hidden, vocabulary, 1), copier.pool);
@@ -76,7 +79,7 @@ impl Copier {
     }
 
     fn post_norm(&mut self, real: &Option<Norm>) -> Option<Norm> {
-        real.as_ref().map(|_| self.pool.post_norm(self.hidden))
+        real.as_ref().map(|_| self.pool.norm(self.hidden))
     }
 
     /// With `kept` of every `groups` outputs.
@@ -161,7 +164,7 @@ impl Copier {
                 norm: self.pool.norm(LEAST_WIDTH),
                 gate: self.linear(&input.gate, hidden, LEAST_WIDTH, 1),
                 output: self.linear(&input.output, LEAST_WIDTH, hidden, 1),
-                post_norm: self.pool.post_norm(hidden),
+                post_norm: self.pool.norm(hidden),
             }),
             scale: real.scale.as_ref().map(|_| self.pool.residual_factor()),
         }

@@ -40,11 +40,6 @@ impl Pool {
         Norm { weight: self.floats(width, 1.0), epsilon: 1e-5 }
     }
 
-    /// It leaves a branch small beside the residual, or each branch would compound the rounding of all before it.
-    pub fn post_norm(&mut self, width: usize) -> Norm {
-        Norm { weight: self.tensor("norm", &[width], Format::F32, (0.2, 0.06)), epsilon: 1e-5 }
-    }
-
     /// Near 1, or its change to the residual would hide the branches'.
     pub fn residual_factor(&mut self) -> Tensor {
         self.tensor("factor", &[1], Format::F32, (0.9, 0.01))

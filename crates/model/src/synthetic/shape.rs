@@ -152,7 +152,7 @@ impl Maker<'_> {
             window: (is_gemma || is_gpt && index.is_multiple_of(2)).then_some(WINDOW),
             sinks: is_gpt.then(|| self.pool.floats(heads.query, 1.0)),
             output: self.linear("attn_output", heads.query_width(), hidden, 1),
-            post_norm: is_gemma.then(|| self.pool.post_norm(hidden)),
+            post_norm: is_gemma.then(|| self.pool.norm(hidden)),
         }
     }
 
@@ -177,7 +177,7 @@ impl Maker<'_> {
                 Style::GptOss => Activation::Clamped,
                 _ => Activation::Silu,
             },
-            post_norm: has_post_norm.then(|| self.pool.post_norm(hidden)),
+            post_norm: has_post_norm.then(|| self.pool.norm(hidden)),
         }
     }
 
@@ -202,9 +202,9 @@ impl Maker<'_> {
             norm: self.pool.norm(width),
             gate: self.linear("inp_gate", hidden, width, 1),
             output: self.linear("proj", width, hidden, 1),
-            post_norm: self.pool.post_norm(hidden),
+            post_norm: self.pool.norm(hidden),
         });
-        let (post_norm, scale) = is_gemma.then(|| (self.pool.post_norm(hidden), self.pool.residual_factor())).unzip();
+        let (post_norm, scale) = is_gemma.then(|| (self.pool.norm(hidden), self.pool.residual_factor())).unzip();
         FeedForward { dense, experts, post_norm, layer_input, scale }
     }
 }
@@ -215,7 +215,9 @@ impl Pool {
             norm: self.norm(output.outputs()),
             heads,
             projections,
-            convolution: self.floats(heads.taps * heads.channels(), 0.3),
+            // Large, so that queries and keys are mostly positive. Where their product is near zero, the norm of the result
+            // would magnify rounding.
+            convolution: self.tensor("ssm_conv1d", &[heads.taps, heads.channels()], Format::F32, (2.0, 1.0)),
             decay_bias: self.floats(heads.value, 0.0),
             decay: self.tensor("ssm_a", &[heads.value], Format::F32, (-0.1, 0.05)),
             head_norm: self.norm(heads.size),
