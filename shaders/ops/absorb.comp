@@ -60,7 +60,8 @@ vec4 normalized(vec4 values, uint norm, float inverse_size, uint vector) {
 }
 
 vec4 sum_values(uint vector) {
-    return normalized(wide_values(vector), wide_norm, inverse_sizes.x, vector) + normalized(side_values(vector), side_norm, inverse_sizes.y, vector);
+    return normalized(wide_values(vector), wide_norm, inverse_sizes.x, vector)
+        + normalized(side_values(vector), side_norm, inverse_sizes.y, vector);
 }
 
 float inverse_size_of(uint which) {
@@ -80,7 +81,9 @@ void main() {
     if (sum_norm != NONE) inverse_sizes.z = inverse_size_of(2);
     float factor = 1.0;
     if (factor_place != NONE) factor = single_constants[4 * factor_place];
-    for (uint vector = gl_LocalInvocationID.x; vector < vectors; vector += gl_WorkGroupSize.x)
-        residual[token * vectors + vector] = factor * (source(vector) + scale * normalized(sum_values(vector), sum_norm, inverse_sizes.z, vector));
+    for (uint vector = gl_LocalInvocationID.x; vector < vectors; vector += gl_WorkGroupSize.x) {
+        vec4 change = normalized(sum_values(vector), sum_norm, inverse_sizes.z, vector);
+        residual[token * vectors + vector] = factor * (source(vector) + scale * change);
+    }
     if (emit != 0) prepare_token(vectors, pitch);
 }

@@ -35,7 +35,8 @@ void main() {
     vec4 values = vec4(0);
     for (uint tap = 0; real && tap < taps; tap++) {
         uint at = 4 * vector * taps + tap;
-        values += earlier_inputs(row, taps - 1 - tap, vector) * vec4(constants[at], constants[at + taps], constants[at + 2 * taps], constants[at + 3 * taps]);
+        vec4 weights = vec4(constants[at], constants[at + taps], constants[at + 2 * taps], constants[at + 3 * taps]);
+        values += earlier_inputs(row, taps - 1 - tap, vector) * weights;
     }
     values *= sigmoid(values);
     thread_squares[thread] = dot(values, values);
@@ -46,7 +47,8 @@ void main() {
         UNROLL for (uint i = 0; i < HEAD_VECTORS; i++) squares += thread_squares[thread - own + i];
         values *= inversesqrt((squares + epsilon) * (head < key_heads ? float(4 * HEAD_VECTORS) : 1.0));
     } else if (own == 0) {
-        convolved_pairs[2 * row * convolved_vectors + channels / 2 + head - 2 * key_heads] = decay_and_rate(row, head - 2 * key_heads);
+        uint value_head = head - 2 * key_heads;
+        convolved_pairs[2 * row * convolved_vectors + channels / 2 + value_head] = decay_and_rate(row, value_head);
     }
     convolved[row * convolved_vectors + vector] = values;
 }

@@ -19,14 +19,15 @@ const uint SIZE = 4 * HEAD_VECTORS;
 
 // Taps move towards the start, so each is read before it is replaced.
 void remember_inputs(uint run, uint vector) {
+    uint first_tap = run_word(run, STATE_AFTER) * (taps - 1), last_row = run_word(run, END_ROW) - 1;
     for (uint tap = 0; tap < taps - 1; tap++)
-        history[(run_word(run, STATE_AFTER) * (taps - 1) + tap) * (channels / 4) + vector] = earlier_inputs(run_word(run, END_ROW) - 1, taps - 2 - tap, vector);
+        history[(first_tap + tap) * (channels / 4) + vector] = earlier_inputs(last_row, taps - 2 - tap, vector);
 }
 
 void main() {
     uint column = gl_GlobalInvocationID.x, head = gl_WorkGroupID.y, run = gl_WorkGroupID.z;
     if (run >= run_count || column >= SIZE) return;
-    // There are at most three channels for each column.
+    // Columns outnumber the channels' vectors, since there are at most three channels for each.
     if (head * SIZE + column < channels / 4) remember_inputs(run, head * SIZE + column);
 
     uint first_row = run_word(run, FIRST_ROW), end_row = run_word(run, END_ROW);

@@ -127,7 +127,8 @@ void main() {
         queries[at + 1] = high * scale;
         for (uint i = 0; gates_start != 0 && i < 2; i++) {
             uint gate = start + 8 * (CHUNKS + chunk) + 4 * i;
-            queries[gates_start + at + i] = sigmoid(vec4(projected[gate], projected[gate + 1], projected[gate + 2], projected[gate + 3]));
+            vec4 gates = vec4(projected[gate], projected[gate + 1], projected[gate + 2], projected[gate + 3]);
+            queries[gates_start + at + i] = sigmoid(gates);
         }
     }
     low = within_halves(low);

@@ -23,6 +23,9 @@ layout(binding = 1) readonly restrict buffer Logits { float logits[]; };
 layout(binding = 2) readonly buffer Scales { float scales[]; };
 layout(binding = 3) writeonly restrict buffer Routes { uint slot_count; uint tile_count; Route routes[]; };
 
+// Keys whose loads go out together. The list is padded to it with keys that beat nothing.
+const uint TOGETHER = 16;
+
 shared uint keys[MAX_EXPERTS];
 shared uint chosen[MAX_EXPERTS_USED];
 shared float chosen_logits[MAX_EXPERTS_USED];
@@ -31,14 +34,19 @@ void main() {
     uint token = gl_WorkGroupID.x, thread = gl_LocalInvocationID.x, threads = gl_WorkGroupSize.x;
     if (token >= token_count) return;
     // As integers even NaNs have an order, so every rank is given exactly once.
-    for (uint expert = thread; expert < experts; expert += threads) {
-        uint bits = floatBitsToUint(logits[token * stride + expert]);
-        keys[expert] = bits >> 31 == 1 ? ~bits : bits | 0x80000000u;
+    for (uint expert = thread; expert < div_ceil(experts, TOGETHER) * TOGETHER; expert += threads) {
+        uint bits = floatBitsToUint(logits[token * stride + min(expert, experts - 1)]);
+        keys[expert] = expert >= experts ? 0 : bits >> 31 == 1 ? ~bits : bits | 0x80000000u;
     }
     barrier();
     for (uint expert = thread; expert < experts; expert += threads) {
         uint own = keys[expert], rank = 0;
-        for (uint other = 0; other < experts && rank < used; other++) rank += uint(keys[other] > own || keys[other] == own && other < expert);
+        for (uint start = 0; start < experts && rank < used; start += TOGETHER) {
+            UNROLL for (uint i = 0; i < TOGETHER; i++) {
+                uint other = keys[start + i];
+                rank += uint(other > own || other == own && start + i < expert);
+            }
+        }
         if (rank < used) {
             chosen[rank] = expert;
             chosen_logits[rank] = logits[token * stride + expert] * sharpness;
