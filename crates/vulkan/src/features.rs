@@ -81,7 +81,9 @@ pub(crate) fn query(card: &Card, dot_is_accelerated: bool) -> Features {
         full_subgroups: full_subgroups.then_some(card.subgroup_size as usize),
         matrices: (fp16 && full_subgroups && memory_model && matrices)
             .then(|| largest_shape(&matrix_shapes(card)))
-            .flatten(),
+            .flatten()
+            // Lavapipe gives each lane one line of a matrix, and crashes where `LP_NATIVE_VECTOR_WIDTH` makes more lanes.
+            .filter(|[_, n, _]| !card.features.software || *n == card.subgroup_size as usize),
         ..card.features
     }
 }
