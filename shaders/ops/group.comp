@@ -1,5 +1,6 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
+#extension GL_KHR_memory_scope_semantics : require
 
 // Sorts all tokens' choices by expert, in one workgroup, and cuts each expert's slots into tiles. The order within an
 // expert varies from run to run, which no sum depends on.
@@ -25,9 +26,9 @@ void main() {
     uint thread = gl_LocalInvocationID.x, threads = gl_WorkGroupSize.x, choices = token_count * used, tile_slots = 1 << tile_bits;
     for (uint expert = thread; expert < experts; expert += threads) counts[expert] = 0;
     barrier();
-    // Only this thread reads these places back.
+    // Only this thread reads these places back. The default scope would need a further feature beside cooperative matrices.
     for (uint choice = thread; choice < choices; choice += threads)
-        routes[choice].slot_of_choice = atomicAdd(counts[routes[choice].expert_of_choice], 1);
+        routes[choice].slot_of_choice = atomicAdd(counts[routes[choice].expert_of_choice], 1, gl_ScopeWorkgroup, 0, 0);
     barrier();
     for (uint expert = thread; expert < experts; expert += threads) {
         uint start = 0, tile = 0;

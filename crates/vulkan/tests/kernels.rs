@@ -240,7 +240,7 @@ impl Cases {
         for (name, shape) in
             Shape::features(Format::Q8_0).into_iter().filter(|(_, shape)| family == Family::Fp32 || shape.biases)
         {
-            self.conform(&name.replace(' ', "_"), family, shape, CAPACITY, passes);
+            self.conform(&name.replace(',', "").replace(' ', "_"), family, shape, CAPACITY, passes);
         }
         self.conform("a_large_codebook", family, Shape::awkward(Format::IQ1_S), CAPACITY, &FEW_PASSES[..1]);
         // Long enough to give each slice several spans.
