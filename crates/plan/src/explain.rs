@@ -34,9 +34,12 @@ impl Planner<'_> {
 
     /// Whole layers if the host keeps experts, and the other way round.
     fn alternative(&self, plan: &Plan) -> Option<(String, Prediction)> {
+        if !self.model.has_experts() || plan.stages.len() == 1 {
+            return None;
+        }
         let request = Request { host_experts: None, ..self.request.clone() };
         let free = Planner::new(self.model, self.devices, &request).ok()?;
-        let most = Some(*free.expert_counts().end()).filter(|&most| most > 0 && plan.stages.len() > 1)?;
+        let most = Some(*free.expert_counts().end()).filter(|&most| most > 0)?;
         let (counts, kind) = match plan.layout.host_experts {
             Some(_) => (0..=0, "whole layers"),
             None => (1..=most, "experts in host memory"),
@@ -85,8 +88,7 @@ impl Planner<'_> {
             };
             times.before[self.model.unit_count()] as f64
         };
-        let used =
-            plan.stages.iter().filter(|stage| plan.layout.route.iter().any(|(device, _)| *device == stage.index));
+        let used = plan.stages.iter().filter(|stage| plan.layout.units_of(stage.index).is_some());
         let slowest =
             used.map(|stage| &stage.device).max_by(|a, b| whole_model(a).total_cmp(&whole_model(b))).unwrap_or(device);
         let (ratio, activity) =

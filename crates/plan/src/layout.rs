@@ -45,6 +45,11 @@ impl Layout {
         Layout { capacity, route, host_experts: None, streaming: None }
     }
 
+    /// Its range in the route. A device that only streams, or only holds others' experts, has none.
+    pub fn units_of(&self, device: usize) -> Option<&Range<usize>> {
+        self.route.iter().find(|(other, _)| *other == device).map(|(_, units)| units)
+    }
+
     /// The way that a token takes: the route, with its visits to the host's experts.
     pub fn legs(&self, model: &Model) -> Route {
         let Some(experts) = self.host_experts else { return self.route.clone() };

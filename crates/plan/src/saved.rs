@@ -82,8 +82,7 @@ impl SavedPlan {
             name: stage.device.name.clone(),
             pci_address: stage.device.pci_address.clone(),
             driver: stage.device.driver.clone(),
-            units: (plan.layout.route.iter().find(|(device, _)| *device == stage.index))
-                .map_or([0, 0], |(_, units)| [units.start, units.end]),
+            units: plan.layout.units_of(stage.index).map_or([0, 0], |units| [units.start, units.end]),
             experts_of_layers: plan
                 .layout
                 .host_experts

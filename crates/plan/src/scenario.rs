@@ -146,12 +146,10 @@ impl Planner<'_> {
             ))
         };
         let (classes, members) = groups.into_iter().filter_map(class).unzip();
-        let (units, inseparable) = (2 * self.host_layers().unwrap_or(0)..unit_count, self.model.inseparable());
+        let units = 2 * self.host_layers().unwrap_or(0)..unit_count;
         let cut = |unit: usize| match unit.checked_sub(1) {
             // A cut before a visit to the host is the same as one after it.
-            Some(last) if moved.contains(&unit) || inseparable.contains(&last) && inseparable.contains(&unit) => {
-                Cut::Forbidden
-            }
+            _ if moved.contains(&unit) || self.check_cut(unit).is_err() => Cut::Forbidden,
             Some(last) if moved.contains(&last) => Cut::Paid,
             _ => Cut::Usual,
         };

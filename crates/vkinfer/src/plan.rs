@@ -129,7 +129,7 @@ impl Plan {
         let host = self.inner.stages.iter().find(|stage| stage.device.is_host());
         let had_cards = self.situation.devices.iter().any(|device| !device.is_host());
         let Request { placement, host_experts, .. } = &self.situation.request;
-        let is_on_route = self.inner.layout.route.iter().any(|(device, _)| self.situation.devices[*device].is_host());
+        let is_on_route = host.is_some_and(|host| self.inner.layout.units_of(host.index).is_some());
         let is_chosen = matches!(placement, Placement::Auto) && (host_experts.is_none() || is_on_route);
         if let Some(host) = host.filter(|_| had_cards && is_chosen) {
             notes.push(format!(

@@ -82,7 +82,7 @@ pub(crate) fn query(card: &Card, dot_is_accelerated: bool) -> Features {
         matrices: (fp16 && full_subgroups && memory_model && matrices)
             .then(|| largest_shape(&matrix_shapes(card)))
             .flatten()
-            // Lavapipe gives each lane one line of a matrix, and crashes where `LP_NATIVE_VECTOR_WIDTH` makes more lanes.
+            // Lavapipe crashes on its 8 by 8 matrices where `LP_NATIVE_VECTOR_WIDTH` gives it 16 lanes.
             .filter(|[_, n, _]| !card.features.software || *n == card.subgroup_size as usize),
         ..card.features
     }

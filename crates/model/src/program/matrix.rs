@@ -17,10 +17,6 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    pub fn of(linear: Linear) -> Matrix {
-        Matrix { rows: 0..linear.outputs(), sources: vec![linear], paired: false }
-    }
-
     pub fn format(&self) -> Format {
         self.sources[0].format()
     }
