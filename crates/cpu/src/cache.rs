@@ -1,59 +1,84 @@
-//! The cache is `[page, kv head, token]` of heads. A head is halves, or its bytes and then their scales.
+//! The cache is `[page, kv head]` of tiles. A tile of values is `[token, size]`, and one of keys `[size, token]`, so that
+//! attention's two products both run along rows. In 8 bits a tile's bytes are followed by their scales, in the same order.
 
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use vkinfer_gguf::Format;
 use vkinfer_gguf::blocks::f16_to_f32;
 use vkinfer_model::layout::BLOCK_LEN;
-use vkinfer_model::{CacheFormat, Heads, PAGE_TOKENS};
+use vkinfer_model::{CacheFormat, PAGE_TOKENS};
 
-use crate::simd::Simd;
+use crate::simd::{Floats, Half, Simd};
 
-/// Where a head's bytes for a cache slot start.
-pub(crate) fn start(format: CacheFormat, heads: Heads, slot: usize, head: usize) -> usize {
-    ((slot / PAGE_TOKENS * heads.kv + head) * PAGE_TOKENS + slot % PAGE_TOKENS) * format.head_bytes(heads.size)
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Side {
+    Keys,
+    Values,
 }
 
-/// Stores one token's keys or values, which are within the range of `f16`.
-pub(crate) fn store(format: CacheFormat, heads: Heads, slot: usize, values: &[f32], cache: &mut [u8]) {
-    for (head, values) in values.chunks(heads.size).enumerate() {
-        let out = &mut cache[start(format, heads, slot, head)..][..format.head_bytes(heads.size)];
-        match format {
-            CacheFormat::F16 => {
-                bytemuck::cast_slice_mut::<_, u16>(out).reinterpret_cast_mut::<f16>().convert_from_f32_slice(values)
+#[derive(Clone, Copy)]
+pub(crate) struct Tile {
+    pub format: CacheFormat,
+    /// Of a head.
+    pub size: usize,
+}
+
+impl Tile {
+    pub fn bytes(self) -> usize {
+        PAGE_TOKENS * self.format.head_bytes(self.size)
+    }
+
+    /// Stores one head of a page's token. `halves` is working space of its size.
+    #[inline(always)]
+    pub fn store(self, side: Side, token: usize, head: &mut [f32], halves: &mut [u16], tile: &mut [u8]) {
+        let place = |index: usize, len: usize| match side {
+            Side::Keys => index * PAGE_TOKENS + token,
+            Side::Values => token * len + index,
+        };
+        for value in head.iter_mut() {
+            *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+        }
+        if self.format == CacheFormat::F16 {
+            halves.reinterpret_cast_mut::<f16>().convert_from_f32_slice(head);
+            let tile: &mut [u16] = bytemuck::cast_slice_mut(tile);
+            return halves.iter().enumerate().for_each(|(index, &half)| tile[place(index, self.size)] = half);
+        }
+        let (quants, scales) = tile.split_at_mut(PAGE_TOKENS * self.size);
+        for (block, values) in head.chunks(BLOCK_LEN).enumerate() {
+            let scale = f16::from_f32(values.iter().fold(0.0f32, |largest, value| largest.max(value.abs())) / 127.0);
+            scales.as_chunks_mut().0[place(block, self.size / BLOCK_LEN)] = scale.to_ne_bytes();
+            let inverse = if scale == f16::ZERO { 0.0 } else { scale.to_f32().recip() };
+            for (index, value) in (block * BLOCK_LEN..).zip(values) {
+                quants[place(index, self.size)] = (value * inverse).round_ties_even() as i8 as u8;
             }
-            CacheFormat::Q8_0 => quantise(values, out),
         }
     }
-}
 
-fn quantise(values: &[f32], out: &mut [u8]) {
-    let (quants, scales) = out.split_at_mut(values.len());
-    for ((values, quants), bytes) in
-        values.chunks(BLOCK_LEN).zip(quants.chunks_mut(BLOCK_LEN)).zip(scales.as_chunks_mut().0)
-    {
-        let scale = f16::from_f32(values.iter().fold(0.0f32, |largest, value| largest.max(value.abs())) / 127.0);
-        *bytes = scale.to_le_bytes();
-        let inverse = if scale == f16::ZERO { 0.0 } else { scale.to_f32().recip() };
-        quants
-            .iter_mut()
-            .zip(values)
-            .for_each(|(quant, value)| *quant = (value * inverse).round_ties_even() as i8 as u8);
-    }
-}
-
-/// Fills `values` with whole heads from the start of `bytes`.
-#[inline(always)]
-pub(crate) fn widen(simd: impl Simd, format: CacheFormat, size: usize, bytes: &[u8], values: &mut [f32]) {
-    if format == CacheFormat::F16 {
-        return simd.widen(Format::F16, &bytes[..2 * values.len()], values);
-    }
-    for (values, head) in values.chunks_exact_mut(size).zip(bytes.chunks_exact(format.head_bytes(size))) {
-        let (quants, scales) = head.split_at(size);
-        let blocks = values.as_chunks_mut::<BLOCK_LEN>().0.iter_mut().zip(quants.as_chunks::<BLOCK_LEN>().0);
-        for ((values, quants), &scale) in blocks.zip(scales.as_chunks().0) {
-            let scale = f16_to_f32(u16::from_le_bytes(scale));
-            values.iter_mut().zip(quants).for_each(|(value, &quant)| *value = scale * f32::from(quant as i8));
+    /// Turns a tile of 8 bits into floats.
+    #[inline(always)]
+    pub fn widen<S: Simd>(self, simd: S, side: Side, tile: &[u8], floats: &mut [f32]) {
+        let (quants, scales) = tile.split_at(PAGE_TOKENS * self.size);
+        let (quants, scales): (&[i8], &[u16]) = (bytemuck::cast_slice(quants), bytemuck::cast_slice(scales));
+        if side == Side::Values {
+            let blocks = floats.as_chunks_mut::<BLOCK_LEN>().0.iter_mut().zip(quants.as_chunks::<BLOCK_LEN>().0);
+            for ((floats, quants), &scale) in blocks.zip(scales) {
+                let scale = f16_to_f32(scale);
+                for index in 0..BLOCK_LEN {
+                    floats[index] = scale * f32::from(quants[index]);
+                }
+            }
+            return;
+        }
+        let (scales, mut wide): (&[Half], _) = (bytemuck::cast_slice(scales), [0.0; PAGE_TOKENS]);
+        let lines = floats.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(quants.as_chunks::<PAGE_TOKENS>().0);
+        for (line, (floats, quants)) in lines.enumerate() {
+            if line.is_multiple_of(BLOCK_LEN) {
+                for token in (0..PAGE_TOKENS).step_by(S::LANES) {
+                    Floats::load(simd, &scales[line / BLOCK_LEN * PAGE_TOKENS + token..]).store(&mut wide[token..]);
+                }
+            }
+            for token in 0..PAGE_TOKENS {
+                floats[token] = wide[token] * f32::from(quants[token]);
+            }
         }
     }
 }

@@ -1,46 +1,49 @@
 use std::marker::PhantomData;
-use std::ops::Range;
-
-use rayon::prelude::*;
 
 /// Some columns of every row of a row-major matrix, borrowed exclusively.
 ///
-/// A product is shared out by weight rows, which are the output's columns, and slices cannot express that.
-pub(crate) struct Columns<'a> {
-    first: *mut f32,
+/// Work is shared out by weight rows or by heads, which are the output's columns, and slices cannot express that.
+pub(crate) struct Columns<'a, T> {
+    first: *mut T,
     rows: usize,
     stride: usize,
     len: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: a `Columns` is the only way to its values, like the `&mut [f32]` that it was cut from.
-unsafe impl Send for Columns<'_> {}
+// SAFETY: a `Columns` is the only way to its values, like the `&mut [T]` that it was cut from.
+unsafe impl<T: Send> Send for Columns<'_, T> {}
 
-impl<'a> Columns<'a> {
-    /// Cuts `columns` of a `[rows, stride]` matrix into bands of `width`, each with its offset within `columns`.
-    pub fn bands(
-        values: &'a mut [f32],
-        stride: usize,
-        columns: Range<usize>,
-        width: usize,
-    ) -> impl IndexedParallelIterator<Item = (usize, Columns<'a>)> {
-        assert!(columns.end <= stride);
-        let (base, rows) = (values.as_mut_ptr(), values.len() / stride);
-        let band = |start: usize| {
-            let len = width.min(columns.end - start);
-            (start - columns.start, Columns { first: base.wrapping_add(start), rows, stride, len, borrow: PhantomData })
-        };
-        columns.clone().step_by(width).map(band).collect::<Vec<_>>().into_par_iter()
+impl<'a, T> Columns<'a, T> {
+    /// All the columns of a `[rows, stride]` matrix.
+    pub fn new(values: &'a mut [T], stride: usize) -> Self {
+        Columns { first: values.as_mut_ptr(), rows: values.len() / stride, stride, len: stride, borrow: PhantomData }
+    }
+
+    /// Takes off the first `len` columns.
+    pub fn split_off(&mut self, len: usize) -> Self {
+        assert!(len <= self.len);
+        let taken = Columns { len, ..*self };
+        (self.first, self.len) = (self.first.wrapping_add(len), self.len - len);
+        taken
+    }
+
+    /// The last band may be narrower.
+    pub fn bands(mut self, width: usize) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || (self.len > 0).then(|| self.split_off(width.min(self.len))))
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
-    pub fn row(&mut self, row: usize) -> &mut [f32] {
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.rows);
-        // SAFETY: `bands` checked that these columns lie inside each of `rows` rows, and its bands do not overlap.
+        // SAFETY: these columns lie inside each of `rows` rows, and `split_off` gave them to nobody else.
         unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.len) }
     }
 }

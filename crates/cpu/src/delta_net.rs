@@ -1,61 +1,101 @@
 //! Gated delta net. A convolved row is its channels (queries, keys, values), and then for each value head its decay
 //! and its rate of correction.
 
-use rayon::prelude::*;
 use vkinfer_model::program::Recur;
 use vkinfer_model::{DeltaHeads, Run, Step};
 
 use crate::columns::Columns;
-use crate::simd::{Simd, sigmoid};
+use crate::pool::Pool;
+use crate::simd::{Floats, Simd, sigmoid, sum_of_squares};
 
-fn is_fresh(step: &Step, run: &Run) -> bool {
-    step.rows[run.rows.start].position == 0
+pub(crate) struct DeltaNet<'a, S> {
+    pub simd: S,
+    pub pool: &'a Pool,
+    pub op: &'a Recur,
+    pub step: &'a Step,
 }
 
-/// Fills `convolved`, and moves each run's history on.
-pub(crate) fn convolve(
-    simd: impl Simd,
-    op: &Recur,
-    step: &Step,
-    constants: &[f32],
-    projected: &[f32],
-    history: &mut [f32],
-    convolved: &mut [f32],
-) {
-    let (heads, channels, [_, kept]) = (op.heads, op.heads.channels(), op.heads.state_floats());
-    for run in &step.runs {
-        let [before, after] = run.states.map(|slot| slot as usize * kept..(slot as usize + 1) * kept);
-        let earlier = if is_fresh(step, run) { vec![0.0; kept] } else { history[before].to_vec() };
-        let own = projected.chunks(heads.projected_width()).take(run.rows.end).skip(run.rows.start);
-        let inputs: Vec<&[f32]> = earlier.chunks(channels).chain(own).collect();
-        let rows = convolved[run.rows.start * heads.convolved_width()..].par_chunks_mut(heads.convolved_width());
-        rows.zip(inputs.par_windows(heads.taps)).for_each(|(row, inputs)| {
-            simd.enter(
-                #[inline(always)]
-                || convolve_row(op, constants, inputs, row),
-            );
-        });
-        for (kept, input) in history[after].chunks_mut(channels).zip(&inputs[run.rows.len()..]) {
-            kept.copy_from_slice(&input[..channels]);
+impl<S: Simd> DeltaNet<'_, S> {
+    fn is_fresh(&self, run: &Run) -> bool {
+        self.step.rows[run.rows.start].position == 0
+    }
+
+    /// Fills `convolved`, and moves each run's history on.
+    pub fn convolve(&self, constants: &[f32], projected: &[f32], history: &mut [f32], convolved: &mut [f32]) {
+        let DeltaNet { simd, op, .. } = *self;
+        let (heads, channels, width, [_, kept]) =
+            (op.heads, op.heads.channels(), op.heads.convolved_width(), op.heads.state_floats());
+        for run in &self.step.runs {
+            let [before, after] = run.states.map(|slot| slot as usize * kept..(slot as usize + 1) * kept);
+            let earlier = if self.is_fresh(run) { vec![0.0; kept] } else { history[before].to_vec() };
+            let own = projected.chunks(heads.projected_width()).take(run.rows.end).skip(run.rows.start);
+            let inputs: Vec<&[f32]> = earlier.chunks(channels).chain(own).collect();
+            self.pool.for_rows(&mut convolved[run.rows.start * width..run.rows.end * width], width, |index, row| {
+                simd.enter(
+                    #[inline(always)]
+                    || convolve_row::<S>(op, constants, &inputs[index..][..heads.taps], row),
+                );
+            });
+            for (kept, input) in history[after].chunks_mut(channels).zip(&inputs[run.rows.len()..]) {
+                kept.copy_from_slice(&input[..channels]);
+            }
+        }
+    }
+
+    /// `states` are `[slot, head, key, value]`, and `results` `[rows, head, value]`.
+    pub fn recur(&self, convolved: &[f32], states: &mut [f32], results: &mut [f32]) {
+        let (simd, heads) = (self.simd, self.op.heads);
+        let ([floats, _], width, size) = (heads.state_floats(), heads.value_width(), heads.size);
+        for run in &self.step.runs {
+            let [before, after] = run.states.map(|slot| slot as usize * floats);
+            if self.is_fresh(run) {
+                states[after..][..floats].fill(0.0);
+            } else if before != after {
+                states.copy_within(before..before + floats, after);
+            }
+            let rows = &convolved[run.rows.start * heads.convolved_width()..run.rows.end * heads.convolved_width()];
+            let results = Columns::new(&mut results[run.rows.start * width..run.rows.end * width], width).bands(size);
+            let own = states[after..][..floats].chunks_mut(size * size).zip(results).enumerate();
+            self.pool.for_each(own, |(head, (state, mut results))| {
+                simd.enter(
+                    #[inline(always)]
+                    || {
+                        let mut column = 0;
+                        while column < size {
+                            column += match (size - column) / S::LANES {
+                                4.. => advance::<S, 4>(simd, heads, [head, column], rows, state, &mut results),
+                                _ => advance::<S, 1>(simd, heads, [head, column], rows, state, &mut results),
+                            };
+                        }
+                    },
+                );
+            });
         }
     }
 }
 
 /// `inputs` end with the row's own, which is a whole projected row.
 #[inline(always)]
-fn convolve_row(op: &Recur, constants: &[f32], inputs: &[&[f32]], row: &mut [f32]) {
+fn convolve_row<S: Simd>(op: &Recur, constants: &[f32], inputs: &[&[f32]], row: &mut [f32]) {
     let DeltaHeads { key, value, size, taps } = op.heads;
     let (weights, decays) = constants.split_at(op.heads.channels() * taps);
     let (channels, pairs) = row.split_at_mut(op.heads.channels());
-    channels.fill(0.0);
-    for (tap, inputs) in inputs.iter().enumerate() {
-        for ((sum, input), weights) in channels.iter_mut().zip(*inputs).zip(weights.chunks_exact(taps)) {
-            *sum += input * weights[tap];
+    if let [a, b, c, d] = inputs {
+        // Every published model has four taps, and with a known number the loop vectorises.
+        let inputs = a.iter().zip(*b).zip(c.iter().zip(*d));
+        for ((sum, [p, q, r, s]), ((a, b), (c, d))) in channels.iter_mut().zip(weights.as_chunks().0).zip(inputs) {
+            *sum = a * p + b * q + c * r + d * s;
+        }
+    } else {
+        for (channel, (sum, weights)) in channels.iter_mut().zip(weights.chunks_exact(taps)).enumerate() {
+            *sum = inputs.iter().zip(weights).map(|(input, weight)| input[channel] * weight).sum();
         }
     }
-    channels.iter_mut().for_each(|sum| *sum *= sigmoid(*sum));
+    for sum in channels.iter_mut() {
+        *sum *= sigmoid::<S>(*sum);
+    }
     for (index, head) in channels.chunks_mut(size).take(2 * key).enumerate() {
-        let squares = head.iter().map(|value| value * value).sum::<f32>() + op.epsilon;
+        let squares = sum_of_squares(head) as f32 + op.epsilon;
         let inverse = (squares * if index < key { size as f32 } else { 1.0 }).sqrt().recip();
         head.iter_mut().for_each(|value| *value *= inverse);
     }
@@ -63,55 +103,51 @@ fn convolve_row(op: &Recur, constants: &[f32], inputs: &[&[f32]], row: &mut [f32
     for (head, pair) in pairs.as_chunks_mut().0.iter_mut().take(value).enumerate() {
         let rate = rates[value + head] + decays[head];
         let softplus = rate.max(0.0) + (-rate.abs()).exp().ln_1p();
-        *pair = [(decays[value + head] * softplus).exp(), sigmoid(rates[head])];
+        *pair = [(decays[value + head] * softplus).exp(), sigmoid::<S>(rates[head])];
     }
 }
 
-/// `states` are `[slot, head, key, value]`, and `results` `[rows, head, value]`.
-pub(crate) fn recur(
-    simd: impl Simd,
-    heads: DeltaHeads,
-    step: &Step,
-    convolved: &[f32],
-    states: &mut [f32],
-    results: &mut [f32],
-) {
-    let ([floats, _], width, size) = (heads.state_floats(), heads.value_width(), heads.size);
-    for run in &step.runs {
-        let [before, after] = run.states.map(|slot| slot as usize * floats);
-        if is_fresh(step, run) {
-            states[after..][..floats].fill(0.0);
-        } else if before != after {
-            states.copy_within(before..before + floats, after);
-        }
-        let rows = || convolved.chunks(heads.convolved_width()).take(run.rows.end).skip(run.rows.start);
-        let results = Columns::bands(&mut results[run.rows.start * width..run.rows.end * width], width, 0..width, size);
-        states[after..][..floats].par_chunks_mut(size * size).zip(results).for_each(
-            |(state, (column, mut results))| {
-                for (index, row) in rows().enumerate() {
-                    simd.enter(
-                        #[inline(always)]
-                        || advance(simd, heads, column / size, row, state, results.row(index)),
-                    );
-                }
-            },
-        );
-    }
-}
-
+/// Takes `N` vectors of a state's columns through all the rows, and returns how many columns that is. Columns do not
+/// meet, so these stay in the first-level cache.
 #[inline(always)]
-fn advance(simd: impl Simd, heads: DeltaHeads, head: usize, row: &[f32], state: &mut [f32], result: &mut [f32]) {
-    let (size, shared) = (heads.size, head % heads.key);
-    let [query, key, value] =
-        [shared, heads.key + shared, 2 * heads.key + head].map(|index| &row[index * size..][..size]);
-    let (decay, rate) = (row[heads.channels() + 2 * head], row[heads.channels() + 2 * head + 1]);
-    // `result` first holds what the state recalls for the key, and then its correction.
-    result.fill(0.0);
-    simd.add_weighted(result, key, state);
-    result.iter_mut().zip(value).for_each(|(recalled, value)| *recalled = rate * (value - decay * *recalled));
-    for (line, key) in state.chunks_exact_mut(size).zip(key) {
-        line.iter_mut().zip(&*result).for_each(|(entry, correction)| *entry = *entry * decay + key * correction);
+fn advance<S: Simd, const N: usize>(
+    simd: S,
+    heads: DeltaHeads,
+    [head, column]: [usize; 2],
+    rows: &[f32],
+    state: &mut [f32],
+    results: &mut Columns<f32>,
+) -> usize {
+    let (size, shared, zeros) = (heads.size, head % heads.key, [Floats::splat(simd, 0.0); N]);
+    for (index, row) in rows.chunks_exact(heads.convolved_width()).enumerate() {
+        let [query, key, value] =
+            [shared, heads.key + shared, 2 * heads.key + head].map(|index| &row[index * size..][..size]);
+        let (decay, rate) = (row[heads.channels() + 2 * head], row[heads.channels() + 2 * head + 1]);
+        // What the state recalls for the key, and then its correction.
+        let mut corrections = zeros;
+        for (line, &key) in state.chunks_exact(size).zip(key) {
+            let line = &line[column..][..N * S::LANES];
+            for n in 0..N {
+                corrections[n] =
+                    Floats::load(simd, &line[n * S::LANES..]).mul_add(Floats::splat(simd, key), corrections[n]);
+            }
+        }
+        for n in 0..N {
+            corrections[n] = (corrections[n] * -decay + Floats::load(simd, &value[column + n * S::LANES..])) * rate;
+        }
+        let mut sums = zeros;
+        for (line, (&key, &query)) in state.chunks_exact_mut(size).zip(key.iter().zip(query)) {
+            let line = &mut line[column..][..N * S::LANES];
+            for n in 0..N {
+                let entries = &mut line[n * S::LANES..];
+                let updated = corrections[n].mul_add(Floats::splat(simd, key), Floats::load(simd, entries) * decay);
+                updated.store(entries);
+                sums[n] = updated.mul_add(Floats::splat(simd, query), sums[n]);
+            }
+        }
+        for n in 0..N {
+            sums[n].store(&mut results.row(index)[column + n * S::LANES..]);
+        }
     }
-    result.fill(0.0);
-    simd.add_weighted(result, query, state);
+    N * S::LANES
 }

@@ -4,8 +4,6 @@ use std::ops::Range;
 
 use vkinfer_model::program::Route;
 
-use crate::simd::sigmoid;
-
 pub(crate) struct Routes {
     /// The token of each slot.
     pub tokens: Vec<u32>,
@@ -33,7 +31,7 @@ impl Routes {
             choices.extend(
                 order.iter().map(|&expert| (0, weight(expert) / total * scales.map_or(1.0, |scales| scales[expert]))),
             );
-            side_weights.push(logits.get(op.count).map_or(1.0, |&gate| sigmoid(gate)));
+            side_weights.push(logits.get(op.count).map_or(1.0, |&gate| 1.0 / (1.0 + (-gate).exp())));
             experts.extend(order);
         }
         let mut sorted = Vec::from_iter(0..experts.len());
@@ -46,6 +44,7 @@ impl Routes {
     }
 
     /// The weighted sum of a token's rows in `[slots, width]`.
+    #[inline(always)]
     pub fn gather(&self, token: usize, slots: &[f32], width: usize) -> Vec<f32> {
         let mut sum = vec![0.0; width];
         for &(slot, weight) in &self.choices[token * self.used..][..self.used] {

@@ -1,4 +1,6 @@
 //! Runs programs on the processor. Internal to vkinfer: nothing here is a stable API.
+// Indexed loops over tiles of a constant size are what keeps their sums in registers.
+#![allow(clippy::needless_range_loop)]
 
 mod attention;
 mod cache;
@@ -8,8 +10,10 @@ mod delta_net;
 mod experts;
 mod memory;
 mod pass;
+mod pool;
 mod product;
 mod reference;
+mod rotation;
 mod simd;
 mod stage;
 

@@ -2,32 +2,28 @@
 
 use std::time::Instant;
 
-use rayon::prelude::*;
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{
     Absorb, Attend, Finish, Modulate, Normalize, Op, Origin, Product, Program, Recur, Rotate,
 };
 use vkinfer_model::{Activity, Fault, Multiplier, Span, Step};
 
-use crate::attention::{self, Attention};
-use crate::cache;
-use crate::delta_net;
+use crate::attention::Attention;
+use crate::cache::Tile;
+use crate::columns::Columns;
+use crate::delta_net::DeltaNet;
 use crate::experts::Routes;
 use crate::memory::Memory;
-use crate::product::{finish, multiply, prepare, prepared_words};
-use crate::simd::{Simd, exp};
-
-/// Divides by the root mean square, and multiplies by as many weights as there are.
-pub(crate) fn normalize(values: &mut [f32], weights: &[f32], epsilon: f32) {
-    let squares: f64 = values.iter().map(|&value| f64::from(value) * f64::from(value)).sum();
-    let inverse = (squares / values.len() as f64 + f64::from(epsilon)).sqrt().recip() as f32;
-    values.iter_mut().for_each(|value| *value *= inverse);
-    values.iter_mut().zip(weights).for_each(|(value, weight)| *value *= weight);
-}
+use crate::pool::Pool;
+use crate::product::{Cutter, finish, multiply, prepare, prepared_words};
+use crate::rotation::{self, Rotation};
+use crate::simd::{Isa, Simd, activate, normalize, with_simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Pass<'a, S> {
     pub simd: S,
+    pub isa: Isa,
+    pub pool: &'a Pool,
     pub file: &'a Gguf,
     pub program: &'a Program,
     pub step: &'a Step,
@@ -62,12 +58,13 @@ impl<S: Simd> Pass<'_, S> {
     /// `rows` are the rows of the residual that the operations work on.
     fn ops(&self, memory: &mut Memory, spans: &mut Option<Vec<Span>>, ops: &[Op], rows: &[u32]) -> Result<(), Fault> {
         let mut routes: Option<Routes> = None;
-        for op in ops {
+        // Consecutive products read the same input, so they are one job.
+        for job in ops.chunk_by(|first, second| matches!((first, second), (Op::Product(_), Op::Product(_)))) {
             let (start, rows) = (Instant::now(), routes.as_ref().map_or(rows, |routes| &routes.tokens));
-            match op {
+            match &job[0] {
                 Op::Normalize(op) => self.normalize(memory, op, rows),
                 Op::Prepare { from, width, exact } => self.prepare(memory, *from, rows.len(), *width, *exact),
-                Op::Product(op) => self.product(memory, op, rows.len(), routes.as_ref())?,
+                Op::Product(_) => self.products(memory, job, rows.len(), routes.as_ref())?,
                 Op::Rotate(op) => self.rotate(memory, op),
                 Op::Attend(op) => self.attend(memory, op),
                 Op::Recur(op) => self.recur(memory, op),
@@ -79,13 +76,13 @@ impl<S: Simd> Pass<'_, S> {
                 Op::Absorb(op) => self.absorb(memory, op, routes.take().as_ref()),
             }
             if let Some(spans) = spans {
-                spans.push(Span::since(start, Activity::Kernel, op.name()));
+                spans.push(Span::since(start, Activity::Kernel, job[0].name()));
             }
         }
         Ok(())
     }
 
-    /// Prepares the rows that `make` gives.
+    /// Prepares the rows that `make` gives. It must be inlined.
     fn preparing<R: AsRef<[f32]>>(
         &self,
         prepared: &mut [u32],
@@ -94,9 +91,10 @@ impl<S: Simd> Pass<'_, S> {
         exact: bool,
         make: impl Fn(usize) -> R + Sync,
     ) {
-        let exact = exact || self.helper.is_some();
-        prepared.par_chunks_mut(prepared_words(width, exact)).take(rows).enumerate().for_each(|(row, prepared)| {
-            self.simd.enter(
+        let (simd, exact) = (self.simd, exact || self.helper.is_some());
+        let words = prepared_words(width, exact);
+        self.pool.for_rows(&mut prepared[..rows * words], words, |row, prepared| {
+            simd.enter(
                 #[inline(always)]
                 || prepare(make(row).as_ref(), exact, prepared),
             );
@@ -106,11 +104,18 @@ impl<S: Simd> Pass<'_, S> {
     fn normalize(&self, memory: &mut Memory, op: &Normalize, rows: &[u32]) {
         let Program { scratch, hidden, .. } = *self.program;
         memory.write(scratch.prepared, |prepared, memory| {
-            self.preparing(prepared, rows.len(), hidden, op.exact, |row| {
-                let mut values = memory.get(scratch.residual)[rows[row] as usize * hidden..][..hidden].to_vec();
-                normalize(&mut values, memory.get(op.weight), op.epsilon);
-                values
-            });
+            self.preparing(
+                prepared,
+                rows.len(),
+                hidden,
+                op.exact,
+                #[inline(always)]
+                |row| {
+                    let mut values = memory.get(scratch.residual)[rows[row] as usize * hidden..][..hidden].to_vec();
+                    normalize(&mut values, memory.get(op.weight), op.epsilon);
+                    values
+                },
+            );
         });
     }
 
@@ -127,137 +132,180 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     fn modulate(&self, memory: &mut Memory, op: &Modulate) {
-        let Program { scratch, extras_width, .. } = *self.program;
+        let (Program { scratch, extras_width, .. }, step) = (self.program, self.step);
         memory.write(scratch.prepared, |prepared, memory| {
-            self.preparing(prepared, self.step.rows.len(), op.width, op.exact, |row| {
-                let mut values = memory.get(scratch.side)[row * op.width..][..op.width].to_vec();
-                values.chunks_mut(op.size).for_each(|run| normalize(run, memory.get(op.weight), op.epsilon));
-                if let Some(column) = op.extras {
-                    for (value, extra) in values.iter_mut().zip(&self.step.extras[row * extras_width + column..]) {
-                        *value = (*value + extra) * std::f32::consts::FRAC_1_SQRT_2;
+            self.preparing(
+                prepared,
+                step.rows.len(),
+                op.width,
+                op.exact,
+                #[inline(always)]
+                |row| {
+                    let mut values = memory.get(scratch.side)[row * op.width..][..op.width].to_vec();
+                    for run in values.chunks_mut(op.size) {
+                        normalize(run, memory.get(op.weight), op.epsilon);
                     }
-                }
-                for (value, &gate) in values.iter_mut().zip(&memory.get(scratch.wide)[row * op.stride + op.column..]) {
-                    *value = op.activation.apply(gate, *value, exp);
-                }
-                values
-            });
+                    if let Some(column) = op.extras {
+                        for (value, extra) in values.iter_mut().zip(&step.extras[row * extras_width + column..]) {
+                            *value = (*value + extra) * std::f32::consts::FRAC_1_SQRT_2;
+                        }
+                    }
+                    let mut gates = memory.get(scratch.wide)[row * op.stride + op.column..][..op.width].to_vec();
+                    activate::<S>(op.activation, &mut gates, &values);
+                    gates
+                },
+            );
         });
     }
 
-    fn product(&self, memory: &mut Memory, op: &Product, rows: usize, routes: Option<&Routes>) -> Result<(), Fault> {
-        let (scratch, all) = (self.program.scratch, [(0, 0..rows)]);
-        let words = prepared_words(op.matrix.columns(), op.exact || self.helper.is_some());
-        let output = match op.finish {
+    /// `job` has products whose outputs lie side by side from a column on. One that gates follows the one that it gates.
+    fn products(&self, memory: &mut Memory, job: &[Op], rows: usize, routes: Option<&Routes>) -> Result<(), Fault> {
+        let ops = Vec::from_iter(job.iter().filter_map(|op| if let Op::Product(op) = op { Some(op) } else { None }));
+        let (Pass { simd, file, .. }, scratch, all, first) = (*self, self.program.scratch, [(0, 0..rows)], ops[0]);
+        let groups = routes.map_or(&all[..], |routes| &routes.groups);
+        let words = prepared_words(first.matrix.columns(), first.exact || self.helper.is_some());
+        let output = match first.finish {
             Finish::Add(_) => scratch.residual,
             Finish::Aside => scratch.side,
             _ => scratch.wide,
         };
         memory.write(output, |mut output: &mut [f32], memory| {
-            let groups = routes.map_or(&all[..], |routes| &routes.groups).iter().map(|(expert, slots)| {
-                let bias = op.bias.map(|bias| &memory.get::<f32>(bias)[expert * op.matrix.rows.len()..]);
+            let bias =
+                |op: &Product, expert: usize| op.bias.map(|id| &memory.get::<f32>(id)[expert * op.matrix.rows.len()..]);
+            let chains = Vec::from_iter(ops.chunk_by(|_, second| matches!(second.finish, Finish::Gate(_))));
+            let width: usize = chains.iter().map(|chain| chain[0].matrix.rows.len()).sum();
+            let (mut cutter, mut bands) =
+                (Cutter { rows_left: width * groups.len(), threads: self.pool.threads() }, Vec::new());
+            for &(expert, ref slots) in groups {
                 let input = &memory.get::<u32>(scratch.prepared)[slots.start * words..slots.end * words];
-                (*expert, bias, input, output.split_off_mut(..slots.len() * op.stride).unwrap_or_default())
-            });
-            let groups: Vec<_> = groups.collect();
+                let mut columns =
+                    Columns::new(output.split_off_mut(..slots.len() * first.stride).unwrap_or_default(), first.stride);
+                columns.split_off(first.column);
+                for &chain in &chains {
+                    let (len, mut start) = (chain[0].matrix.rows.len(), 0);
+                    while start < len {
+                        let rows =
+                            if self.helper.is_some() { len } else { cutter.cut(chain[0], len - start, slots.len()) };
+                        bands.push((chain, expert, start, input, columns.split_off(rows)));
+                        start += rows;
+                    }
+                }
+            }
             let Some(helper) = self.helper else {
-                groups.into_par_iter().for_each(|(expert, bias, input, output)| {
-                    multiply(self.simd, self.file, (op, expert), bias, input, output)
+                self.pool.for_each(bands, |(chain, expert, start, input, mut output)| {
+                    chain
+                        .iter()
+                        .for_each(|op| multiply(simd, file, (op, expert, start), bias(op, expert), input, &mut output));
                 });
                 return Ok(());
             };
-            groups.into_iter().try_for_each(|(expert, bias, input, output)| {
-                helper.multiply(&op.matrix.expert(expert), bytemuck::cast_slice(input), &mut |run, sums| {
-                    for (output, sums) in output.chunks_mut(op.stride).zip(sums.chunks(run.len())) {
-                        finish(
-                            op.finish,
-                            sums,
-                            bias.map(|bias| &bias[run.start..]),
-                            &mut output[op.column + run.start..],
-                        );
-                    }
-                })
-            })
+            for (chain, expert, _, input, mut output) in bands {
+                for op in chain {
+                    helper.multiply(&op.matrix.expert(expert), bytemuck::cast_slice(input), &mut |run, sums| {
+                        let bias = bias(op, expert).map(|bias| &bias[run.start..]);
+                        for (token, sums) in sums.chunks(run.len()).take(output.rows()).enumerate() {
+                            finish(simd, op.finish, &mut sums.to_vec(), bias, &mut output.row(token)[run.start..]);
+                        }
+                    })?;
+                }
+            }
+            Ok(())
         })
     }
 
     fn absorb(&self, memory: &mut Memory, op: &Absorb, routes: Option<&Routes>) {
-        let Program { scratch, hidden, .. } = *self.program;
+        let (Program { scratch, hidden, .. }, simd) = (self.program, self.simd);
         memory.write(scratch.residual, |residual: &mut [f32], memory| {
-            let (wide, constants) =
-                (memory.get::<f32>(scratch.wide), op.constants.map_or(&[][..], |id| memory.get(id)));
-            let norm = |which: usize, values: &mut [f32]| {
-                op.norms[which].into_iter().for_each(|start| normalize(values, &constants[start..], op.epsilon))
-            };
-            let factor = op.factor.map_or(1.0, |place| constants[place]);
-            residual.par_chunks_mut(hidden).take(self.step.rows.len()).enumerate().for_each(|(row, residual)| {
-                let mut sum = routes
-                    .map_or_else(|| wide[row * hidden..][..hidden].to_vec(), |routes| routes.gather(row, wide, hidden));
-                norm(0, &mut sum);
-                if let Some(routes) = routes.filter(|_| op.has_side) {
-                    let side = &memory.get::<f32>(scratch.side)[row * hidden..][..hidden];
-                    let mut side: Vec<_> = side.iter().map(|value| value * routes.side_weights[row]).collect();
-                    norm(1, &mut side);
-                    sum.iter_mut().zip(side).for_each(|(sum, side)| *sum += side);
-                }
-                norm(2, &mut sum);
-                residual.iter_mut().zip(sum).for_each(|(value, sum)| *value = factor * (*value + op.scale * sum));
+            let constants = op.constants.map_or(&[][..], |id| memory.get(id));
+            let (wide, side) = (memory.get(scratch.wide), memory.get(scratch.side));
+            self.pool.for_rows(&mut residual[..self.step.rows.len() * hidden], *hidden, |row, residual| {
+                simd.enter(
+                    #[inline(always)]
+                    || absorb_row(op, constants, routes, row, [wide, side], residual),
+                );
             });
         });
     }
 
     fn rotate(&self, memory: &mut Memory, op: &Rotate) {
-        let (scratch, step) = (self.program.scratch, self.step);
-        let entries = memory.write(scratch.queries, |queries, memory| {
+        let (Pass { simd, pool, step, .. }, scratch) = (*self, self.program.scratch);
+        let angles = &rotation::angles(pool, op, memory.get(op.turns), step);
+        let rotating = |memory: &Memory, work: &mut dyn FnMut(Rotation<S>)| {
             let norms = op.head_norms.map(|(weights, epsilon)| (memory.get(weights), epsilon));
-            attention::rotate(op, memory.get(op.turns), norms, step, memory.get(scratch.wide), queries)
+            work(Rotation { simd, op, step, norms, projected: memory.get(scratch.wide), angles });
+        };
+        memory.write(scratch.queries, |queries, memory| {
+            rotating(memory, &mut |rotation| rotation.queries(pool, queries))
         });
-        for (side, cache) in [op.cache.keys, op.cache.values].into_iter().enumerate().filter(|_| op.sources > 0) {
-            memory.write(cache, |cache, _| {
-                for (entry, &row) in entries.iter().zip(&step.rows) {
-                    let slot = step.slot(row, row.position as usize, op.cache.window);
-                    cache::store(self.program.capacity.cache, op.heads, slot, &entry[side], cache);
-                }
+        if op.sources > 0 {
+            let tile = Tile { format: self.program.capacity.cache, size: op.heads.size };
+            memory.write(op.cache.keys, |keys, memory| {
+                memory.write(op.cache.values, |values, memory| {
+                    rotating(memory, &mut |rotation| rotation.store(pool, tile, keys, values));
+                });
             });
         }
     }
 
     fn attend(&self, memory: &mut Memory, op: &Attend) {
-        let (scratch, rows, width) = (self.program.scratch, self.step.rows.len(), op.heads.query_width());
+        let (Pass { pool, step, .. }, scratch, width) = (*self, self.program.scratch, op.heads.query_width());
+        let tile = Tile { format: self.program.capacity.cache, size: op.heads.size };
         memory.write(scratch.wide, |mixed, memory| {
-            let attention = Attention {
-                simd: self.simd,
-                op,
-                step: self.step,
-                format: self.program.capacity.cache,
-                keys: memory.get(op.cache.keys),
-                values: memory.get(op.cache.values),
-                sinks: op.sinks.map(|sinks| memory.get(sinks)),
-            };
-            attention.run(memory.get(scratch.queries), &mut mixed[..rows * width]);
+            let (keys, values, queries) =
+                (memory.get(op.cache.keys), memory.get(op.cache.values), memory.get(scratch.queries));
+            let sinks = op.sinks.map(|sinks| memory.get(sinks));
+            with_simd!(self.isa.for_heads(tile.size), simd => {
+                Attention { simd, op, step, tile, keys, values, sinks, queries }.run(pool, mixed);
+            });
         });
-        self.prepare(memory, Origin::Wide, rows, width, op.exact);
+        self.prepare(memory, Origin::Wide, step.rows.len(), width, op.exact);
     }
 
     fn recur(&self, memory: &mut Memory, op: &Recur) {
-        let scratch = self.program.scratch;
+        let (Pass { simd, pool, step, .. }, scratch) = (*self, self.program.scratch);
         memory.write(scratch.queries, |convolved, memory| {
             memory.write(op.history, |history, memory| {
-                delta_net::convolve(
-                    self.simd,
-                    op,
-                    self.step,
-                    memory.get(op.constants),
-                    memory.get(scratch.wide),
-                    history,
-                    convolved,
-                );
+                let (constants, projected) = (memory.get(op.constants), memory.get(scratch.wide));
+                DeltaNet { simd, pool, op, step }.convolve(constants, projected, history, convolved);
             });
             memory.write(op.state, |states, memory| {
                 memory.write(scratch.side, |results, _| {
-                    delta_net::recur(self.simd, op.heads, self.step, convolved, states, results)
+                    with_simd!(self.isa.for_heads(op.heads.size), simd => {
+                        DeltaNet { simd, pool, op, step }.recur(convolved, states, results);
+                    });
                 });
             });
         });
     }
+}
+
+#[inline(always)]
+fn absorb_row(
+    op: &Absorb,
+    constants: &[f32],
+    routes: Option<&Routes>,
+    row: usize,
+    [wide, side]: [&[f32]; 2],
+    residual: &mut [f32],
+) {
+    #[inline(always)]
+    fn norm(op: &Absorb, constants: &[f32], which: usize, values: &mut [f32]) {
+        if let Some(start) = op.norms[which] {
+            normalize(values, &constants[start..], op.epsilon);
+        }
+    }
+    let (hidden, factor) = (residual.len(), op.factor.map_or(1.0, |place| constants[place]));
+    let mut sum = match routes {
+        Some(routes) => routes.gather(row, wide, hidden),
+        None => wide[row * hidden..][..hidden].to_vec(),
+    };
+    norm(op, constants, 0, &mut sum);
+    if let Some(routes) = routes.filter(|_| op.has_side) {
+        let mut side =
+            Vec::from_iter(side[row * hidden..][..hidden].iter().map(|value| value * routes.side_weights[row]));
+        norm(op, constants, 1, &mut side);
+        sum.iter_mut().zip(side).for_each(|(sum, side)| *sum += side);
+    }
+    norm(op, constants, 2, &mut sum);
+    residual.iter_mut().zip(sum).for_each(|(value, sum)| *value = factor * (*value + op.scale * sum));
 }

@@ -6,7 +6,8 @@ use vkinfer_model::{Fault, Multiplier, Shortlist, Span, Stage, Step};
 
 use crate::memory::Memory;
 use crate::pass::Pass;
-use crate::simd::Isa;
+use crate::pool::Pool;
+use crate::simd::{Isa, with_simd};
 
 /// A card that does the layers' products for batches of at least `from_rows`.
 pub struct Helper {
@@ -19,7 +20,7 @@ pub struct CpuStage {
     file: Arc<Gguf>,
     program: Program,
     memory: Memory,
-    pool: rayon::ThreadPool,
+    pool: Pool,
     isa: Isa,
     helper: Option<Helper>,
     spans: Option<Vec<Span>>,
@@ -28,8 +29,7 @@ pub struct CpuStage {
 impl CpuStage {
     pub fn new(file: Arc<Gguf>, program: Program, threads: usize, isa: Isa) -> Result<CpuStage, Fault> {
         let pool =
-            rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("vkinfer-cpu{index}"));
-        let pool = pool.build().map_err(|error| Fault::Device(format!("cannot start {threads} threads: {error}")))?;
+            Pool::new(threads).map_err(|error| Fault::Device(format!("cannot start {threads} threads: {error}")))?;
         Ok(CpuStage { memory: Memory::new(&program, &file)?, file, program, pool, isa, helper: None, spans: None })
     }
 
@@ -47,12 +47,8 @@ impl Stage for CpuStage {
         let CpuStage { file, program, memory, pool, isa, helper, spans } = self;
         let helper =
             helper.as_ref().filter(|helper| step.rows.len() >= helper.from_rows).map(|helper| &*helper.multiplier);
-        // Entering the pool is slow, so it happens once for the whole pass.
-        pool.install(|| match *isa {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(simd) => Pass { simd, file, program, step, helper }.run(memory, spans, segment, values),
-            Isa::Portable(simd) => Pass { simd, file, program, step, helper }.run(memory, spans, segment, values),
-        })?;
+        let isa = *isa;
+        with_simd!(isa, simd => Pass { simd, isa, pool, file, program, step, helper }.run(memory, spans, segment, values))?;
         Ok(Vec::new())
     }
 

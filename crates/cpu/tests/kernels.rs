@@ -18,7 +18,7 @@ fn check_with(shape: &Shape, capacity: Capacity, tolerance: f64) {
     let file = Arc::new(file);
     let blueprint = Blueprint::new(&model, capacity, Target::Host);
     let program = blueprint.program(&conformance::ranges(&model)).unwrap();
-    for (isa, threads) in Isa::available().into_iter().zip([3, 1, 2]) {
+    for (isa, threads) in Isa::available().into_iter().zip([3, 1, 2, 2]) {
         let mut stage = CpuStage::new(file.clone(), program.clone(), threads, isa).unwrap();
         let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, capacity), &PASSES).unwrap();
         assert!(worst.error < tolerance, "{} on {shape:?}: {worst:?}", isa.name());

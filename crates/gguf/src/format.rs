@@ -83,6 +83,7 @@ impl Format {
     }
 
     /// The table that a device looks its quants up in; empty for most formats.
+    #[inline(always)]
     pub fn codebook(self) -> &'static [u32] {
         with_block!(self, B => B::CODEBOOK, float => None).map_or(&[], |codebook| codebook.words)
     }

@@ -32,7 +32,7 @@ impl Backend {
     ) -> Result<Opened, Fault> {
         Ok(match self {
             Backend::Cpu { threads } => {
-                Opened::Cpu(CpuStage::new(file.clone(), program, *threads, Isa::best())?.with_trace(trace).into())
+                Opened::Cpu(CpuStage::new(file.clone(), program, *threads, Isa::chosen()?)?.with_trace(trace).into())
             }
             Backend::Vulkan(tuned) => {
                 let options =
@@ -47,7 +47,7 @@ impl Backend {
     /// Differs wherever measured speeds would.
     pub fn identity(&self) -> String {
         match self {
-            Backend::Cpu { threads } => format!("{} {threads}", Isa::best().name()),
+            Backend::Cpu { threads } => format!("{} {threads}", Isa::chosen().map_or("", Isa::name)),
             Backend::Vulkan(tuned) => format!("{:?} {} {:?}", tuned.card.pci_address, tuned.card.driver, tuned.tuning),
         }
     }

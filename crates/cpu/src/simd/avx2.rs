@@ -1,176 +1,174 @@
-//! Haswell and later: AVX2 with FMA and F16C.
-// Indexed loops over the const-sized tiles are what keeps the accumulators in registers.
-#![allow(clippy::needless_range_loop)]
+//! Haswell, Zen and later: AVX2 with FMA and F16C. Alder Lake and Zen 5 add AVX-VNNI's dot product of bytes.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
-use vkinfer_gguf::Format;
 
-use super::{InputBlock, Simd, WeightBlock};
+use super::{Simd, read};
+
+/// How bytes are multiplied.
+pub const PLAIN: u8 = 0;
+pub const VNNI: u8 = 1;
+/// AVX-VNNI's instruction as AVX-512 encodes it. No emulator at hand has the former, so tests use this in its place.
+pub const VNNI_TWIN: u8 = 2;
 
 /// Only [`Avx2::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
-
-impl Avx2 {
-    pub(super) fn detect() -> Option<Avx2> {
-        let present =
-            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        present.then_some(Avx2(()))
-    }
-}
-
-impl Simd for Avx2 {
-    #[inline(always)]
-    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        // SAFETY: `self` proves that the features were detected.
-        unsafe { enter(work) }
-    }
-
-    #[inline(always)]
-    fn dot_blocks<const R: usize, const T: usize, const HAS_OFFSET: bool>(
-        self,
-        weights: [&[WeightBlock]; R],
-        inputs: [&[InputBlock]; T],
-    ) -> [[f32; R]; T] {
-        // SAFETY: `self` proves that the features were detected.
-        unsafe { dot_blocks::<R, T, HAS_OFFSET>(weights, inputs) }
-    }
-
-    #[inline(always)]
-    fn dot_floats<const R: usize, const T: usize>(self, weights: [&[f32]; R], inputs: [&[f32]; T]) -> [[f32; R]; T] {
-        // SAFETY: `self` proves that the features were detected.
-        unsafe { dot_floats(weights, inputs) }
-    }
-
-    #[inline(always)]
-    fn widen(self, format: Format, bytes: &[u8], values: &mut [f32]) {
-        // SAFETY: `self` proves that the features were detected.
-        unsafe { widen(format, bytes, values) }
-    }
-
-    #[inline(always)]
-    fn add_weighted(self, sums: &mut [f32], weights: &[f32], rows: &[f32]) {
-        // SAFETY: `self` proves that the features were detected.
-        unsafe { add_weighted(sums, weights, rows) }
-    }
-}
+pub struct Avx2<const DOT: u8>(());
 
 #[target_feature(enable = "avx2,fma,f16c")]
+#[inline(never)]
 fn enter<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn total(sums: __m256) -> f32 {
-    let four = _mm_add_ps(_mm256_castps256_ps128(sums), _mm256_extractf128_ps::<1>(sums));
-    let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-    _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+#[inline(never)]
+fn enter_vnni<R>(work: impl FnOnce() -> R) -> R {
+    work()
 }
 
-/// `[a, b]` as `[a, b, a, b, a, b, a, b]`: one load.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn repeat_pair(pair: [f32; 2]) -> __m256 {
-    _mm256_castpd_ps(_mm256_set1_pd(cast(pair)))
+#[target_feature(enable = "avx2,fma,f16c,avx512vl,avx512vnni")]
+#[inline(never)]
+fn enter_twin<R>(work: impl FnOnce() -> R) -> R {
+    work()
 }
 
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn dot_blocks<const R: usize, const T: usize, const HAS_OFFSET: bool>(
-    weights: [&[WeightBlock]; R],
-    inputs: [&[InputBlock]; T],
-) -> [[f32; R]; T] {
-    let len = inputs[0].len();
-    assert!(weights.iter().all(|row| row.len() == len) && inputs.iter().all(|row| row.len() == len));
-    let halves = _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1);
-    let mut sums = [[_mm256_setzero_ps(); R]; T];
-    for block in 0..len {
-        for r in 0..R {
-            let weight = &weights[r][block];
-            let quants: __m256i = cast(weight.quants);
-            // The byte multiply takes one unsigned side, so signed weights hand their signs to the inputs.
-            let unsigned = if HAS_OFFSET { quants } else { _mm256_abs_epi8(quants) };
-            let scales = _mm256_permutevar8x32_ps(repeat_pair(weight.scales), halves);
-            // Four lanes add each offset.
-            let offsets = _mm256_mul_ps(repeat_pair(weight.offsets), _mm256_set1_ps(0.25));
+impl<const DOT: u8> Avx2<DOT> {
+    pub(crate) fn detect() -> Option<Self> {
+        let has_dot = match DOT {
+            VNNI => is_x86_feature_detected!("avxvnni"),
+            VNNI_TWIN => is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512vnni"),
+            _ => true,
+        };
+        let has_base =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        (has_base && has_dot).then_some(Avx2(()))
+    }
+
+    /// `sums` plus the products: of four bytes in each word with VNNI, and otherwise of two in each half of a word.
+    #[inline(always)]
+    fn accumulate<const BITS: u32>(self, sums: __m256i, weights: __m256i, input: __m256i) -> __m256i {
+        // SAFETY: `self` proves the instructions that `DOT` names.
+        unsafe {
+            match DOT {
+                VNNI => _mm256_dpbusd_avx_epi32(sums, weights, input),
+                VNNI_TWIN => _mm256_dpbusd_epi32(sums, weights, input),
+                // One side must be unsigned, so signed weights hand their signs to the input.
+                _ if BITS == 8 => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(input, weights)),
+                _ => _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, input)),
+            }
+        }
+    }
+
+    intrinsics! {
+        fn add_halves(sums: __m256i) -> __m256i = _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+    }
+}
+
+/// Folds eight lanes to one.
+macro_rules! reduce {
+    ($operation:ident, $floats:expr) => {{
+        let four = $operation(_mm256_castps256_ps128($floats), _mm256_extractf128_ps::<1>($floats));
+        let two = $operation(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($operation(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+impl<const DOT: u8> Simd for Avx2<DOT> {
+    const REGISTERS: usize = 16;
+    const HAS_UNSIGNED_BYTES: bool = DOT != PLAIN;
+
+    type Words = __m256i;
+    type Floats = __m256;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the features were detected.
+        unsafe {
+            if const { DOT == VNNI } {
+                enter_vnni(work)
+            } else if const { DOT == VNNI_TWIN } {
+                enter_twin(work)
+            } else {
+                enter(work)
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn columns(self, first: *const u8, stride: usize) -> [__m256i; 4] {
+        // SAFETY: `self` proves the instructions, and the caller that 8 rows are readable.
+        unsafe {
+            let mut rows = [_mm256_setzero_si256(); 4];
+            for (index, rows) in rows.iter_mut().enumerate() {
+                *rows = _mm256_loadu2_m128i(first.add((4 + index) * stride).cast(), first.add(index * stride).cast());
+            }
+            let (a, b) = (_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3]));
+            let (c, d) = (_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3]));
+            [
+                _mm256_unpacklo_epi64(a, b),
+                _mm256_unpackhi_epi64(a, b),
+                _mm256_unpacklo_epi64(c, d),
+                _mm256_unpackhi_epi64(c, d),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: u32, const N: usize, const T: usize>(
+        self,
+        weights: &[__m256i; N],
+        inputs: [&[u32; N]; T],
+    ) -> [__m256i; T] {
+        // As many vectors as 16 bits can sum: each adds less than `2 * 2^BITS * 128`.
+        let run = if DOT == PLAIN { (128 >> BITS).clamp(1, N) } else { N };
+        let zeros = [self.splat_word(0); T];
+        let (mut totals, mut sums) = (zeros, zeros);
+        for n in 0..N {
             for t in 0..T {
-                let input = &inputs[t][block];
-                let signed = if HAS_OFFSET { cast(input.quants) } else { _mm256_sign_epi8(cast(input.quants), quants) };
-                let products = _mm256_madd_epi16(_mm256_maddubs_epi16(unsigned, signed), _mm256_set1_epi16(1));
-                let scale = _mm256_mul_ps(scales, _mm256_set1_ps(input.scale));
-                sums[t][r] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(products), scale, sums[t][r]);
-                if HAS_OFFSET {
-                    sums[t][r] = _mm256_fmadd_ps(offsets, repeat_pair(input.sums), sums[t][r]);
+                sums[t] = self.accumulate::<BITS>(sums[t], weights[n], self.splat_word(inputs[t][n]));
+                if DOT == PLAIN && (n + 1) % run == 0 {
+                    (totals[t], sums[t]) = (self.add_words(totals[t], self.add_halves(sums[t])), zeros[t]);
                 }
             }
         }
+        if DOT == PLAIN { totals } else { sums }
     }
-    sums.map(|sums| sums.map(|sums| total(sums)))
-}
 
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn dot_floats<const R: usize, const T: usize>(weights: [&[f32]; R], inputs: [&[f32]; T]) -> [[f32; R]; T] {
-    let len = inputs[0].len();
-    assert!(weights.iter().chain(&inputs).all(|row| row.len() == len));
-    let mut sums = [[_mm256_setzero_ps(); R]; T];
-    for chunk in 0..len / 8 {
-        for t in 0..T {
-            let input = cast(inputs[t].as_chunks::<8>().0[chunk]);
-            for r in 0..R {
-                sums[t][r] = _mm256_fmadd_ps(cast(weights[r].as_chunks::<8>().0[chunk]), input, sums[t][r]);
-            }
-        }
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: __m256i) -> __m256i {
+        assert!(!table.is_empty());
+        let indices = self.and(indices, self.splat_word((table.len() - 1) as u32));
+        // SAFETY: `self` proves the instruction, and the mask keeps every index inside the table.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) }
     }
-    let mut totals = [[0.0; R]; T];
-    for t in 0..T {
-        for r in 0..R {
-            totals[t][r] = (len / 8 * 8..len).fold(total(sums[t][r]), |sum, i| sum + weights[r][i] * inputs[t][i]);
-        }
-    }
-    totals
-}
 
-#[target_feature(enable = "avx2,fma,f16c")]
-fn widen(format: Format, bytes: &[u8], values: &mut [f32]) {
-    if format.block_bytes() != 2 {
-        return format.decode(bytes, values);
-    }
-    let ((chunks, byte_tail), (values, value_tail)) = (bytes.as_chunks::<16>(), values.as_chunks_mut::<8>());
-    for (values, &chunk) in values.iter_mut().zip(chunks) {
-        *values = match format {
-            Format::F16 => cast(_mm256_cvtph_ps(cast(chunk))),
-            _ => cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast(chunk)))),
+    intrinsics! {
+        fn look_up(table: [u8; 16], nibbles: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(table)), nibbles);
+        fn splat_word(word: u32) -> __m256i = _mm256_set1_epi32(word as i32);
+        fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
+        fn add_words(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn subtract_words(a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi32(a, b);
+        fn multiply_words(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn shift_left(words: __m256i, bits: usize) -> __m256i = _mm256_sllv_epi32(words, _mm256_set1_epi32(bits as i32));
+        fn shift_right(words: __m256i, bits: usize) -> __m256i = _mm256_srlv_epi32(words, _mm256_set1_epi32(bits as i32));
+        fn to_floats(words: __m256i) -> __m256 = _mm256_cvtepi32_ps(words);
+        fn low_halves(words: __m256i) -> __m256 = {
+            let low = _mm256_and_si256(words, _mm256_set1_epi32(0xffff));
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
         };
+        fn load_halves(halves: &[u16]) -> __m256 = _mm256_cvtph_ps(read(halves));
+        fn load_shorts(shorts: &[u16]) -> __m256i = _mm256_cvtepu16_epi32(read(shorts));
+        fn splat(value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn multiply(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn multiply_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn total(floats: __m256) -> f32 = reduce!(_mm_add_ps, floats);
+        fn greatest(floats: __m256) -> f32 = reduce!(_mm_max_ps, floats);
     }
-    format.decode(byte_tail, value_tail);
-}
-
-#[target_feature(enable = "avx2,fma,f16c")]
-fn add_weighted(sums: &mut [f32], weights: &[f32], rows: &[f32]) {
-    let (sums, rows) = (sums.as_chunks_mut::<8>().0, rows.as_chunks::<8>().0);
-    let stride = sums.len();
-    let (wide, narrow) = sums.as_chunks_mut::<8>();
-    for (index, sums) in wide.iter_mut().enumerate() {
-        add_columns(sums, weights, &rows[8 * index..], stride);
-    }
-    for (index, sums) in narrow.iter_mut().enumerate() {
-        add_columns(std::array::from_mut(sums), weights, &rows[8 * wide.len() + index..], stride);
-    }
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn add_columns<const N: usize>(sums: &mut [[f32; 8]; N], weights: &[f32], rows: &[[f32; 8]], stride: usize) {
-    let mut lanes: [__m256; N] = sums.map(cast);
-    for (&weight, row) in weights.iter().zip(rows.chunks(stride)) {
-        let row = &row[..N];
-        for n in 0..N {
-            lanes[n] = _mm256_fmadd_ps(_mm256_set1_ps(weight), cast(row[n]), lanes[n]);
-        }
-    }
-    *sums = lanes.map(cast);
 }

@@ -1,110 +1,133 @@
-//! The inner loops, once per instruction set.
+//! The few vector operations that all kernels are written in, once for each instruction set.
+//!
+//! A kernel is generic over [`Simd`] and runs inside [`Simd::enter`]. All that it calls must be `#[inline(always)]`,
+//! closures too, or that part is compiled without the instructions. So kernels use loops, not `map` or `from_fn`.
+
+/// Implements methods that are one expression of intrinsics.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
+            unsafe { $body }
+        }
+    )*};
+}
 
 #[cfg(target_arch = "x86_64")]
-mod avx2;
-mod portable;
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+mod isa;
+mod math;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+pub(crate) mod portable;
+mod vectors;
 
-use bytemuck::{Pod, Zeroable};
-use vkinfer_gguf::Format;
+use bytemuck::Pod;
 
-/// 32 activations rounded to 8 bits.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct InputBlock {
-    pub quants: [i8; 32],
-    pub scale: f32,
-    /// The sum of each half, which the weights' offsets multiply. Taken after rounding, so that the errors cancel.
-    pub sums: [f32; 2],
-}
+pub use isa::Isa;
+pub(crate) use isa::with_simd;
+pub(crate) use math::{activate, exp, normalize, sigmoid, sum_of_squares};
+pub(crate) use vectors::{Brain, Element, Floats, Half, Words};
 
-/// 32 weights of any quantised format, with a scale and an offset for each half.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct WeightBlock {
-    pub quants: [i8; 32],
-    pub scales: [f32; 2],
-    pub offsets: [f32; 2],
-}
+/// Bytes in a line of the processor's caches.
+pub(crate) const LINE: usize = 64;
 
 /// A value of an implementing type proves that the processor has its instructions.
-pub(crate) trait Simd: Copy + Send + Sync {
+pub(crate) trait Simd: Copy + Send + Sync + 'static {
+    /// 32-bit lanes in a vector.
+    const LANES: usize = size_of::<Self::Words>() / 4;
+    /// Vector registers: 16 or 32.
+    const REGISTERS: usize;
+    /// Whether a multiplication and an addition are one instruction.
+    const IS_FUSED: bool = true;
+    /// Whether [`Simd::dot`] takes weights of eight bits as unsigned, as it takes all narrower ones.
+    const HAS_UNSIGNED_BYTES: bool;
+
+    type Words: Pod;
+    type Floats: Pod;
+
     /// Runs `work` with the instructions enabled, so that plain loops inlined into it use them too.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
 
-    /// Each of `R` rows of weights times each of `T` rows of inputs, all of one length.
-    fn dot_blocks<const R: usize, const T: usize, const HAS_OFFSET: bool>(
+    /// Reads 16 bytes from each of `LANES` rows. Word `i` of row `r` becomes lane `r` of vector `i`.
+    ///
+    /// # Safety
+    /// 16 bytes must be readable at `first + r * stride` for every `r` below `LANES`.
+    unsafe fn columns(self, first: *const u8, stride: usize) -> [Self::Words; 4];
+
+    /// For each token, lane by lane, the sum over `N` vectors of a lane's four bytes times the four signed bytes of the
+    /// token's word. Weights have `BITS` bits, and no input is -128.
+    fn dot<const BITS: u32, const N: usize, const T: usize>(
         self,
-        weights: [&[WeightBlock]; R],
-        inputs: [&[InputBlock]; T],
-    ) -> [[f32; R]; T];
+        weights: &[Self::Words; N],
+        inputs: [&[u32; N]; T],
+    ) -> [Self::Words; T];
 
-    fn dot_floats<const R: usize, const T: usize>(self, weights: [&[f32]; R], inputs: [&[f32]; T]) -> [[f32; R]; T];
+    /// Replaces each byte, which is below 16, with that entry of the table.
+    fn look_up(self, table: [u8; 16], nibbles: Self::Words) -> Self::Words;
 
-    fn widen(self, format: Format, bytes: &[u8], values: &mut [f32]);
+    /// Replaces each word with that entry of the table, whose length is a power of two. Higher bits are ignored.
+    #[inline(always)]
+    fn gather(self, table: &[u32], mut indices: Self::Words) -> Self::Words {
+        for index in bytemuck::cast_slice_mut::<_, u32>(std::slice::from_mut(&mut indices)) {
+            *index = table[*index as usize & (table.len() - 1)];
+        }
+        indices
+    }
 
-    /// `sums += weights[i] * rows[i]` for each row of `sums`' length, a multiple of 8.
-    fn add_weighted(self, sums: &mut [f32], weights: &[f32], rows: &[f32]);
+    fn splat_word(self, word: u32) -> Self::Words;
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn subtract_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn multiply_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
+    fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
+
+    /// Takes the words as signed.
+    fn to_floats(self, words: Self::Words) -> Self::Floats;
+    /// Takes the low half of each word as an `f16`.
+    fn low_halves(self, words: Self::Words) -> Self::Floats;
+    /// These two read the first `LANES` values, as `f16` and as plain integers.
+    fn load_halves(self, halves: &[u16]) -> Self::Floats;
+    fn load_shorts(self, shorts: &[u16]) -> Self::Words;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn multiply(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`
+    fn multiply_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// Either one, where one is a NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// These two are over the lanes.
+    fn total(self, floats: Self::Floats) -> f32;
+    fn greatest(self, floats: Self::Floats) -> f32;
 }
 
-/// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug)]
-pub enum Isa {
+/// Starts to bring a line into the second-level cache. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    Portable(portable::Portable),
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
+    };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the instruction never faults, and changes nothing that the program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    };
+    let _ = address;
 }
 
-impl Isa {
-    /// Fastest first, and never empty.
-    pub fn available() -> Vec<Isa> {
-        let mut sets = Vec::new();
-        #[cfg(target_arch = "x86_64")]
-        sets.extend(avx2::Avx2::detect().map(Isa::Avx2));
-        sets.push(Isa::Portable(portable::Portable));
-        sets
-    }
-
-    pub fn best() -> Isa {
-        Isa::available()[0]
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(_) => "AVX2",
-            Isa::Portable(_) => "portable",
-        }
-    }
-}
-
-/// `e^x` within a few units in the last place, in arithmetic that vectorises. Below -87 it gives about 1e-38.
+/// The first bytes of `values` as one `T`, wherever they lie.
 #[inline(always)]
-pub(crate) fn exp(x: f32) -> f32 {
-    // Adding this leaves the nearest integer in the low bits of the sum.
-    const ROUNDER: f32 = 12_582_912.0;
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    let x = x.clamp(-87.0, 88.0);
-    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
-    let whole = shifted - ROUNDER;
-    let rest = x - whole * LN_2_HIGH - whole * LN_2_LOW;
-    let series =
-        [120.0, 24.0, 6.0, 2.0, 1.0, 1.0].iter().fold(1.0 / 720.0, |sum, factorial| sum * rest + 1.0 / factorial);
-    series * f32::from_bits((shifted.to_bits() << 23).wrapping_add(127 << 23))
-}
-
-#[inline(always)]
-pub(crate) fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn exp_follows_the_standard_library() {
-        for x in (-8700..8800).map(|hundredths| hundredths as f32 / 100.0) {
-            assert!((super::exp(x) / x.exp() - 1.0).abs() < 1e-6, "{x}");
-        }
-        assert!(super::exp(f32::NAN).is_nan());
-    }
+fn read<T: Pod, E: Pod>(values: &[E]) -> T {
+    let values = &values[..size_of::<T>() / size_of::<E>()];
+    // SAFETY: the slice has just been cut to the size of a `T`, which any bytes make.
+    unsafe { values.as_ptr().cast::<T>().read_unaligned() }
 }

@@ -1,58 +1,101 @@
-//! Plain loops, shaped so that the compiler vectorises them with whatever the target always has.
+//! Four lanes of whatever the target always has: SSE2 on processors without AVX2, and NEON without dot products.
 
-use vkinfer_gguf::Format;
+use bytemuck::cast;
+use wide::{f32x4, i16x8, i32x4, u32x4};
 
-use super::{InputBlock, Simd, WeightBlock};
+use super::{Simd, read};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
 
-fn dot_blocks(weights: &[WeightBlock], inputs: &[InputBlock]) -> f32 {
-    let mut sum = 0.0;
-    for (weight, input) in weights.iter().zip(inputs) {
-        for half in 0..2 {
-            let products =
-                (16 * half..16 * half + 16).map(|i| i32::from(weight.quants[i]) * i32::from(input.quants[i]));
-            sum += products.sum::<i32>() as f32 * weight.scales[half] * input.scale
-                + weight.offsets[half] * input.sums[half];
-        }
-    }
-    sum
+/// The even bytes and the odd ones, as signed.
+#[inline(always)]
+fn split_bytes(words: u32x4) -> [i16x8; 2] {
+    let pairs: i16x8 = cast(words);
+    [pairs << 8 >> 8, pairs >> 8]
 }
 
-fn dot_floats(weights: &[f32], inputs: &[f32]) -> f32 {
-    let ((weights, weight_tail), (inputs, input_tail)) = (weights.as_chunks::<8>(), inputs.as_chunks::<8>());
-    let mut sums = [0.0; 8];
-    for (weights, inputs) in weights.iter().zip(inputs) {
-        (0..8).for_each(|lane| sums[lane] += weights[lane] * inputs[lane]);
-    }
-    sums.into_iter().chain(weight_tail.iter().zip(input_tail).map(|(weight, input)| weight * input)).sum()
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            $body
+        }
+    )*};
 }
 
 impl Simd for Portable {
+    const REGISTERS: usize = 16;
+    const IS_FUSED: bool = false;
+    const HAS_UNSIGNED_BYTES: bool = false;
+
+    type Words = u32x4;
+    type Floats = f32x4;
+
+    #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         work()
     }
 
-    fn dot_blocks<const R: usize, const T: usize, const HAS_OFFSET: bool>(
+    #[inline(always)]
+    unsafe fn columns(self, first: *const u8, stride: usize) -> [u32x4; 4] {
+        // SAFETY: the caller proves that 4 rows are readable.
+        let row = |index: usize| unsafe { first.add(index * stride).cast::<f32x4>().read_unaligned() };
+        cast(f32x4::transpose([row(0), row(1), row(2), row(3)]))
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: u32, const N: usize, const T: usize>(
         self,
-        weights: [&[WeightBlock]; R],
-        inputs: [&[InputBlock]; T],
-    ) -> [[f32; R]; T] {
-        inputs.map(|inputs| weights.map(|weights| dot_blocks(weights, inputs)))
-    }
-
-    fn dot_floats<const R: usize, const T: usize>(self, weights: [&[f32]; R], inputs: [&[f32]; T]) -> [[f32; R]; T] {
-        inputs.map(|inputs| weights.map(|weights| dot_floats(weights, inputs)))
-    }
-
-    fn widen(self, format: Format, bytes: &[u8], values: &mut [f32]) {
-        format.decode(bytes, values);
-    }
-
-    fn add_weighted(self, sums: &mut [f32], weights: &[f32], rows: &[f32]) {
-        for (weight, row) in weights.iter().zip(rows.chunks_exact(sums.len())) {
-            sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
+        weights: &[u32x4; N],
+        inputs: [&[u32; N]; T],
+    ) -> [u32x4; T] {
+        let mut sums = [i32x4::ZERO; T];
+        for (four, weights) in weights.as_chunks::<4>().0.iter().enumerate() {
+            for t in 0..T {
+                let [even, odd] = split_bytes(read(&inputs[t][4 * four..]));
+                let (even, odd): ([u32; 4], [u32; 4]) = (cast(even), cast(odd));
+                for n in 0..4 {
+                    let [own_even, own_odd] = split_bytes(weights[n]);
+                    sums[t] += own_even.dot(cast(u32x4::splat(even[n]))) + own_odd.dot(cast(u32x4::splat(odd[n])));
+                }
+            }
         }
+        sums.map(cast)
+    }
+
+    #[inline(always)]
+    fn low_halves(self, words: u32x4) -> f32x4 {
+        let magnitude = words & u32x4::splat(0x7fff);
+        // All ones where the exponent is the lowest, and where it is the highest.
+        let is_below = |bound: i32| cast::<_, u32x4>((cast::<_, i32x4>(magnitude) - i32x4::splat(bound)) >> 31);
+        let (is_tiny, is_special) = (is_below(0x0400), !is_below(0x7c00));
+        let tiny: u32x4 = cast(self.to_floats(magnitude) * f32x4::splat(1.0 / 16_777_216.0));
+        let usual = (magnitude << 13) + u32x4::splat(112 << 23) + (is_special & u32x4::splat(112 << 23));
+        cast(tiny & is_tiny | usual & !is_tiny | (words & u32x4::splat(0x8000)) << 16)
+    }
+
+    methods! {
+        fn look_up(table: [u8; 16], nibbles: u32x4) -> u32x4 =
+            cast(cast::<_, [u8; 16]>(nibbles).map(|nibble| table[usize::from(nibble & 15)]));
+        fn splat_word(word: u32) -> u32x4 = u32x4::splat(word);
+        fn and(a: u32x4, b: u32x4) -> u32x4 = a & b;
+        fn or(a: u32x4, b: u32x4) -> u32x4 = a | b;
+        fn xor(a: u32x4, b: u32x4) -> u32x4 = a ^ b;
+        fn add_words(a: u32x4, b: u32x4) -> u32x4 = a + b;
+        fn subtract_words(a: u32x4, b: u32x4) -> u32x4 = a - b;
+        fn multiply_words(a: u32x4, b: u32x4) -> u32x4 = a * b;
+        fn shift_left(words: u32x4, bits: usize) -> u32x4 = words << bits as u32;
+        fn shift_right(words: u32x4, bits: usize) -> u32x4 = words >> bits as u32;
+        fn to_floats(words: u32x4) -> f32x4 = cast::<_, i32x4>(words).round_float();
+        fn load_halves(halves: &[u16]) -> f32x4 = Portable.low_halves(Portable.load_shorts(halves));
+        fn load_shorts(shorts: &[u16]) -> u32x4 = u32x4::new(read::<[u16; 4], _>(shorts).map(u32::from));
+        fn splat(value: f32) -> f32x4 = f32x4::splat(value);
+        fn add(a: f32x4, b: f32x4) -> f32x4 = a + b;
+        fn multiply(a: f32x4, b: f32x4) -> f32x4 = a * b;
+        fn multiply_add(a: f32x4, b: f32x4, c: f32x4) -> f32x4 = a * b + c;
+        fn max(a: f32x4, b: f32x4) -> f32x4 = a.fast_max(b);
+        fn total(floats: f32x4) -> f32 = floats.reduce_add();
+        fn greatest(floats: f32x4) -> f32 = floats.to_array().into_iter().fold(f32::MIN, f32::max);
     }
 }

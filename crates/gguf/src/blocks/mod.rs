@@ -1,5 +1,5 @@
 //! Quantised blocks. Every format unpacks to one shape, `value = scale * quant + offset`, from which the scalar
-//! decoder, the CPU kernels and the device layout are all derived.
+//! decoder and the device layout are derived.
 #![allow(non_camel_case_types)]
 
 mod grids;
@@ -11,9 +11,9 @@ mod tables;
 use std::ops::Range;
 
 pub use grids::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
-pub use k_quants::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
-pub use simple::{Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-pub use tables::{IQ4_NL, IQ4_XS, MXFP4};
+pub use k_quants::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, SuperNibbles};
+pub use simple::{Nibbles, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+pub use tables::{CURVE, IQ4_NL, IQ4_XS, MXFP4, SMALL_FLOATS};
 
 /// The most values in a block of any format.
 pub const MAX_LEN: usize = 256;

@@ -1,4 +1,5 @@
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use vkinfer_cpu::Isa;
 
 use super::DeviceInfo;
 
@@ -24,7 +25,10 @@ pub(super) fn describe() -> DeviceInfo {
         kind: "cpu",
         memory_bytes: Some(total),
         free_bytes: Some(free),
-        features: vec![vkinfer_cpu::Isa::best().name().into(), format!("{} threads", default_threads())],
+        features: vec![
+            Isa::chosen().map_or_else(|fault| fault.to_string(), |isa| isa.name().into()),
+            format!("{} threads", default_threads()),
+        ],
         used: true,
         ..DeviceInfo::default()
     }

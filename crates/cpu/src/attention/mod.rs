@@ -1,0 +1,164 @@
+//! Flash attention, a page at a time.
+//!
+//! The context is cut into segments at fixed positions, whose results are merged in order. So threads can share a long
+//! context, and a token's result depends neither on their number nor on its batch.
+
+mod softmax;
+mod tiles;
+
+use std::ops::Range;
+
+use vkinfer_model::program::Attend;
+use vkinfer_model::{CacheFormat, PAGE_TOKENS, Step, Window};
+
+use crate::cache::{Side, Tile};
+use crate::columns::Columns;
+use crate::pool::Pool;
+use crate::simd::{Half, Simd, sigmoid};
+use softmax::Partial;
+use tiles::Product;
+
+const SEGMENT_TOKENS: usize = 8 * PAGE_TOKENS;
+/// About so many queries share each page while it is in the first-level cache.
+const TASK_QUERIES: usize = 48;
+
+pub(crate) struct Attention<'a, S> {
+    pub simd: S,
+    pub op: &'a Attend,
+    pub step: &'a Step,
+    pub tile: Tile,
+    pub keys: &'a [u8],
+    pub values: &'a [u8],
+    pub sinks: Option<&'a [f32]>,
+    /// As [`Rotation::queries`](crate::rotation::Rotation::queries) writes them.
+    pub queries: &'a [f32],
+}
+
+/// Some rows of one sequence, with the query heads that share one key head.
+#[derive(Clone)]
+struct Task {
+    rows: Range<usize>,
+    kv_head: usize,
+}
+
+impl<S: Simd> Attention<'_, S> {
+    /// `mixed` is `[rows, query width]`.
+    pub fn run(&self, pool: &Pool, mut mixed: &mut [f32]) {
+        let (heads, mut tasks) = (self.op.heads, Vec::new());
+        let task_rows = (TASK_QUERIES / heads.group()).max(1);
+        for run in &self.step.runs {
+            for first in run.rows.clone().step_by(task_rows) {
+                let rows = first..run.rows.end.min(first + task_rows);
+                let own = mixed.split_off_mut(..rows.len() * heads.query_width()).unwrap_or_default();
+                let bands = Columns::new(own, heads.query_width()).bands(heads.group() * heads.size);
+                tasks.extend(bands.enumerate().map(|(kv_head, mixed)| (Task { rows: rows.clone(), kv_head }, mixed)));
+            }
+        }
+        // The last rows see the most, so they go first.
+        tasks.reverse();
+        if tasks.len() >= 8 * pool.threads() {
+            return pool.for_each(tasks, |(task, mixed)| {
+                self.finish(&task, self.segments(&task).map(|positions| self.attend(&task, positions)), mixed);
+            });
+        }
+        let pieces = |(task, _): &(Task, _)| Vec::from_iter(self.segments(task).map(|span| (task.clone(), span, None)));
+        let mut pieces = Vec::from_iter(tasks.iter().map(pieces));
+        pool.for_each(pieces.iter_mut().flatten(), |(task, positions, partial)| {
+            *partial = Some(self.attend(task, positions.clone()));
+        });
+        for ((task, mixed), pieces) in tasks.into_iter().zip(pieces) {
+            self.finish(&task, pieces.into_iter().filter_map(|(_, _, partial)| partial), mixed);
+        }
+    }
+
+    fn seen_by(&self, row: usize) -> Range<usize> {
+        let position = self.step.rows[row].position as usize;
+        Window::start(self.op.cache.window, position)..position + 1
+    }
+
+    /// The positions that any of the task's rows sees.
+    fn segments(&self, task: &Task) -> impl Iterator<Item = Range<usize>> {
+        let (start, end) = (self.seen_by(task.rows.start).start, self.seen_by(task.rows.end - 1).end);
+        (start / SEGMENT_TOKENS..end.div_ceil(SEGMENT_TOKENS))
+            .map(move |segment| start.max(segment * SEGMENT_TOKENS)..end.min((segment + 1) * SEGMENT_TOKENS))
+    }
+
+    /// Each of the task's query heads, followed by its gates if it has any.
+    fn heads(&self, task: &Task) -> impl Iterator<Item = &[f32]> {
+        let (heads, kv_head) = (self.op.heads, task.kv_head);
+        let stride = (1 + usize::from(self.op.gated)) * heads.size;
+        task.rows.clone().flat_map(move |row| {
+            self.queries[(row * heads.query + kv_head * heads.group()) * stride..].chunks(stride).take(heads.group())
+        })
+    }
+
+    fn tile_of<'c>(&self, cache: &'c [u8], task: &Task, position: usize) -> &'c [u8] {
+        let page = self.step.slot(self.step.rows[task.rows.start], position, self.op.cache.window) / PAGE_TOKENS;
+        &cache[(page * self.op.heads.kv + task.kv_head) * self.tile.bytes()..][..self.tile.bytes()]
+    }
+
+    fn attend(&self, task: &Task, positions: Range<usize>) -> Partial {
+        let (simd, size, group) = (self.simd, self.op.heads.size, self.op.heads.group());
+        let queries = Vec::from_iter(self.heads(task).map(|head| &head[..size])).concat();
+        let count = task.rows.len() * group;
+        let (mut partial, mut scores) = (Partial::empty(count, size), vec![0.0; count * PAGE_TOKENS]);
+        let (mut widened, mut visible) = (Vec::new(), Vec::new());
+        for start in (positions.start / PAGE_TOKENS * PAGE_TOKENS..positions.end).step_by(PAGE_TOKENS) {
+            let in_page = |seen: Range<usize>| {
+                let [first, end] = [seen.start, seen.end].map(|end| end.saturating_sub(start).min(PAGE_TOKENS));
+                first..end
+            };
+            let [keys, values] = [self.keys, self.values].map(|cache| self.tile_of(cache, task, start));
+            let next_keys = self.tile_of(self.keys, task, (start + PAGE_TOKENS).min(positions.end - 1));
+            scores.fill(0.0);
+            let product =
+                Product { left: &queries, left_width: size, depth: 0..size, width: PAGE_TOKENS, ahead: values };
+            self.multiply(product, Side::Keys, keys, &mut widened, &mut scores);
+
+            visible.clear();
+            visible.extend(task.rows.clone().flat_map(|row| std::iter::repeat_n(in_page(self.seen_by(row)), group)));
+            partial.absorb(simd, scores.as_chunks_mut().0, &visible);
+            // Only tokens that have been written: others may hold NaNs, which a weight of zero would not hide.
+            let depth = in_page(positions.clone());
+            let product = Product { left: &scores, left_width: PAGE_TOKENS, depth, width: size, ahead: next_keys };
+            self.multiply(product, Side::Values, values, &mut widened, &mut partial.sums);
+        }
+        partial
+    }
+
+    fn multiply(&self, product: Product, side: Side, tile: &[u8], widened: &mut Vec<f32>, sums: &mut [f32]) {
+        if self.tile.format == CacheFormat::F16 {
+            return product.add_to::<S, Half>(self.simd, bytemuck::cast_slice(tile), sums);
+        }
+        widened.resize(PAGE_TOKENS * self.tile.size, 0.0);
+        self.simd.enter(
+            #[inline(always)]
+            || self.tile.widen(self.simd, side, tile, widened),
+        );
+        product.add_to::<S, f32>(self.simd, widened, sums);
+    }
+
+    fn finish(&self, task: &Task, partials: impl Iterator<Item = Partial>, mut mixed: Columns<f32>) {
+        let (size, group) = (self.op.heads.size, self.op.heads.group());
+        let mut whole = Partial::empty(task.rows.len() * group, size);
+        if let Some(sinks) = self.sinks {
+            whole.start_with(sinks[task.kv_head * group..][..group].iter().copied().cycle());
+        }
+        partials.for_each(|partial| whole.merge(self.simd, &partial));
+        for (index, (head, (sums, total))) in self.heads(task).zip(whole.results()).enumerate() {
+            let mixed = &mut mixed.row(index / group)[index % group * size..][..size];
+            self.simd.enter(
+                #[inline(always)]
+                || {
+                    let inverse = total.recip();
+                    for (value, sum) in mixed.iter_mut().zip(sums) {
+                        *value = sum * inverse;
+                    }
+                    for (value, &gate) in mixed.iter_mut().zip(&head[size..]) {
+                        *value *= sigmoid::<S>(gate);
+                    }
+                },
+            );
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Matrix products, with the weights read in place from the mapped file.
+
+mod float;
+mod input;
+mod integer;
+mod unpack;
+
+use std::cell::RefCell;
+
+use bytemuck::{Pod, Zeroable};
+use vkinfer_gguf::{Format, Gguf};
+use vkinfer_model::program::{Finish, Product};
+
+pub(crate) use input::{prepare, prepared_words};
+
+use crate::columns::Columns;
+use crate::simd::{Simd, activate};
+
+/// The most lanes of any instruction set. Bands are multiples of it.
+const TILE_ROWS: usize = 16;
+/// The most sums of a band, so that they stay in the second-level cache.
+const BAND_SUMS: usize = 32 << 10;
+/// The most bytes of a band's float weights where several tokens read them, for the same reason.
+const FLOAT_BAND_BYTES: usize = 128 << 10;
+
+/// Some rows of a matrix, and all the inputs that they multiply.
+struct Band<'a> {
+    format: Format,
+    columns: usize,
+    weights: &'a [u8],
+    input: &'a [u32],
+    tokens: usize,
+}
+
+impl Band<'_> {
+    fn row_bytes(&self) -> usize {
+        self.format.bytes(self.columns)
+    }
+}
+
+/// A thread's working memory.
+#[derive(Default)]
+struct Room(Vec<Line>);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+impl Room {
+    /// The values are whatever was left there.
+    fn take<T: Pod>(&mut self, len: usize) -> &mut [T] {
+        let bytes = len * size_of::<T>();
+        self.0.resize(self.0.len().max(bytes.div_ceil(size_of::<Line>())), Line::zeroed());
+        bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<_, u8>(&mut self.0)[..bytes])
+    }
+}
+
+thread_local! {
+    /// For weights, and for sums.
+    static ROOMS: RefCell<[Room; 2]> = RefCell::default();
+}
+
+/// Cuts products into bands that shrink towards the end of a job: few bands mean long streams through memory, and small
+/// last ones let the threads end together.
+pub(crate) struct Cutter {
+    /// Rows that are not yet in a band.
+    pub rows_left: usize,
+    pub threads: usize,
+}
+
+impl Cutter {
+    /// The rows of the next band, of a matrix that has `rows` left.
+    pub fn cut(&mut self, op: &Product, rows: usize, tokens: usize) -> usize {
+        let mut most = BAND_SUMS / tokens;
+        if op.exact && tokens > 2 {
+            most = most.min(FLOAT_BAND_BYTES / op.matrix.format().bytes(op.matrix.columns()));
+        }
+        let share = if self.threads == 1 { rows } else { self.rows_left / (2 * self.threads) };
+        let least = if tokens > integer::FEW_TOKENS { 2 * TILE_ROWS } else { TILE_ROWS };
+        let band = (share.min(most) / TILE_ROWS * TILE_ROWS).max(least).min(rows);
+        self.rows_left -= band;
+        band
+    }
+}
+
+/// The rows of an expert's matrix from `first` on, as many as `output` has columns. `bias` is the expert's.
+pub(crate) fn multiply<S: Simd>(
+    simd: S,
+    file: &Gguf,
+    (op, expert, first): (&Product, usize, usize),
+    bias: Option<&[f32]>,
+    input: &[u32],
+    output: &mut Columns<f32>,
+) {
+    let (start, tokens, stride) =
+        (op.matrix.rows.start + first, output.rows(), output.len().next_multiple_of(TILE_ROWS));
+    let weights = op.matrix.sources[0].stored(file, expert, start..start + output.len());
+    let band = Band { format: op.matrix.format(), columns: op.matrix.columns(), weights, input, tokens };
+    ROOMS.with_borrow_mut(|[room, sums]| {
+        let sums = sums.take(tokens * stride);
+        sums.fill(0.0);
+        if op.exact {
+            float::multiply(simd, &band, room, sums, stride);
+        } else {
+            integer::multiply(simd, &band, room, sums, stride);
+        }
+        for (token, sums) in sums.chunks_exact_mut(stride).enumerate() {
+            finish(simd, op.finish, sums, bias.map(|bias| &bias[first..]), output.row(token));
+        }
+    });
+}
+
+/// Applies as many of one token's sums as `output` has room for.
+pub(crate) fn finish<S: Simd>(simd: S, finish: Finish, sums: &mut [f32], bias: Option<&[f32]>, output: &mut [f32]) {
+    simd.enter(
+        #[inline(always)]
+        move || {
+            for (sum, bias) in sums.iter_mut().zip(bias.unwrap_or_default()) {
+                *sum += bias;
+            }
+            match finish {
+                Finish::Store | Finish::Aside => {
+                    for (value, sum) in output.iter_mut().zip(sums) {
+                        *value = *sum;
+                    }
+                }
+                Finish::Add(share) => {
+                    for (value, sum) in output.iter_mut().zip(sums) {
+                        *value += share * *sum;
+                    }
+                }
+                Finish::Gate(activation) => activate::<S>(activation, output, sums),
+                Finish::GatePair(_) => unreachable!("lowering pairs matrices only for devices"),
+            }
+        },
+    );
+}
+
+#[cfg(test)]
+mod tests;

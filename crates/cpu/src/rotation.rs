@@ -1,0 +1,112 @@
+//! Rotates queries and keys by their positions, and puts keys and values into the cache.
+
+use vkinfer_model::program::Rotate;
+use vkinfer_model::{PAGE_TOKENS, Pairing, Step};
+
+use crate::cache::{Side, Tile};
+use crate::columns::Columns;
+use crate::pool::Pool;
+use crate::simd::{Simd, normalize};
+
+pub(crate) struct Rotation<'a, S> {
+    pub simd: S,
+    pub op: &'a Rotate,
+    pub step: &'a Step,
+    /// The query heads' norm weights followed by the key heads', and their epsilon.
+    pub norms: Option<(&'a [f32], f32)>,
+    pub projected: &'a [f32],
+    /// As [`angles`] gives them.
+    pub angles: &'a [f32],
+}
+
+/// For each row, every pair's sine and then every pair's cosine.
+pub(crate) fn angles(pool: &Pool, op: &Rotate, turns: &[u32], step: &Step) -> Vec<f32> {
+    let mut angles = vec![0.0; step.rows.len() * 2 * turns.len()];
+    pool.for_rows(&mut angles, (2 * turns.len()).max(1), |row, angles| {
+        for (pair, &turn) in turns.iter().enumerate() {
+            (angles[pair], angles[turns.len() + pair]) = op.rope.sin_cos(turn, step.rows[row].position);
+        }
+    });
+    angles
+}
+
+impl<S: Simd> Rotation<'_, S> {
+    #[inline(always)]
+    fn turn(&self, row: usize, head: &mut [f32], first_weight: usize) {
+        if let Some((weights, epsilon)) = self.norms {
+            normalize(head, &weights[first_weight..], epsilon);
+        }
+        let pairs = self.op.rope.dimensions / 2;
+        let (sines, cosines) = self.angles[row * 2 * pairs..][..2 * pairs].split_at(pairs);
+        let angles = sines.iter().zip(cosines);
+        if self.op.rope.pairing == Pairing::Adjacent {
+            for ([a, b], (sin, cos)) in head.as_chunks_mut().0.iter_mut().zip(angles) {
+                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+            }
+        } else {
+            let (low, high) = head.split_at_mut(pairs);
+            for ((a, b), (sin, cos)) in low.iter_mut().zip(high).zip(angles) {
+                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+            }
+        }
+    }
+
+    /// Writes each row's queries as they are projected: each head followed by its gates, if it has any.
+    pub fn queries(&self, pool: &Pool, queries: &mut [f32]) {
+        let (op, size) = (self.op, self.op.heads.size);
+        let head_stride = (1 + usize::from(op.gated)) * size;
+        let width = op.heads.query * head_stride;
+        pool.for_rows(&mut queries[..self.step.rows.len() * width], width, |row, queries| {
+            let position = self.step.rows[row].position;
+            let scale = op.scale * op.temperature.map_or(1.0, |temperature| temperature.at(position));
+            queries.copy_from_slice(&self.projected[row * op.width()..][..width]);
+            self.simd.enter(
+                #[inline(always)]
+                || {
+                    for head in queries.chunks_mut(head_stride) {
+                        self.turn(row, &mut head[..size], 0);
+                        for value in &mut head[..size] {
+                            *value *= scale;
+                        }
+                    }
+                },
+            );
+        });
+    }
+
+    pub fn store(&self, pool: &Pool, tile: Tile, keys: &mut [u8], values: &mut [u8]) {
+        let (kv, size) = (self.op.heads.kv, self.op.heads.size);
+        let heads = Pool::grain(self.step.rows.len() * size * 8);
+        let bands = |side, cache| {
+            let bands = Columns::new(cache, kv * tile.bytes()).bands(heads * tile.bytes());
+            bands.enumerate().map(move |(band, pages)| (side, band * heads, pages))
+        };
+        pool.for_each(bands(Side::Keys, keys).chain(bands(Side::Values, values)), |(side, first, pages)| {
+            self.simd.enter(
+                #[inline(always)]
+                || self.store_heads(tile, side, first, pages),
+            );
+        });
+    }
+
+    /// `pages` has the tiles of some heads, from `first` on.
+    #[inline(always)]
+    fn store_heads(&self, tile: Tile, side: Side, first: usize, mut pages: Columns<u8>) {
+        let (op, size) = (self.op, self.op.heads.size);
+        let column = op.width() - op.heads.kv_width() * if side == Side::Keys { op.sources } else { 1 };
+        let (mut head, mut halves) = (vec![0.0; size], vec![0; size]);
+        for (index, &row) in self.step.rows.iter().enumerate() {
+            let slot = self.step.slot(row, row.position as usize, op.cache.window);
+            let heads = self.projected[index * op.width() + column + first * size..].chunks(size);
+            for (bytes, projected) in pages.row(slot / PAGE_TOKENS).chunks_mut(tile.bytes()).zip(heads) {
+                head.copy_from_slice(projected);
+                match (side, self.norms) {
+                    (Side::Keys, _) => self.turn(index, &mut head, size),
+                    (Side::Values, Some((_, epsilon))) if op.normalizes_values => normalize(&mut head, &[], epsilon),
+                    (Side::Values, _) => {}
+                }
+                tile.store(side, slot % PAGE_TOKENS, &mut head, &mut halves, bytes);
+            }
+        }
+    }
+}
