@@ -48,7 +48,8 @@ def llama_cpp_figures(model: Path, threads: int, depth: int) -> Figures:
 def run(command: list[str]) -> tuple[str, float]:
     """Its output, and its peak resident memory in MB."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, text=True) as process:
-        output = process.communicate()[0] if process.stdout is None else process.stdout.read()
+        assert process.stdout
+        output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command[0]} failed")

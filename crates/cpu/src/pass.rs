@@ -96,7 +96,7 @@ impl<S: Simd> Pass<'_, S> {
         self.pool.for_rows(&mut prepared[..rows * words], words, |row, prepared| {
             simd.enter(
                 #[inline(always)]
-                || prepare(make(row).as_ref(), exact, prepared),
+                || prepare(simd, make(row).as_ref(), exact, prepared),
             );
         });
     }
@@ -174,8 +174,7 @@ impl<S: Simd> Pass<'_, S> {
                 |op: &Product, expert: usize| op.bias.map(|id| &memory.get::<f32>(id)[expert * op.matrix.rows.len()..]);
             let chains = Vec::from_iter(ops.chunk_by(|_, second| matches!(second.finish, Finish::Gate(_))));
             let width: usize = chains.iter().map(|chain| chain[0].matrix.rows.len()).sum();
-            let (mut cutter, mut bands) =
-                (Cutter { rows_left: width * groups.len(), threads: self.pool.threads() }, Vec::new());
+            let (mut cutter, mut bands) = (Cutter::new(width * groups.len(), self.pool.threads()), Vec::new());
             for &(expert, ref slots) in groups {
                 let input = &memory.get::<u32>(scratch.prepared)[slots.start * words..slots.end * words];
                 let mut columns =

@@ -149,7 +149,9 @@ impl Pool {
         shared.help();
         shared.finished.wait(|| shared.unfinished.load(SeqCst) == 0);
         let panic = lock(&shared.panic).take();
-        panic.into_iter().for_each(|panic| resume_unwind(panic));
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
     }
 }
 

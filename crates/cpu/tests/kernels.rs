@@ -7,7 +7,7 @@ use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Target};
 use vkinfer_model::synthetic::{Likeness, Shape, Style};
-use vkinfer_model::{CacheFormat, Capacity, Heads, Stage};
+use vkinfer_model::{CacheFormat, Capacity, Heads, Stage, Step};
 
 fn check(shape: &Shape, tolerance: f64) {
     check_with(shape, CAPACITY, tolerance);
@@ -116,4 +116,46 @@ fn rounding_leaves_the_likeness_of_every_family_well_within_the_tolerance() {
         }
     }
     assert!(largest < 0.7 * INT8_TOLERANCE, "{largest}");
+}
+
+/// So a seed gives the same answer alone, among other clients, from a cached prefix, and on any number of cores.
+#[test]
+fn a_tokens_result_depends_neither_on_its_batch_nor_on_the_threads() {
+    for (style, format) in [(Style::Llama, Format::Q4_K), (Style::GptOss, Format::F16), (Style::Qwen35, Format::Q8_0)] {
+        let shape = Shape { style, layers: 2, hidden: 256, feed_forward: 256, ..Shape::awkward(format) };
+        let ((file, model), capacity) = (shape.build(7).unwrap(), Capacity::new(100, 600, 1));
+        let layers = 0..model.unit_count() - 1;
+        let program = Blueprint::new(&model, capacity, Target::Host).program(&[layers]).unwrap();
+        let (file, mut rng) = (Arc::new(file), fastrand::Rng::with_seed(1));
+        let input = Vec::from_iter((0..600 * model.hidden).map(|_| rng.f32() - 0.5));
+        let outputs = [(100, 1), (1, 3), (7, 2)].map(|(batch, threads)| {
+            let mut stage = CpuStage::new(file.clone(), program.clone(), threads, Isa::best()).unwrap();
+            let batches = input.chunks(batch * model.hidden).enumerate().flat_map(|(index, input)| {
+                let (mut step, mut values) = (Step::default(), input.to_vec());
+                step.push(&vec![0; input.len() / model.hidden], index * batch, &Vec::from_iter(0..10), 0);
+                stage.run(0, &step, &mut values).unwrap();
+                values
+            });
+            batches.collect::<Vec<_>>()
+        });
+        assert!(outputs[0] == outputs[1] && outputs[0] == outputs[2], "{style:?}");
+    }
+}
+
+#[test]
+fn a_context_of_several_segments() {
+    let shape = Shape { layers: 1, hidden: 64, ..Shape::awkward(Format::F32) };
+    let ((file, model), capacity) = (shape.build(7).unwrap(), Capacity::new(370, 1200, 2));
+    let program = Blueprint::new(&model, capacity, Target::Host).program(&conformance::ranges(&model)).unwrap();
+    let (file, passes) = (Arc::new(file), [[370, 0], [370, 0], [1, 3], [360, 0], [1, 0]]);
+    let mut stage = CpuStage::new(file.clone(), program, 2, Isa::best()).unwrap();
+    let mut exam = Exam::new(&file, &model, capacity);
+    assert!(passes.into_iter().all(|pass| exam.error(&mut stage, 0, pass).unwrap() < EXACT_TOLERANCE));
+}
+
+/// An emulator that lacked the instructions would otherwise pass every test with the portable kernels.
+#[test]
+#[ignore = "scripts/test-emulated runs it, and says which set to expect"]
+fn the_best_instruction_set_is_the_expected_one() {
+    assert_eq!(Isa::best().name(), std::env::var("EXPECTED_ISA").unwrap());
 }

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::simd::{Floats, Simd};
+
 /// 32 activations rounded to 8 bits.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -16,7 +18,7 @@ pub(super) struct InputBlock {
 
 /// Writes one row: the floats themselves if `exact`, else 8-bit blocks.
 #[inline(always)]
-pub(crate) fn prepare(values: &[f32], exact: bool, row: &mut [u32]) {
+pub(crate) fn prepare<S: Simd>(simd: S, values: &[f32], exact: bool, row: &mut [u32]) {
     if exact {
         return row.copy_from_slice(bytemuck::cast_slice(values));
     }
@@ -29,14 +31,22 @@ pub(crate) fn prepare(values: &[f32], exact: bool, row: &mut [u32]) {
             largest = value.abs().to_bits().max(largest);
         }
         let largest = f32::from_bits(largest);
-        let (inverse, mut quants, mut sums) = (if largest > 1e-30 { 127.0 / largest } else { 0.0 }, [0i8; 32], [0; 2]);
+        let inverse = Floats::splat(simd, if largest > 1e-30 { 127.0 / largest } else { 0.0 });
+        let (mut raised, mut quants, mut half_sums) = ([0.0f32; 32], [0u8; 32], [0.0; 2]);
         for half in 0..2 {
-            for index in 16 * half..16 * half + 16 {
-                let quant = (values[index] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-                (quants[index], sums[half]) = (quant as i8, quant.wrapping_add(sums[half]));
+            let mut sums = Floats::splat(simd, 0.0);
+            for vector in 0..16 / S::LANES {
+                let at = 16 * half + vector * S::LANES;
+                let rounded = Floats::load(simd, &values[at..]).mul_add(inverse, Floats::splat(simd, ROUNDER));
+                rounded.store(&mut raised[at..]);
+                sums = sums + (rounded + -ROUNDER);
             }
+            half_sums[half] = sums.total();
         }
-        let (quants, half_sums) = (bytemuck::cast(quants), [sums[0] as f32, sums[1] as f32]);
+        for index in 0..32 {
+            quants[index] = raised[index].to_bits() as u8;
+        }
+        let quants = bytemuck::cast(quants);
         *block = InputBlock { quants, scale: largest / 127.0, sum: half_sums[0] + half_sums[1], half_sums };
     }
 }

@@ -1,163 +1,112 @@
 //! Quantised weights times 8-bit inputs.
 //!
-//! A tile is as many rows as a vector has lanes. It is unpacked into a panel, which is then multiplied with every token.
-//! Each sum takes its groups in order however the work is cut, so a token's result does not depend on its batch.
+//! A tile is as many rows as a vector has lanes. Some of its columns are unpacked into a panel, which is then multiplied
+//! with every token. Each sum takes its groups in order however the work is cut, so a token's result does not depend on
+//! its batch.
 
-use vkinfer_gguf::blocks::Block;
 use vkinfer_gguf::with_block;
 
 use super::input::InputBlock;
-use super::unpack::{Group, Unpack, unpack};
+use super::panels::{Multiplier, MultiplierOfOne, Work, multiplier, multiply_one};
+use super::unpack::{Group, Rows, unpack_panel};
 use super::{Band, Room};
-use crate::simd::{Floats, Simd, Words};
+use crate::simd::Simd;
 
-/// Groups of a row that are unpacked at once. For few tokens one tile's panel stays in the first-level cache. For many,
-/// a band's panels stay in the second, and a few tokens' inputs in the first.
-const FEW_TOKENS_GROUPS: usize = 8;
-const MANY_TOKENS_GROUPS: usize = 32;
-/// Up to here all tokens' inputs stay in the second-level cache, so tiles gain nothing from sharing them.
-pub(super) const FEW_TOKENS: usize = 16;
-/// Rows that share each token's inputs.
+/// Up to here reading the weights takes about as long as multiplying them, or longer.
+pub(super) const FEW_TOKENS: usize = 12;
+/// Groups in a panel that stays in the first-level cache.
+const SHALLOW: usize = 16;
+/// Groups of a few tokens' inputs that stay in the first-level cache, while panels come from the second.
+const DEEP: usize = 32;
+/// Rows that share those inputs.
 const PANEL_ROWS: usize = 64;
 
-type Unpacker<S> = fn(S, &[u8], usize, *const u8, &mut [Group<S>]);
-type Multiplier<S> = fn(S, &[Group<S>], Tokens<InputBlock>, &mut [f32], usize);
-
-/// Consecutive tokens' values.
-#[derive(Clone, Copy)]
-struct Tokens<'a, T> {
-    values: &'a [T],
-    stride: usize,
-    count: usize,
-}
-
-/// Tokens whose sums, as integers and as floats, fill half of the registers.
-const fn tile_tokens<S: Simd>() -> usize {
-    S::REGISTERS / 4
-}
-
-fn kernels<S: Simd, B: Unpack>() -> (Unpacker<S>, Multiplier<S>) {
-    let multiplier = match (B::QUANT_BITS, B::GROUP) {
-        (4, 16) => multiply_panel::<S, 4, true>,
-        (4, _) => multiply_panel::<S, 4, false>,
-        (5 | 6, 16) => multiply_panel::<S, 6, true>,
-        (5, _) => multiply_panel::<S, 5, false>,
-        (7, 16) => multiply_panel::<S, 7, true>,
-        (7, _) => multiply_panel::<S, 7, false>,
-        _ => multiply_panel::<S, 8, false>,
-    };
-    (unpack::<S, B>, multiplier)
+struct Kernels<'a, S: Simd> {
+    simd: S,
+    unpack: fn(S, Rows, &mut [Group<S>]),
+    multiply: Multiplier<S>,
+    multiply_one: MultiplierOfOne<S>,
+    band: &'a Band<'a>,
 }
 
 /// Adds to `sums`, which is `[tokens, stride]` with room for whole tiles.
 pub(super) fn multiply<S: Simd>(simd: S, band: &Band, room: &mut Room, sums: &mut [f32], stride: usize) {
-    let ((unpack, multiply), block_groups, block_bytes) = with_block!(
+    let kernels = with_block!(
         band.format,
-        B => (kernels::<S, B>(), B::LEN / 32, B::BYTES),
+        B => Kernels { simd, unpack: unpack_panel::<S, B>, multiply_one: multiply_one::<S, B>, multiply: multiplier::<S, B>(), band },
         float => unreachable!("lowering makes the input of a float matrix exact")
     );
-    let (inputs, groups): (&[InputBlock], _) = (bytemuck::cast_slice(band.input), band.columns / 32);
-    let (row_bytes, tile_bytes) = (band.row_bytes(), S::LANES * band.row_bytes());
-    let (tiles, depth) =
-        if band.tokens <= FEW_TOKENS { (1, FEW_TOKENS_GROUPS) } else { (PANEL_ROWS / S::LANES, MANY_TOKENS_GROUPS) };
-    let panels: &mut [Group<S>] = room.take(tiles * depth);
-    // The matrix's last rows may not fill a tile.
+    let tile_bytes = S::LANES * band.row_bytes();
     let (whole, rest) = band.weights.split_at(band.weights.len() / tile_bytes * tile_bytes);
-    let mut padded = rest.to_vec();
-    padded.resize(rest.len().next_multiple_of(tile_bytes), 0);
-    let tile_count = band.weights.len().div_ceil(tile_bytes);
-    for first_tile in (0..tile_count).step_by(tiles) {
-        let own = first_tile..tile_count.min(first_tile + tiles);
-        for first in (0..groups).step_by(depth) {
-            let (len, byte) = (depth.min(groups - first), first / block_groups * block_bytes);
-            for (tile, panel) in own.clone().zip(panels.chunks_exact_mut(depth)) {
-                let rows = whole.get(tile * tile_bytes..(tile + 1) * tile_bytes).unwrap_or(&padded);
-                let ahead = band.weights.as_ptr().wrapping_add((tile + tiles) * tile_bytes + byte * S::LANES);
-                unpack(simd, &rows[byte..], row_bytes, ahead, &mut panel[..len]);
-            }
-            for token in (0..band.tokens).step_by(tile_tokens::<S>()) {
-                let count = tile_tokens::<S>().min(band.tokens - token);
-                let inputs = Tokens { values: &inputs[token * groups + first..], stride: groups, count };
-                for (tile, panel) in own.clone().zip(panels.chunks_exact(depth)) {
-                    multiply(simd, &panel[..len], inputs, &mut sums[token * stride + tile * S::LANES..], stride);
-                }
-            }
-        }
+    if band.tokens <= FEW_TOKENS {
+        kernels.stream(whole, room, sums, stride);
+    } else {
+        kernels.block(whole, room, sums, stride);
+    }
+    if !rest.is_empty() {
+        let mut padded = rest.to_vec();
+        padded.resize(tile_bytes, 0);
+        kernels.stream(&padded, room, &mut sums[whole.len() / band.row_bytes()..], stride);
     }
 }
 
-/// With `HALVES`, each half of a group has its own scale and offset.
-fn multiply_panel<S: Simd, const BITS: u32, const HALVES: bool>(
-    simd: S,
-    panel: &[Group<S>],
-    inputs: Tokens<InputBlock>,
-    sums: &mut [f32],
-    stride: usize,
-) {
-    simd.enter(
-        #[inline(always)]
-        move || {
-            let mut done = 0;
-            while done < inputs.count {
-                let rest = Tokens { values: &inputs.values[done * inputs.stride..], ..inputs };
-                let sums = &mut sums[done * stride..];
-                done += match inputs.count - done {
-                    8.. if tile_tokens::<S>() == 8 => {
-                        multiply_tile::<S, BITS, HALVES, 8>(simd, panel, rest, sums, stride)
-                    }
-                    4.. => multiply_tile::<S, BITS, HALVES, 4>(simd, panel, rest, sums, stride),
-                    2.. => multiply_tile::<S, BITS, HALVES, 2>(simd, panel, rest, sums, stride),
-                    _ => multiply_tile::<S, BITS, HALVES, 1>(simd, panel, rest, sums, stride),
-                };
-            }
-        },
-    );
-}
-
-/// Takes the first `T` tokens, and returns that number.
-#[inline(always)]
-fn multiply_tile<S: Simd, const BITS: u32, const HALVES: bool, const T: usize>(
-    simd: S,
-    panel: &[Group<S>],
-    inputs: Tokens<InputBlock>,
-    sums: &mut [f32],
-    stride: usize,
-) -> usize {
-    let has_offset = BITS < 8 || S::HAS_UNSIGNED_BYTES;
-    let (mut rows, mut totals) = ([&inputs.values[..panel.len()]; T], [Floats::splat(simd, 0.0); T]);
-    for t in 0..T {
-        (rows[t], totals[t]) =
-            (&inputs.values[t * inputs.stride..][..panel.len()], Floats::load(simd, &sums[t * stride..]));
+impl<S: Simd> Kernels<'_, S> {
+    /// Each run of at most `depth` groups: its first group, its length, and its first byte in a row.
+    fn cuts(&self, depth: usize) -> impl Iterator<Item = (usize, usize, usize)> {
+        let (groups, bytes) = (self.band.columns / 32, self.band.format.bytes(32 * depth));
+        (0..groups.div_ceil(depth)).map(move |cut| (cut * depth, depth.min(groups - cut * depth), cut * bytes))
     }
-    for (index, group) in panel.iter().enumerate() {
-        for half in 0..1 + usize::from(HALVES) {
-            let dots = if HALVES {
-                let mut quants = [&[0; 4]; T];
-                for t in 0..T {
-                    quants[t] = &rows[t][index].quants.as_chunks().0[half];
-                }
-                simd.dot::<BITS, 4, T>(&group.quants.as_chunks().0[half], quants)
+
+    fn inputs(&self) -> (&[InputBlock], usize) {
+        (bytemuck::cast_slice(self.band.input), self.band.columns / 32)
+    }
+
+    /// Each lane goes through its own run of rows. The processor fetches so many straight streams ahead by itself, and
+    /// half as fast again as one stream.
+    fn stream(&self, weights: &[u8], room: &mut Room, sums: &mut [f32], stride: usize) {
+        let (row_bytes, (inputs, input_stride), tokens) = (self.band.row_bytes(), self.inputs(), self.band.tokens);
+        let (run, panel) = (weights.len() / row_bytes / S::LANES, room.take(SHALLOW));
+        let mut own = vec![0.0; tokens * S::LANES];
+        for row in 0..run {
+            let rows =
+                |byte: usize| Rows { bytes: &weights[row * row_bytes + byte..], stride: run * row_bytes, ahead: None };
+            if tokens == 1 {
+                (self.multiply_one)(self.simd, rows(0), inputs, panel, &mut own);
             } else {
-                let mut quants = [&[0; 8]; T];
-                for t in 0..T {
-                    quants[t] = &rows[t][index].quants;
+                own.fill(0.0);
+                for (first, len, byte) in self.cuts(SHALLOW) {
+                    (self.unpack)(self.simd, rows(byte), &mut panel[..len]);
+                    let work = Work {
+                        panels: &panel[..len],
+                        len,
+                        inputs: &inputs[first..],
+                        input_stride,
+                        tokens,
+                        stride: S::LANES,
+                    };
+                    (self.multiply)(self.simd, work, &mut own);
                 }
-                simd.dot::<BITS, 8, T>(&group.quants, quants)
-            };
-            let [scale, offset] = group.factors[half];
-            for t in 0..T {
-                let input = &rows[t][index];
-                let mut part = Words(simd, dots[t]).to_floats() * Floats(simd, scale);
-                if has_offset {
-                    let sum = if HALVES { input.half_sums[half] } else { input.sum };
-                    part = Floats(simd, offset).mul_add(Floats::splat(simd, sum), part);
-                }
-                totals[t] = part.mul_add(Floats::splat(simd, input.scale), totals[t]);
+            }
+            for (token, own) in own.chunks_exact(S::LANES).enumerate() {
+                own.iter().enumerate().for_each(|(lane, &sum)| sums[token * stride + lane * run + row] = sum);
             }
         }
     }
-    for t in 0..T {
-        totals[t].store(&mut sums[t * stride..]);
+
+    /// Tiles of adjacent rows, in blocks that suit the caches.
+    fn block(&self, weights: &[u8], room: &mut Room, sums: &mut [f32], stride: usize) {
+        let (row_bytes, (inputs, input_stride), tokens) = (self.band.row_bytes(), self.inputs(), self.band.tokens);
+        let panels = room.take(PANEL_ROWS / S::LANES * DEEP);
+        for (index, weights) in weights.chunks(PANEL_ROWS * row_bytes).enumerate() {
+            for (first, len, byte) in self.cuts(DEEP) {
+                let panels = &mut panels[..weights.len() / row_bytes / S::LANES * len];
+                for (tile, panel) in weights.chunks(S::LANES * row_bytes).zip(panels.chunks_mut(len)) {
+                    let rows = Rows { bytes: &tile[byte..], stride: row_bytes, ahead: Some(PANEL_ROWS * row_bytes) };
+                    (self.unpack)(self.simd, rows, panel);
+                }
+                let work = Work { panels, len, inputs: &inputs[first..], input_stride, tokens, stride };
+                (self.multiply)(self.simd, work, &mut sums[index * PANEL_ROWS..]);
+            }
+        }
     }
-    T
 }

@@ -1,8 +1,10 @@
 //! Matrix products, with the weights read in place from the mapped file.
 
+mod cutter;
 mod float;
 mod input;
 mod integer;
+mod panels;
 mod unpack;
 
 use std::cell::RefCell;
@@ -11,6 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use vkinfer_gguf::{Format, Gguf};
 use vkinfer_model::program::{Finish, Product};
 
+pub(crate) use cutter::Cutter;
 pub(crate) use input::{prepare, prepared_words};
 
 use crate::columns::Columns;
@@ -18,10 +21,6 @@ use crate::simd::{Simd, activate};
 
 /// The most lanes of any instruction set. Bands are multiples of it.
 const TILE_ROWS: usize = 16;
-/// The most sums of a band, so that they stay in the second-level cache.
-const BAND_SUMS: usize = 32 << 10;
-/// The most bytes of a band's float weights where several tokens read them, for the same reason.
-const FLOAT_BAND_BYTES: usize = 128 << 10;
 
 /// Some rows of a matrix, and all the inputs that they multiply.
 struct Band<'a> {
@@ -58,29 +57,6 @@ impl Room {
 thread_local! {
     /// For weights, and for sums.
     static ROOMS: RefCell<[Room; 2]> = RefCell::default();
-}
-
-/// Cuts products into bands that shrink towards the end of a job: few bands mean long streams through memory, and small
-/// last ones let the threads end together.
-pub(crate) struct Cutter {
-    /// Rows that are not yet in a band.
-    pub rows_left: usize,
-    pub threads: usize,
-}
-
-impl Cutter {
-    /// The rows of the next band, of a matrix that has `rows` left.
-    pub fn cut(&mut self, op: &Product, rows: usize, tokens: usize) -> usize {
-        let mut most = BAND_SUMS / tokens;
-        if op.exact && tokens > 2 {
-            most = most.min(FLOAT_BAND_BYTES / op.matrix.format().bytes(op.matrix.columns()));
-        }
-        let share = if self.threads == 1 { rows } else { self.rows_left / (2 * self.threads) };
-        let least = if tokens > integer::FEW_TOKENS { 2 * TILE_ROWS } else { TILE_ROWS };
-        let band = (share.min(most) / TILE_ROWS * TILE_ROWS).max(least).min(rows);
-        self.rows_left -= band;
-        band
-    }
 }
 
 /// The rows of an expert's matrix from `first` on, as many as `output` has columns. `bias` is the expert's.

@@ -20,7 +20,7 @@ fn check<S: Simd>(simd: S, name: &str) {
             };
             let values = Vec::from_iter((0..tokens * columns).map(value));
             let mut input = vec![0; tokens * prepared_words(columns, false)];
-            prepare(&values, false, &mut input);
+            prepare(simd, &values, false, &mut input);
             let (mut decoded, mut sums) = (vec![0.0; rows * columns], vec![0.0; tokens * 96]);
             format.decode(&weights, &mut decoded);
             let band = Band { format, columns, weights: &weights, input: &input, tokens };

@@ -45,25 +45,6 @@ impl<const DOT: u8> Avx2<DOT> {
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
         (has_base && has_dot).then_some(Avx2(()))
     }
-
-    /// `sums` plus the products: of four bytes in each word with VNNI, and otherwise of two in each half of a word.
-    #[inline(always)]
-    fn accumulate<const BITS: u32>(self, sums: __m256i, weights: __m256i, input: __m256i) -> __m256i {
-        // SAFETY: `self` proves the instructions that `DOT` names.
-        unsafe {
-            match DOT {
-                VNNI => _mm256_dpbusd_avx_epi32(sums, weights, input),
-                VNNI_TWIN => _mm256_dpbusd_epi32(sums, weights, input),
-                // One side must be unsigned, so signed weights hand their signs to the input.
-                _ if BITS == 8 => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(input, weights)),
-                _ => _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, input)),
-            }
-        }
-    }
-
-    intrinsics! {
-        fn add_halves(sums: __m256i) -> __m256i = _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
-    }
 }
 
 /// Folds eight lanes to one.
@@ -116,24 +97,23 @@ impl<const DOT: u8> Simd for Avx2<DOT> {
     }
 
     #[inline(always)]
-    fn dot<const BITS: u32, const N: usize, const T: usize>(
-        self,
-        weights: &[__m256i; N],
-        inputs: [&[u32; N]; T],
-    ) -> [__m256i; T] {
-        // As many vectors as 16 bits can sum: each adds less than `2 * 2^BITS * 128`.
-        let run = if DOT == PLAIN { (128 >> BITS).clamp(1, N) } else { N };
-        let zeros = [self.splat_word(0); T];
-        let (mut totals, mut sums) = (zeros, zeros);
-        for n in 0..N {
-            for t in 0..T {
-                sums[t] = self.accumulate::<BITS>(sums[t], weights[n], self.splat_word(inputs[t][n]));
-                if DOT == PLAIN && (n + 1) % run == 0 {
-                    (totals[t], sums[t]) = (self.add_words(totals[t], self.add_halves(sums[t])), zeros[t]);
-                }
+    fn dot(self, bits: u32, sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+        // SAFETY: `self` proves the instructions that `DOT` names.
+        unsafe {
+            match DOT {
+                VNNI => _mm256_dpbusd_avx_epi32(sums, weights, inputs),
+                VNNI_TWIN => _mm256_dpbusd_epi32(sums, weights, inputs),
+                // One side must be unsigned, so signed weights hand their signs to the inputs. The run is 1.
+                _ if bits == 8 => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)),
+                _ => _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs)),
             }
         }
-        if DOT == PLAIN { totals } else { sums }
+    }
+
+    /// Without VNNI the sums have 16 bits, and each addition brings less than `2 * 2^bits * 128`.
+    #[inline(always)]
+    fn dot_run(bits: u32) -> usize {
+        if DOT == PLAIN { (128 >> bits).max(1) } else { usize::MAX }
     }
 
     #[inline(always)]
@@ -145,6 +125,8 @@ impl<const DOT: u8> Simd for Avx2<DOT> {
     }
 
     intrinsics! {
+        fn end_dot(sums: __m256i) -> __m256i =
+            if DOT == PLAIN { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums };
         fn look_up(table: [u8; 16], nibbles: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(table)), nibbles);
         fn splat_word(word: u32) -> __m256i = _mm256_set1_epi32(word as i32);

@@ -1,5 +1,6 @@
 //! Cascade Lake, Ice Lake, Zen 4 and later: AVX-512 with VNNI.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -25,6 +26,27 @@ impl Avx512 {
 #[inline(never)]
 fn enter<R>(work: impl FnOnce() -> R) -> R {
     work()
+}
+
+/// Keeps a load out of the instruction that uses it. On Ice Lake `vpdpbusd` from memory runs at half the rate.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn in_register(mut words: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) words, options(pure, nomem, nostack, preserves_flags)) };
+    words
+}
+
+/// The intrinsic cannot read from memory, and from a register the instruction takes two operations.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn load_halves(halves: &[u16; 16]) -> __m512 {
+    let floats;
+    // SAFETY: the feature is enabled, and the instruction reads only these 32 bytes.
+    unsafe {
+        asm!("vcvtph2ps {}, [{}]", lateout(zmm_reg) floats, in(reg) halves, options(pure, readonly, nostack, preserves_flags));
+    }
+    floats
 }
 
 impl Simd for Avx512 {
@@ -64,19 +86,9 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot<const BITS: u32, const N: usize, const T: usize>(
-        self,
-        weights: &[__m512i; N],
-        inputs: [&[u32; N]; T],
-    ) -> [__m512i; T] {
-        let mut sums = [self.splat_word(0); T];
-        for n in 0..N {
-            for t in 0..T {
-                // SAFETY: `self` proves the instruction.
-                sums[t] = unsafe { _mm512_dpbusd_epi32(sums[t], weights[n], self.splat_word(inputs[t][n])) };
-            }
-        }
-        sums
+    fn dot(self, _: u32, sums: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
+        // SAFETY: `self` proves the instruction.
+        unsafe { _mm512_dpbusd_epi32(sums, weights, inputs) }
     }
 
     #[inline(always)]
@@ -88,6 +100,7 @@ impl Simd for Avx512 {
     }
 
     intrinsics! {
+        fn broadcast(word: &u32) -> __m512i = in_register(_mm512_set1_epi32(*word as i32));
         fn look_up(table: [u8; 16], nibbles: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(table)), nibbles);
         fn splat_word(word: u32) -> __m512i = _mm512_set1_epi32(word as i32);
@@ -101,7 +114,7 @@ impl Simd for Avx512 {
         fn shift_right(words: __m512i, bits: usize) -> __m512i = _mm512_srlv_epi32(words, _mm512_set1_epi32(bits as i32));
         fn to_floats(words: __m512i) -> __m512 = _mm512_cvtepi32_ps(words);
         fn low_halves(words: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(words));
-        fn load_halves(halves: &[u16]) -> __m512 = _mm512_cvtph_ps(read(halves));
+        fn load_halves(halves: &[u16]) -> __m512 = load_halves(&halves[..16].as_chunks().0[0]);
         fn load_shorts(shorts: &[u16]) -> __m512i = _mm512_cvtepu16_epi32(read(shorts));
         fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
         fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);

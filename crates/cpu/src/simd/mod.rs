@@ -58,13 +58,25 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// 16 bytes must be readable at `first + r * stride` for every `r` below `LANES`.
     unsafe fn columns(self, first: *const u8, stride: usize) -> [Self::Words; 4];
 
-    /// For each token, lane by lane, the sum over `N` vectors of a lane's four bytes times the four signed bytes of the
-    /// token's word. Weights have `BITS` bits, and no input is -128.
-    fn dot<const BITS: u32, const N: usize, const T: usize>(
-        self,
-        weights: &[Self::Words; N],
-        inputs: [&[u32; N]; T],
-    ) -> [Self::Words; T];
+    /// Adds each lane's four weights, which have so many bits, times its four signed inputs, none of which is -128. The
+    /// sums start as zeros, take at most [`Simd::dot_run`] additions, and mean something only after [`Simd::end_dot`].
+    fn dot(self, bits: u32, sums: Self::Words, weights: Self::Words, inputs: Self::Words) -> Self::Words;
+
+    #[inline(always)]
+    fn dot_run(_bits: u32) -> usize {
+        usize::MAX
+    }
+
+    #[inline(always)]
+    fn end_dot(self, sums: Self::Words) -> Self::Words {
+        sums
+    }
+
+    /// The inputs of [`Simd::dot`].
+    #[inline(always)]
+    fn broadcast(self, word: &u32) -> Self::Words {
+        self.splat_word(*word)
+    }
 
     /// Replaces each byte, which is below 16, with that entry of the table.
     fn look_up(self, table: [u8; 16], nibbles: Self::Words) -> Self::Words;

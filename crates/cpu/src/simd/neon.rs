@@ -23,15 +23,15 @@ fn enter<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Adds each lane's four bytes times those of one lane of `input`. The intrinsic is not in stable Rust.
+/// The intrinsic is not in stable Rust.
 #[inline]
 #[target_feature(enable = "dotprod")]
-fn dot_lane<const LANE: u8>(mut sums: uint32x4_t, weights: uint32x4_t, input: uint32x4_t) -> uint32x4_t {
+fn dot(mut sums: uint32x4_t, weights: uint32x4_t, inputs: uint32x4_t) -> uint32x4_t {
     // SAFETY: the feature is enabled, and the instruction touches only these registers.
     unsafe {
         asm!(
-            "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[{3}]",
-            inout(vreg) sums, in(vreg) weights, in(vreg) input, const LANE,
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums, in(vreg) weights, in(vreg) inputs,
             options(pure, nomem, nostack, preserves_flags),
         );
     }
@@ -76,23 +76,9 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn dot<const BITS: u32, const N: usize, const T: usize>(
-        self,
-        weights: &[uint32x4_t; N],
-        inputs: [&[u32; N]; T],
-    ) -> [uint32x4_t; T] {
-        let mut sums = [self.splat_word(0); T];
-        for (four, &[a, b, c, d]) in weights.as_chunks().0.iter().enumerate() {
-            for t in 0..T {
-                let input = read(&inputs[t][4 * four..]);
-                // SAFETY: `self` proves the instruction.
-                unsafe {
-                    sums[t] = dot_lane::<1>(dot_lane::<0>(sums[t], a, input), b, input);
-                    sums[t] = dot_lane::<3>(dot_lane::<2>(sums[t], c, input), d, input);
-                }
-            }
-        }
-        sums
+    fn dot(self, _: u32, sums: uint32x4_t, weights: uint32x4_t, inputs: uint32x4_t) -> uint32x4_t {
+        // SAFETY: `self` proves the instruction.
+        unsafe { dot(sums, weights, inputs) }
     }
 
     intrinsics! {

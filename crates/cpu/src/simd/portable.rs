@@ -45,23 +45,9 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot<const BITS: u32, const N: usize, const T: usize>(
-        self,
-        weights: &[u32x4; N],
-        inputs: [&[u32; N]; T],
-    ) -> [u32x4; T] {
-        let mut sums = [i32x4::ZERO; T];
-        for (four, weights) in weights.as_chunks::<4>().0.iter().enumerate() {
-            for t in 0..T {
-                let [even, odd] = split_bytes(read(&inputs[t][4 * four..]));
-                let (even, odd): ([u32; 4], [u32; 4]) = (cast(even), cast(odd));
-                for n in 0..4 {
-                    let [own_even, own_odd] = split_bytes(weights[n]);
-                    sums[t] += own_even.dot(cast(u32x4::splat(even[n]))) + own_odd.dot(cast(u32x4::splat(odd[n])));
-                }
-            }
-        }
-        sums.map(cast)
+    fn dot(self, _: u32, sums: u32x4, weights: u32x4, inputs: u32x4) -> u32x4 {
+        let ([even, odd], [even_inputs, odd_inputs]) = (split_bytes(weights), split_bytes(inputs));
+        sums + cast::<_, u32x4>(even.dot(even_inputs) + odd.dot(odd_inputs))
     }
 
     #[inline(always)]

@@ -49,7 +49,7 @@ const fn byte_centre<S: Simd>() -> u8 {
     if S::HAS_UNSIGNED_BYTES { 128 } else { 0 }
 }
 
-/// One block of each lane's row. Only [`unpack`] makes one, having checked that they are all there.
+/// One block of each lane's row. Only [`Rows::unpack`] makes one, having checked that they are all there.
 #[derive(Clone, Copy)]
 pub(super) struct Blocks<'a, S> {
     simd: S,
@@ -102,24 +102,39 @@ pub(super) trait Unpack: Block {
     fn unpack<S: Simd>(blocks: Blocks<S>, groups: &mut [Group<S>]);
 }
 
-/// Fills `groups` from `LANES` rows, of which the first starts `rows`. Meanwhile as many bytes are fetched from `ahead`.
-pub(super) fn unpack<S: Simd, B: Unpack>(
-    simd: S,
-    rows: &[u8],
-    stride: usize,
-    ahead: *const u8,
-    groups: &mut [Group<S>],
-) {
-    assert!((S::LANES - 1) * stride + groups.len() / (B::LEN / 32) * B::BYTES <= rows.len());
+/// A row for each lane, from some block on.
+pub(super) struct Rows<'a> {
+    pub bytes: &'a [u8],
+    pub stride: usize,
+    /// How far ahead of each row memory is fetched.
+    pub ahead: Option<usize>,
+}
+
+impl Rows<'_> {
+    /// Unpacks block `index` of each row.
+    #[inline(always)]
+    pub fn unpack<S: Simd, B: Unpack>(&self, simd: S, index: usize, groups: &mut [Group<S>]) {
+        let Rows { bytes, stride, ahead } = *self;
+        let (start, end) = (index * B::BYTES, (index + 1) * B::BYTES);
+        assert!((S::LANES - 1) * stride + end <= bytes.len());
+        if let Some(ahead) = ahead {
+            for line in start.div_ceil(LINE)..end.div_ceil(LINE) {
+                for lane in 0..S::LANES {
+                    prefetch(bytes.as_ptr().wrapping_add(lane * stride + line * LINE + ahead));
+                }
+            }
+        }
+        let first = bytes.as_ptr().wrapping_add(start);
+        B::unpack(Blocks { simd, first, len: B::BYTES, stride, borrow: PhantomData }, groups);
+    }
+}
+
+pub(super) fn unpack_panel<S: Simd, B: Unpack>(simd: S, rows: Rows, panel: &mut [Group<S>]) {
     simd.enter(
         #[inline(always)]
         move || {
-            for (index, groups) in groups.chunks_exact_mut(B::LEN / 32).enumerate() {
-                for line in 0..(S::LANES * B::BYTES).div_ceil(LINE) {
-                    prefetch(ahead.wrapping_add(index * S::LANES * B::BYTES + line * LINE));
-                }
-                let first = rows.as_ptr().wrapping_add(index * B::BYTES);
-                B::unpack(Blocks { simd, first, len: B::BYTES, stride, borrow: PhantomData }, groups);
+            for (index, groups) in panel.chunks_exact_mut(B::LEN / 32).enumerate() {
+                rows.unpack::<S, B>(simd, index, groups);
             }
         },
     );
