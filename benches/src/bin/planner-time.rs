@@ -44,9 +44,13 @@ fn main() -> anyhow::Result<()> {
         for objective in [Objective::Latency, Objective::Prefill, Objective::Throughput, Objective::Context] {
             let (request, start) = (Request { objective, prompt: 4096, ..Request::default() }, Instant::now());
             let planner = Planner::new(&model, &devices, &request)?;
-            let plan = planner.plan()?;
+            let plan = planner.replicas()?;
             std::hint::black_box(planner.explain(&plan));
-            println!("| {name} | {objective:?} | {} | {:.3} |", plan.stages.len(), start.elapsed().as_secs_f64());
+            println!(
+                "| {name} | {objective:?} | {} | {:.3} |",
+                plan.iter().map(|replica| replica.stages.len()).sum::<usize>(),
+                start.elapsed().as_secs_f64()
+            );
         }
     }
     Ok(())

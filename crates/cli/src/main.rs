@@ -22,12 +22,15 @@ struct Cli {
 const EXAMPLES: &str = "Examples:
   vkinfer run hf:HuggingFaceTB/SmolLM2-135M-Instruct \"What is the capital of France?\"
   vkinfer run model.gguf --device vk0,vk1 --split 20,12
-  vkinfer plan model.gguf";
+  vkinfer plan model.gguf
+  vkinfer serve model.gguf";
 
 #[derive(Subcommand)]
 enum Command {
     /// Answer a prompt or piped input, or else open a chat
     Run(Box<commands::run::Run>),
+    /// Serve the OpenAI and Ollama APIs, and a web page
+    Serve(Box<commands::serve::Serve>),
     /// Show where a model would run, in how much memory and how fast, without loading it
     Plan(commands::plan::Plan),
     /// List every card, used or not, and why
@@ -36,7 +39,7 @@ enum Command {
     Doctor(commands::doctor::Doctor),
     /// Measure prefill and decode speed, as llama-bench does
     Bench(commands::bench::Bench),
-    /// Measure speed against context depth for several placements
+    /// Measure speed against context depth, or against the number of clients, for several placements
     Sweep(commands::sweep::Sweep),
     /// Compute perplexity, and save logits
     Eval(commands::eval::Eval),
@@ -51,6 +54,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse_from(arguments::respell(std::env::args_os())).command {
         Command::Run(command) => command.execute(),
+        Command::Serve(command) => command.execute(),
         Command::Plan(command) => command.execute(),
         Command::Devices(command) => command.execute(),
         Command::Doctor(command) => command.execute(),

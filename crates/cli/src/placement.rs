@@ -32,7 +32,7 @@ enum Objective {
     Latency,
     /// The speed of reading a prompt
     Prefill,
-    /// The speed of the slowest stage
+    /// Tokens per second in all, under many requests
     Throughput,
     /// The length of the context
     Context,
@@ -88,15 +88,15 @@ fn parse_layers(text: &str) -> std::result::Result<usize, std::num::ParseIntErro
     Ok(if text == "all" { usize::MAX } else { text.parse::<i64>()?.try_into().unwrap_or(usize::MAX) })
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Placement")]
 pub struct Placement {
     /// Devices that may be used: vk0, Vulkan0, a PCI address or cpu (-dev) [default: every real GPU and the CPU]
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
-    device: Vec<String>,
+    pub device: Vec<String>,
     /// The most to allocate on each device, as in 6GiB,48MiB
     #[arg(long, value_delimiter = ',', value_parser = size::parse, value_name = "SIZES")]
-    vram: Vec<u64>,
+    pub vram: Vec<u64>,
     /// Exact layer counts, in the order of the devices
     #[arg(long, value_parser = parse_split, value_name = "COUNTS")]
     pub split: Vec<Split>,
@@ -118,6 +118,9 @@ pub struct Placement {
     /// What the planner maximises
     #[arg(long, value_enum, default_value = "latency")]
     objective: Objective,
+    /// Copies of the model, each on devices of its own [default: 1, or the planner's choice for throughput]
+    #[arg(long, value_name = "N")]
+    pub replicas: Option<usize>,
     /// Follow a plan saved by `plan --save`
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
@@ -127,9 +130,9 @@ pub struct Placement {
     /// Tokens in one pass (-ub)
     #[arg(long, value_name = "N")]
     pub ubatch_size: Option<usize>,
-    /// Sequences that run at once (-np) [default: 1]
+    /// Sequences that run at once on each replica (-np) [default: 1; 8 for throughput; `serve` takes what is free]
     #[arg(long, value_name = "N")]
-    parallel: Option<usize>,
+    pub parallel: Option<usize>,
     /// The format of both keys and values in the cache (-ctk, -ctv) [default: f16]
     #[arg(long, value_enum, ignore_case = true, aliases = ["cache-type-k", "cache-type-v"])]
     kv: Vec<CacheFormat>,
@@ -204,20 +207,9 @@ impl Placement {
         builder = set(builder, self.plan.clone(), EngineBuilder::saved_plan);
         builder = set(builder, self.context(), EngineBuilder::context);
         builder = set(builder, self.ubatch_size, EngineBuilder::ubatch_size);
+        builder = set(builder, self.replicas, EngineBuilder::replicas);
         builder = set(builder, self.parallel, EngineBuilder::parallel);
         builder = set(builder, cache_format, EngineBuilder::cache_format);
         Ok(set(builder, self.threads, EngineBuilder::threads))
     }
-}
-
-/// As `vk0 (20 layers), cpu (12 layers)`.
-pub fn describe(plan: &vkinfer::Plan) -> String {
-    let stage = |stage: &vkinfer::Stage| {
-        let experts: usize =
-            stage.parts.iter().filter(|part| part.kind == "experts").map(|part| part.layers[1] - part.layers[0]).sum();
-        let (prefix, layers) =
-            if stage.layers == 0 && experts > 0 { ("experts of ", experts) } else { ("", stage.layers) };
-        format!("{} ({prefix}{layers} layer{})", stage.device, if layers == 1 { "" } else { "s" })
-    };
-    plan.stages().iter().map(stage).collect::<Vec<_>>().join(", ")
 }

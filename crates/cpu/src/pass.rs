@@ -44,11 +44,10 @@ impl<S: Simd> Pass<'_, S> {
         memory.write(scratch.residual, |residual, _| residual[..len].copy_from_slice(values));
         self.ops(memory, spans, &segment.layers, &(0..self.step.rows.len() as u32).collect::<Vec<_>>())?;
         values.clear();
-        if segment.head.is_empty() {
+        if segment.head.is_empty() || self.step.keeps_states {
             values.extend(&memory.get(scratch.residual)[..len]);
-            return Ok(());
         }
-        for picks in self.step.picks.chunks(capacity.picks()) {
+        for picks in self.step.picks.chunks(capacity.picks()).filter(|_| !segment.head.is_empty()) {
             Pass { helper: None, ..self }.ops(memory, spans, &segment.head, picks)?;
             values.extend(&memory.get(scratch.wide)[..picks.len() * vocabulary]);
         }

@@ -28,11 +28,12 @@ fn is_named(path: &str, quant: &str) -> bool {
     })
 }
 
+pub(crate) fn is_model(file: &&RemoteFile) -> bool {
+    let path = file.path.to_lowercase();
+    path.ends_with(".gguf") && !path.contains("mmproj") && !path.contains("imatrix.gguf")
+}
+
 pub(crate) fn choose<'a>(repo: &str, files: &'a [RemoteFile], quant: Option<&str>) -> Result<Choice<'a>> {
-    let is_model = |file: &&RemoteFile| {
-        let path = file.path.to_lowercase();
-        path.ends_with(".gguf") && !path.contains("mmproj") && !path.contains("imatrix.gguf")
-    };
     let mut models: Vec<_> = files.iter().filter(is_model).collect();
     models.sort_by_key(|file| (shards::names(&file.path).is_some(), file.path.len(), &file.path));
     let named = |quant: &str| models.iter().find(|file| is_named(&file.path, quant));

@@ -7,6 +7,7 @@ mod client;
 mod convert;
 mod download;
 mod error;
+mod local;
 mod ollama;
 mod reference;
 mod resolve;
@@ -15,6 +16,7 @@ mod settings;
 pub use atomic::write_atomically;
 pub use convert::{convert, parse_format};
 pub use error::Error;
+pub use local::local_models;
 pub use resolve::{DEFAULT_FORMAT, Outline, Source, locate, outline, resolve};
 pub use settings::{Settings, cache_folder};
 

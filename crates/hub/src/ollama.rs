@@ -10,7 +10,7 @@ use crate::error::{Error, Result, at};
 use crate::reference::is_plain_name;
 use crate::{Progress, Report};
 
-const DEFAULT_PLACE: [&str; 2] = ["registry.ollama.ai", "library"];
+pub(crate) const DEFAULT_PLACE: [&str; 2] = ["registry.ollama.ai", "library"];
 const LAYER_PREFIX: &str = "application/vnd.ollama.image.";
 /// A manifest has about a kilobyte.
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;

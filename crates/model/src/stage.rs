@@ -24,9 +24,9 @@ pub trait Stage: Send {
     /// Runs one of the program's segments to its end.
     ///
     /// `values` arrives as `[rows, hidden]` activations. It leaves as the same, or as `[picks, vocabulary]` logits
-    /// if the segment ends with the head.
+    /// if the segment ends with the head. With [`Step::keeps_states`] those follow the activations.
     ///
-    /// Given [`Step::top`], a stage may instead leave `values` empty and return a shortlist for each pick. That holds
+    /// Given [`Step::top`], a stage may instead leave the logits out and return a shortlist for each pick. That holds
     /// at least so many of the largest logits, all that tie with them, and one that is not finite if there is any.
     fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault>;
 

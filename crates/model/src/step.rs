@@ -95,6 +95,8 @@ pub struct Step {
     pub picks: Vec<u32>,
     /// Set where the picks need only this many of their largest logits.
     pub top: Option<usize>,
+    /// Whether the last layer's activations are wanted too, for embeddings.
+    pub keeps_states: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

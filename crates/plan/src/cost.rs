@@ -145,6 +145,31 @@ impl<'a> Workload<'a> {
         self.times(device, 1, |work, _| self.decoding(work, &device.speeds).iter().sum())
     }
 
+    /// A pass in which this many sequences each decode a token.
+    fn batch(&self, device: &Device, rows: usize) -> Times {
+        let speeds = &device.speeds;
+        self.times(device, rows, |work, _| {
+            Workload::reading(work, rows, speeds)
+                + Workload::computing((rows - 1) as f64 * work.products, speeds)
+                + rows as f64 * self.decoding(work, speeds)[1]
+        })
+    }
+
+    /// The sequences go round in groups, each a pass. More groups keep more stages busy, and each reads the weights.
+    pub fn loaded_tps(&self, devices: &[Device], layout: &Layout) -> f64 {
+        let (stages, Capacity { sequences, rows, .. }) = (layout.stages(self.model), layout.capacity);
+        let rate = |groups: usize| {
+            let rows = (sequences / groups).min(rows);
+            let time = |(device, ranges): &(usize, Vec<_>)| {
+                let times = self.batch(&devices[*device], rows);
+                ranges.iter().map(|units| times.visit(units)).sum::<Nanos>()
+            };
+            let (sum, most) = stages.iter().map(time).fold((0, 0), |all, time| (all.0 + time, all.1.max(time)));
+            (groups * rows) as f64 * 1e9 / (sum as f64).max(groups as f64 * most as f64)
+        };
+        (1..=stages.len().min(sequences)).map(rate).fold(0.0, f64::max)
+    }
+
     /// What most of a token's time in these units goes to.
     pub fn main_cost(&self, speeds: &Speeds, ranges: &[Range<usize>]) -> &'static str {
         let sum = |time: &dyn Fn(&UnitWork) -> f64| {

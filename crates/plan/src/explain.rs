@@ -18,17 +18,28 @@ pub struct Explanation {
     pub by_memory: Option<Prediction>,
     /// For an expert model on several devices, the best plan of the kind that was not chosen, in words.
     pub alternative: Option<(String, Prediction)>,
+    /// Where there are replicas, what one copy over all the devices would give under load.
+    pub pipeline_tps: Option<f64>,
 }
 
 impl Planner<'_> {
-    pub fn explain(&self, plan: &Plan) -> Explanation {
-        let unused = self.devices.iter().filter(|device| plan.stages.iter().all(|stage| stage.device.id != device.id));
+    /// `plans` has one for each replica.
+    pub fn explain(&self, plans: &[Plan]) -> Explanation {
+        let (plan, stages) = (&plans[0], || plans.iter().flat_map(|plan| &plan.stages));
+        let unused = self.devices.iter().filter(|device| stages().all(|stage| stage.device.id != device.id));
+        let why_unused = |device: &Device| match plans.len() {
+            _ if device.memory == 0 => "it was lost, or may use no memory".into(),
+            1 => self.why_unused(device, plan),
+            _ if self.request.replicas.is_some() => "it would speed up none of the replicas that were asked for".into(),
+            _ => "it cannot hold a replica that is worth having, and would speed up none".into(),
+        };
         Explanation {
             context: self.why_this_context(plan.layout.capacity.context),
             bottleneck: self.bottleneck(plan),
-            unused: unused.map(|device| (device.clone(), self.why_unused(device, plan))).collect(),
+            unused: unused.map(|device| (device.clone(), why_unused(device))).collect(),
             by_memory: self.by_memory(plan).map(|layout| self.predict(&layout)),
             alternative: self.alternative(plan),
+            pipeline_tps: (plans.len() > 1).then(|| self.plan().ok()).flatten().map(|pipeline| pipeline.loaded_tps),
         }
     }
 

@@ -45,6 +45,15 @@ impl Layout {
         Layout { capacity, route, host_experts: None, streaming: None }
     }
 
+    /// For a longer list of devices, in which its own are at these indices.
+    pub(crate) fn renumbered(mut self, indices: &[usize]) -> Layout {
+        let on_route = self.route.iter_mut().map(|(device, _)| device);
+        let experts = self.host_experts.iter_mut().map(|experts| &mut experts.device);
+        let streamer = self.streaming.iter_mut().map(|streaming| &mut streaming.device);
+        on_route.chain(experts).chain(streamer).for_each(|device| *device = indices[*device]);
+        self
+    }
+
     /// Its range in the route. A device that only streams, or only holds others' experts, has none.
     pub fn units_of(&self, device: usize) -> Option<&Range<usize>> {
         self.route.iter().find(|(other, _)| *other == device).map(|(_, units)| units)

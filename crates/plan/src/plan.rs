@@ -14,7 +14,9 @@ pub struct Plan {
     /// In order of first use.
     pub stages: Vec<StagePlan>,
     pub predicted: Prediction,
-    /// What the prediction is for.
+    /// Tokens per second in all while every sequence decodes.
+    pub loaded_tps: f64,
+    /// What the predictions are for.
     pub depth: usize,
     pub prompt: usize,
 }
@@ -123,6 +125,7 @@ impl Planner<'_> {
         }
         Ok(Plan {
             predicted: self.predict(&layout),
+            loaded_tps: self.workload.loaded_tps(self.devices, &layout),
             layout,
             stages,
             depth: self.request.depth,

@@ -14,7 +14,7 @@ use crate::{Device, Layout, Objective, Placement, Plan, Prediction, Request};
 /// Without `-c`, the planner plans for the first of these that fits at all,
 const USEFUL_CONTEXTS: [usize; 4] = [4096, 2048, 1024, 512];
 /// and then takes each of these that costs nothing.
-const FREE_CONTEXTS: [usize; 3] = [8192, 16384, 32768];
+pub(crate) const FREE_CONTEXTS: [usize; 3] = [8192, 16384, 32768];
 pub(crate) const CONTEXT_STEP: usize = 256;
 pub(crate) const CHUNKS: [usize; 4] = [512, 256, 128, 64];
 const MAX_CONTEXT: usize = 1 << 24;
@@ -49,13 +49,14 @@ pub(crate) fn check_capacity(context: Option<usize>, chunk: Option<usize>, seque
 impl<'a> Planner<'a> {
     pub fn new(model: &'a Model, devices: &'a [Device], request: &'a Request) -> Result<Self> {
         check_capacity(request.context, request.chunk, request.sequences)?;
+        check_range("the number of replicas", request.replicas, MAX_SEQUENCES)?;
         check_range("the prompt length", Some(request.prompt), MAX_CONTEXT)?;
         check_range("the depth", Some(request.depth.max(1)), MAX_CONTEXT)?;
         if let Some(context) = request.context.filter(|&context| request.depth > context) {
             return Err(Error::Request(format!("a depth of {} cannot occur in a context of {context}", request.depth)));
         }
         let cache =
-            if let Placement::Saved(layout) = &request.placement { layout.capacity.cache } else { request.cache };
+            if let Placement::Saved(layouts) = &request.placement { layouts[0].capacity.cache } else { request.cache };
         let odd_size =
             model.attentions().map(|attention| attention.heads.size).find(|size| !size.is_multiple_of(BLOCK_LEN));
         if let Some(size) = odd_size.filter(|_| cache == CacheFormat::Q8_0) {
@@ -73,13 +74,10 @@ impl<'a> Planner<'a> {
         Ok(Planner { model, devices, request, workload, footprints: RefCell::default() })
     }
 
+    /// One copy of the model, with no regard to a saved plan.
     pub fn plan(&self) -> Result<Plan> {
         let route = self.fixed_route()?;
-        let layout = match &self.request.placement {
-            Placement::Saved(layout) => self.check_fit(layout).map(|()| layout.clone())?,
-            _ => self.choose(route.as_deref()).ok_or_else(|| self.refusal(route.as_deref()))?,
-        };
-        self.describe(layout)
+        self.describe(self.choose(route.as_deref()).ok_or_else(|| self.refusal(route.as_deref()))?)
     }
 
     pub fn predict(&self, layout: &Layout) -> Prediction {

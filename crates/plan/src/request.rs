@@ -8,7 +8,7 @@ pub enum Objective {
     /// One answer's decoding speed.
     Latency,
     Prefill,
-    /// The decoding speed of the slowest stage, which bounds a pipeline that is kept full.
+    /// Tokens per second in all, with every sequence decoding.
     Throughput,
     /// The context, and then as for `Latency`.
     Context,
@@ -25,7 +25,8 @@ pub enum Placement {
         shares: Option<Vec<f64>>,
         layers: Option<usize>,
     },
-    Saved(Layout),
+    /// One for each replica, and at least one.
+    Saved(Vec<Layout>),
 }
 
 #[derive(Clone, Debug)]
@@ -40,7 +41,10 @@ pub struct Request {
     pub context: Option<usize>,
     /// Tokens in one pass.
     pub chunk: Option<usize>,
+    /// In each replica.
     pub sequences: usize,
+    /// Copies of the model, if the user says. Only `Throughput` chooses more than one.
+    pub replicas: Option<usize>,
     pub cache: CacheFormat,
     /// Speeds are predicted with this many tokens cached.
     pub depth: usize,
@@ -59,6 +63,7 @@ impl Default for Request {
             context: None,
             chunk: None,
             sequences: 1,
+            replicas: None,
             cache: CacheFormat::F16,
             depth: 0,
             prompt: 512,

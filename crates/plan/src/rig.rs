@@ -109,6 +109,11 @@ impl Rated {
 }
 
 impl Speeds {
+    pub fn slow_down(&mut self, factor: f64) {
+        let rates = [&mut self.weights_gbs, &mut self.cache_gbs, &mut self.prefill_tflops];
+        rates.into_iter().chain(self.format_gbs.values_mut()).for_each(|rate| *rate /= factor);
+    }
+
     pub(crate) fn reading(&self, format: Format) -> f64 {
         self.format_gbs.get(&format).copied().unwrap_or(self.weights_gbs)
     }

@@ -45,6 +45,9 @@ pub struct SavedStage {
     pub pci_address: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub driver: Option<String>,
+    /// Which copy of the model it belongs to. They are numbered from 0, without gaps.
+    #[serde(default)]
+    replica: usize,
     /// The first half-layer and the one after the last. Layer `l` is `2 l` and `2 l + 1`; the head is one more.
     units: [usize; 2],
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -75,9 +78,12 @@ impl SavedStage {
 }
 
 impl SavedPlan {
-    pub fn of(plan: &Plan, model: &Model) -> SavedPlan {
-        let Capacity { rows, context, sequences, cache } = plan.layout.capacity;
-        let stages = plan.stages.iter().map(|stage| SavedStage {
+    pub fn of(plans: &[Plan], model: &Model) -> SavedPlan {
+        let Capacity { rows, context, sequences, cache } = plans[0].layout.capacity;
+        let all =
+            plans.iter().enumerate().flat_map(|own @ (_, plan)| plan.stages.iter().map(move |stage| (own, stage)));
+        let stages = all.map(|((replica, plan), stage)| SavedStage {
+            replica,
             device: stage.device.id.clone(),
             name: stage.device.name.clone(),
             pci_address: stage.device.pci_address.clone(),
@@ -142,8 +148,8 @@ impl SavedPlan {
         Ok(found)
     }
 
-    /// The layout over one device for each stage, in order.
-    pub fn layout(&self, model: &Model) -> Result<Layout> {
+    /// Each replica's layout, over one device for each stage, in order.
+    pub fn layouts(&self, model: &Model) -> Result<Vec<Layout>> {
         if self.model != Shape::of(model) {
             let Shape { architecture, layers, hidden } = &self.model;
             return Err(Error::File(format!(
@@ -157,8 +163,13 @@ impl SavedPlan {
             Cache::Q8_0 => CacheFormat::Q8_0,
         };
         let capacity = Capacity { rows: self.ubatch_size, context: self.context, sequences: self.parallel, cache };
+        let last = self.stages.iter().map(|stage| stage.replica).max().unwrap_or(0);
+        (0..=last).map(|replica| self.layout(replica, capacity, model)).collect()
+    }
+
+    fn layout(&self, replica: usize, capacity: Capacity, model: &Model) -> Result<Layout> {
         let (mut layout, mut end) = (Layout::new(capacity, Vec::new()), 0);
-        let mut stages = Vec::from_iter(self.stages.iter().enumerate());
+        let mut stages = Vec::from_iter(self.stages.iter().enumerate().filter(|(_, stage)| stage.replica == replica));
         stages.sort_by_key(|(_, stage)| stage.units);
         for (device, stage) in stages {
             if let Some(layers) = stage.experts_of_layers

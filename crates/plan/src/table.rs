@@ -33,78 +33,83 @@ impl Plan {
     pub(crate) fn speeds_line(&self) -> String {
         format!("{} (depth {}, prompt of {})", speeds(self.predicted), self.depth, self.prompt)
     }
+}
 
-    /// Without `has_speeds`, whatever rests on the devices' speeds is left out.
-    pub fn table(&self, explanation: &Explanation, has_speeds: bool) -> String {
-        let mut rows = vec![
-            ["device", "layers", "█ weights ▒ cache ░ scratch", "planned", "may use", "reserve", "ms/token"]
-                .map(String::from),
-        ];
-        rows.extend(self.stages.iter().map(|stage| {
-            let (device, time) = (&stage.device, format!("{:.1}", stage.decode_seconds * 1e3));
-            [
-                device.id.clone(),
-                stage.holdings(),
-                bar(stage),
-                show(stage.bytes),
-                show(device.budget()),
-                show(device.reserve),
-                time,
-            ]
-        }));
-        let widths: [usize; 7] =
-            std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-        let cell = |(column, (text, width)): (usize, (&String, usize))| {
-            if column < 3 { format!("{text:width$}") } else { format!("{text:>width$}") }
-        };
-        let mut lines: Vec<_> = rows
-            .iter()
-            .map(|row| {
-                row.iter()
-                    .zip(widths)
-                    .take(6 + usize::from(has_speeds))
-                    .enumerate()
-                    .map(cell)
-                    .collect::<Vec<_>>()
-                    .join("  ")
-            })
-            .collect();
+/// Without `has_speeds`, whatever rests on the devices' speeds is left out.
+pub fn table(plans: &[Plan], explanation: &Explanation, has_speeds: bool) -> String {
+    let plan = &plans[0];
+    let mut rows = vec![
+        ["device", "layers", "█ weights ▒ cache ░ scratch", "planned", "may use", "reserve", "ms/token"]
+            .map(String::from),
+    ];
+    rows.extend(plans.iter().flat_map(|plan| &plan.stages).map(|stage| {
+        let (device, time) = (&stage.device, format!("{:.1}", stage.decode_seconds * 1e3));
+        [
+            device.id.clone(),
+            stage.holdings(),
+            bar(stage),
+            show(stage.bytes),
+            show(device.budget()),
+            show(device.reserve),
+            time,
+        ]
+    }));
+    let widths: [usize; 7] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let cell = |(column, (text, width)): (usize, (&String, usize))| {
+        if column < 3 { format!("{text:width$}") } else { format!("{text:>width$}") }
+    };
+    let mut lines: Vec<_> = rows
+        .iter()
+        .map(|row| {
+            row.iter()
+                .zip(widths)
+                .take(6 + usize::from(has_speeds))
+                .enumerate()
+                .map(cell)
+                .collect::<Vec<_>>()
+                .join("  ")
+        })
+        .collect();
 
-        let capacity = self.layout.capacity;
-        let sequences = if capacity.sequences > 1 {
-            format!(" for each of {} sequences", capacity.sequences)
-        } else {
-            String::new()
-        };
-        let cache = if capacity.cache == vkinfer_model::CacheFormat::Q8_0 { " in q8_0" } else { "" };
-        let mut facts = vec![
-            ("predicted", self.speeds_line()),
-            ("context", format!("{} tokens{cache}{sequences}: {}", capacity.context, explanation.context)),
-            ("prefill", format!("in chunks of {}", capacity.rows)),
-            ("bottleneck", explanation.bottleneck.clone()),
-        ];
-        if let Some((stage, streaming)) = self.stages.iter().find(|stage| stage.streams).zip(self.layout.streaming) {
-            facts[2].1 += &format!(
-                "; from {} tokens on, {} multiplies for the host's layers",
-                streaming.from_rows, stage.device.id
-            );
-        }
-        facts.extend(explanation.unused.chunk_by(|a, b| a.0.name == b.0.name && a.1 == b.1).map(|alike| {
-            let others = if alike.len() > 1 { format!(" and {} more like it", alike.len() - 1) } else { String::new() };
-            ("not used", format!("{}{others}: {}", alike[0].0.id, alike[0].1))
-        }));
-        facts.extend(
-            explanation
-                .alternative
-                .iter()
-                .map(|(what, other)| ("instead", format!("{what} would get {}", speeds(*other)))),
-        );
-        facts.extend(
-            explanation.by_memory.map(|other| ("by memory", format!("a split by memory would get {}", speeds(other)))),
-        );
-        facts.retain(|(label, _)| has_speeds || !["predicted", "bottleneck", "instead", "by memory"].contains(label));
-        lines.push(String::new());
-        lines.extend(facts.iter().map(|(label, fact)| format!("{label:10}  {fact}")));
-        lines.join("\n")
+    let capacity = plan.layout.capacity;
+    let sequences =
+        if capacity.sequences > 1 { format!(" for each of {} sequences", capacity.sequences) } else { String::new() };
+    let cache = if capacity.cache == vkinfer_model::CacheFormat::Q8_0 { " in q8_0" } else { "" };
+    let mut facts = vec![
+        ("predicted", plan.speeds_line()),
+        ("context", format!("{} tokens{cache}{sequences}: {}", capacity.context, explanation.context)),
+        ("prefill", format!("in chunks of {}", capacity.rows)),
+        ("bottleneck", explanation.bottleneck.clone()),
+    ];
+    if let Some((stage, streaming)) = plan.stages.iter().find(|stage| stage.streams).zip(plan.layout.streaming) {
+        facts[2].1 +=
+            &format!("; from {} tokens on, {} multiplies for the host's layers", streaming.from_rows, stage.device.id);
     }
+    if plans.len() > 1 {
+        let devices = |plan: &Plan| Vec::from_iter(plan.stages.iter().map(|stage| &*stage.device.id)).join(" + ");
+        facts.push(("replicas", Vec::from_iter(plans.iter().map(devices)).join(", ")));
+    }
+    if plans.len() * capacity.sequences > 1 {
+        let (total, answers) = (plans.iter().map(|plan| plan.loaded_tps).sum(), plans.len() * capacity.sequences);
+        let pipeline = explanation.pipeline_tps.map(|other| format!("; one pipeline would get {}", speed(other)));
+        let fact = format!("{} tokens/s in all for {answers} answers at once", speed(total));
+        facts.push(("under load", fact + &pipeline.unwrap_or_default()));
+    }
+    facts.extend(explanation.unused.chunk_by(|a, b| a.0.name == b.0.name && a.1 == b.1).map(|alike| {
+        let others = if alike.len() > 1 { format!(" and {} more like it", alike.len() - 1) } else { String::new() };
+        ("not used", format!("{}{others}: {}", alike[0].0.id, alike[0].1))
+    }));
+    facts.extend(
+        explanation.alternative.iter().map(|(what, other)| ("instead", format!("{what} would get {}", speeds(*other)))),
+    );
+    facts.extend(
+        explanation.by_memory.map(|other| ("by memory", format!("a split by memory would get {}", speeds(other)))),
+    );
+    facts.retain(|(label, _)| {
+        has_speeds || !["predicted", "bottleneck", "under load", "instead", "by memory"].contains(label)
+    });
+    lines.push(String::new());
+    lines.extend(facts.iter().map(|(label, fact)| format!("{label:10}  {fact}")));
+    lines.join("\n")
 }

@@ -1,6 +1,7 @@
 //! Tokenizers, chat templates and streamed text. Internal to vkinfer: nothing here is a stable API.
 
 mod byte_level;
+mod calls;
 mod chat;
 mod error;
 mod json;
@@ -8,7 +9,7 @@ mod merge;
 mod ollama;
 mod pretokenizer;
 mod python;
-mod reasoning;
+mod reply;
 mod sentencepiece;
 mod special;
 mod stream;
@@ -16,9 +17,10 @@ mod template;
 mod tokenizer;
 mod vocabulary;
 
+pub use calls::{CALL_MARKS, Call};
 pub use chat::Prompt;
 pub use error::Error;
-pub use reasoning::split_reasoning;
+pub use reply::{OPENING_TOKENS, Parts, Reply};
 pub use stream::TextStream;
 pub use template::{Conversation, Template};
 pub use tokenizer::Tokenizer;

@@ -21,6 +21,7 @@ pub struct Tokenizer {
     pub(crate) bos: Option<u32>,
     pub(crate) eos: Option<u32>,
     add_bos: bool,
+    add_eos: bool,
     /// Phi-3 drops the white space after most special tokens.
     trims_after_special: bool,
     pub template: Option<String>,
@@ -54,6 +55,7 @@ impl Tokenizer {
             eos,
             // Early Gemma 4 files say no, though the model needs it.
             add_bos: is_gemma4 || file.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos),
+            add_eos: file.flag("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
             trims_after_special: model_name.contains("phi-3") || model_name.contains("phi3"),
             template: file
                 .string("tokenizer.chat_template")?
@@ -125,6 +127,21 @@ impl Tokenizer {
 
     pub fn ends_turn(&self, token: u32) -> bool {
         self.vocabulary.ends.contains(&token)
+    }
+
+    /// Whether a token is structure rather than text, even if it has a spelling in an answer.
+    pub fn is_control(&self, token: u32) -> bool {
+        self.vocabulary.kinds.get(token as usize).is_none_or(|kind| matches!(kind, Kind::Control | Kind::Unused))
+    }
+
+    /// The token with exactly this spelling.
+    pub fn token(&self, spelling: &str) -> Option<u32> {
+        self.vocabulary.id(spelling.as_bytes())
+    }
+
+    /// Makes tokens a whole text to embed: they get an EOS too, if the model was trained with one.
+    pub fn enclose(&self, tokens: Vec<u32>) -> Vec<u32> {
+        self.begin(tokens).into_iter().chain(self.eos.filter(|_| self.add_eos)).collect()
     }
 
     /// Whether encoding puts a space before the text, so that an answer starts with one that nobody wrote.

@@ -25,7 +25,7 @@ const TURN_ENDS: [&str; 15] = [
 ];
 
 /// Control tokens that give an answer its structure, and so must be seen in it.
-const MARKUP: [&str; 11] = [
+const MARKUP: [&str; 20] = [
     "<|start|>",
     "<|channel|>",
     "<|constrain|>",
@@ -37,6 +37,15 @@ const MARKUP: [&str; 11] = [
     "[CALL_ID]",
     "[ARGS]",
     "<|tool_call|>",
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|\"|>",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,9 +3,12 @@ use std::sync::Arc;
 
 use vkinfer_plan::{Placement, Request};
 
-use crate::machine::is_cpu;
+use crate::machine::{Neighbour, is_cpu};
 use crate::progress::Reporter;
 use crate::{Engine, Error, ModelFile, Plan, Progress, Result};
+
+/// The sequences of each replica when the objective is throughput, unless the user says.
+const BUSY_SEQUENCES: usize = 8;
 
 /// What the planner maximises.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,7 +19,7 @@ pub enum Objective {
     Latency,
     /// The speed of reading a prompt.
     Prefill,
-    /// The decoding speed of the slowest stage.
+    /// Tokens per second in all, under many requests. The planner may then load several replicas.
     Throughput,
     /// The length of the context.
     Context,
@@ -80,12 +83,14 @@ pub struct EngineBuilder {
     pub(crate) gpu_layers: Option<usize>,
     pub(crate) cpu_expert_layers: Option<usize>,
     split_mode: SplitMode,
-    objective: Objective,
+    pub(crate) objective: Objective,
+    replicas: Option<usize>,
+    pub(crate) neighbours: Vec<Neighbour>,
     pub(crate) saved_plan: Option<PathBuf>,
     pub(crate) rig: Option<PathBuf>,
-    context: Option<usize>,
+    pub(crate) context: Option<usize>,
     ubatch_size: Option<usize>,
-    parallel: Option<usize>,
+    pub(crate) parallel: Option<usize>,
     cache_format: Option<CacheFormat>,
     depth: usize,
     prompt_tokens: Option<usize>,
@@ -99,6 +104,11 @@ pub struct EngineBuilder {
 impl EngineBuilder {
     pub(crate) fn new(model: &Path) -> Self {
         EngineBuilder { model: model.into(), ..Default::default() }
+    }
+
+    /// The same settings for another model.
+    pub fn model(self, model: impl AsRef<Path>) -> Self {
+        EngineBuilder { model: model.as_ref().into(), ..self }
     }
 
     /// The devices that may be used: `vk0`, `Vulkan0`, `0`, a PCI address or `cpu`. One named twice is opened twice.
@@ -143,6 +153,17 @@ impl EngineBuilder {
         EngineBuilder { objective, ..self }
     }
 
+    /// Loads exactly this many copies of the model, each on devices of its own.
+    pub fn replicas(self, replicas: usize) -> Self {
+        EngineBuilder { replicas: Some(replicas), ..self }
+    }
+
+    /// Leaves these other models their memory, whether they are loaded or only planned, and prefers cards that they do
+    /// not use. Predictions are then for when they are busy.
+    pub fn beside<'a>(self, plans: impl IntoIterator<Item = &'a Plan>) -> Self {
+        EngineBuilder { neighbours: plans.into_iter().flat_map(Neighbour::all_of).collect(), ..self }
+    }
+
     /// Follows a file written by [`Plan::save`], which fixes the devices, the split and all sizes.
     pub fn saved_plan(self, path: impl Into<PathBuf>) -> Self {
         EngineBuilder { saved_plan: Some(path.into()), ..self }
@@ -163,7 +184,7 @@ impl EngineBuilder {
         EngineBuilder { ubatch_size: Some(tokens), ..self }
     }
 
-    /// Requests that run at once, each with a cache of its own. The default is 1.
+    /// Requests that run at once on each replica, each with a context of cache. The default is 1, or 8 for throughput.
     pub fn parallel(self, sequences: usize) -> Self {
         EngineBuilder { parallel: Some(sequences), ..self }
     }
@@ -207,8 +228,8 @@ impl EngineBuilder {
     pub fn plan(&self) -> Result<Plan> {
         let file = ModelFile::open(&self.model, &*self.reporter.0)?;
         let model = file.model()?;
-        let situation = self.situation(&model, true)?;
-        Plan::make(&self.model, model, situation)
+        let situation = self.situation(&model, true)?.beside(&self.neighbours);
+        Plan::make(&self.model, &Arc::new(model), situation)
     }
 
     /// Plans, and loads the model.
@@ -219,10 +240,11 @@ impl EngineBuilder {
     pub(crate) fn request(&self) -> Result<Request> {
         let by_cards = self.tensor_split.is_some() || self.gpu_layers.is_some();
         let placed = by_cards || self.split.is_some() || self.cpu_expert_layers.is_some() || !self.devices.is_empty();
-        let sized = self.context.or(self.ubatch_size).or(self.parallel).is_some() || self.cache_format.is_some();
+        let sized = self.context.or(self.ubatch_size).or(self.parallel).or(self.replicas).is_some()
+            || self.cache_format.is_some();
         if self.saved_plan.is_some() && (placed || sized) {
             return Err(Error::invalid(
-                "--plan fixes the devices, the split, -c, --ubatch-size, --parallel and --kv; leave those out",
+                "--plan fixes the devices, the split, --replicas, -c, --ubatch-size, --parallel and --kv; leave those out",
             ));
         }
         let placement = match &self.split {
@@ -248,7 +270,12 @@ impl EngineBuilder {
             may_spill: self.devices.is_empty() || self.devices.iter().any(|name| is_cpu(name)),
             context: self.context,
             chunk: self.ubatch_size,
-            sequences: self.parallel.unwrap_or(defaults.sequences),
+            sequences: self.parallel.unwrap_or(if self.objective == Objective::Throughput {
+                BUSY_SEQUENCES
+            } else {
+                1
+            }),
+            replicas: self.replicas,
             cache: match self.cache_format.unwrap_or_default() {
                 CacheFormat::F16 => vkinfer_model::CacheFormat::F16,
                 CacheFormat::Q8_0 => vkinfer_model::CacheFormat::Q8_0,

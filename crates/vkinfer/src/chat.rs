@@ -1,7 +1,8 @@
 use serde_json::{Value as Json, json};
 use vkinfer_text::Conversation;
 
-use crate::{Completion, Error, Result};
+use crate::sampling::{check_schema, rebased};
+use crate::{Completion, Error, Result, ToolCall};
 
 /// One turn of a conversation. Its text stays text, even where it spells one of the model's control tokens.
 #[derive(Clone, Debug)]
@@ -18,7 +19,9 @@ pub struct Message(Json);
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ChatOptions {
-    tools: Vec<Json>,
+    pub(crate) tools: Vec<Json>,
+    /// Whether a call is required, and if so perhaps of which tool.
+    required: Option<Option<String>>,
     thinking: Option<bool>,
     reasoning_effort: Option<String>,
 }
@@ -80,12 +83,15 @@ impl Message {
 }
 
 impl Completion {
-    /// The answer as a turn of the conversation's history, with any reasoning kept apart, as templates expect.
+    /// The answer as a turn of the conversation's history, with reasoning and calls kept apart, as templates expect.
     pub fn to_message(&self) -> Message {
-        match vkinfer_text::split_reasoning(&self.text) {
-            ("", answer) => Message::assistant(answer),
-            (reasoning, answer) => Message::assistant(answer).with_reasoning(reasoning),
+        let mut message = Message::assistant(&self.answer);
+        if !self.reasoning.is_empty() {
+            message = message.with_reasoning(&self.reasoning);
         }
+        self.tool_calls.iter().fold(message, |message, ToolCall { id, name, arguments }| {
+            message.clone().with_tool_call(id, name, arguments).unwrap_or(message)
+        })
     }
 }
 
@@ -95,7 +101,7 @@ impl ChatOptions {
         ChatOptions::default()
     }
 
-    /// The tools that the model may call, as the JSON array of OpenAI's API. Its calls are part of the answer's text.
+    /// The tools that the model may call, as the JSON array of OpenAI's API. Its calls are in [`Completion::tool_calls`].
     pub fn tools(self, json: &str) -> Result<ChatOptions> {
         let wrong = |problem: String| {
             Error::invalid(format!(
@@ -109,6 +115,11 @@ impl ChatOptions {
         }
     }
 
+    /// Makes the answer a call, to the named tool or to any, with arguments that follow the tool's schema.
+    pub fn require_call(self, name: Option<&str>) -> ChatOptions {
+        ChatOptions { required: Some(name.map(Into::into)), ..self }
+    }
+
     /// Asks the model to reason before it answers, or not to. Only templates that have such a switch heed it.
     pub fn think(self, think: bool) -> ChatOptions {
         ChatOptions { thinking: Some(think), ..self }
@@ -117,6 +128,26 @@ impl ChatOptions {
     /// How long to reason, for models such as gpt-oss that always do: `low`, `medium` or `high`.
     pub fn reasoning_effort(self, effort: impl Into<String>) -> ChatOptions {
         ChatOptions { reasoning_effort: Some(effort.into()), ..self }
+    }
+
+    /// What the answer must be, if it must be a call.
+    pub(crate) fn call_schema(&self) -> Result<Option<Json>> {
+        let Some(name) = &self.required else { return Ok(None) };
+        let functions = self.tools.iter().map(|tool| &tool["function"]);
+        let allowed = functions.filter(|function| name.as_ref().is_none_or(|name| function["name"] == *name));
+        let call = |(index, function): (usize, &Json)| {
+            let mut arguments = rebased(&function["parameters"], &format!("/anyOf/{index}/properties/arguments"));
+            arguments = if arguments.is_object() { arguments } else { json!({"additionalProperties": false}) };
+            arguments["type"] = "object".into();
+            let properties = json!({"name": {"const": function["name"]}, "arguments": arguments});
+            json!({"type": "object", "properties": properties, "required": ["name", "arguments"], "additionalProperties": false})
+        };
+        let calls = Vec::from_iter(allowed.enumerate().map(call));
+        if calls.is_empty() {
+            let tool = name.as_ref().map_or("no tool is".into(), |name| format!("the tool {name:?} is not"));
+            return Err(Error::invalid(format!("a call is required, and {tool} offered")));
+        }
+        check_schema(json!({"anyOf": calls})).map(Some)
     }
 
     pub(crate) fn conversation(&self, messages: &[Message]) -> Conversation {

@@ -1,28 +1,39 @@
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::JoinHandle;
 
-use vkinfer_text::{Prompt, TextStream, Tokenizer};
+use vkinfer_text::{Prompt, Reply, Tokenizer};
 
-use crate::generation::engine_stopped;
+use crate::answer::Answer;
+use crate::embedding::Pooling;
+use crate::fleet::Fleet;
+use crate::generation::{Watch, engine_stopped};
+use crate::job::{Event, Goal, Job};
+use crate::load::Loader;
 use crate::pipeline::Pipeline;
-use crate::sampling::{Advice, Sampler};
-use crate::scheduler::{Event, Goal, Job, Scheduler};
-use crate::{Canceller, ChatOptions, EngineBuilder, Error, ErrorKind, Generation, Message, Plan, Result, Sampling};
+use crate::sampling::{Advice, Grammar, Grammars, Sampler};
+use crate::{
+    Canceller, ChatOptions, Embedding, EngineBuilder, Error, ErrorKind, Generation, Message, Plan, Result, Sampling,
+    Status,
+};
+
+/// A template opens the reasoning within this many tokens of the prompt's end, if it does.
+const PROMPT_END_TOKENS: usize = 8;
 
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Generation`] are dropped.
 ///
-/// Up to [`EngineBuilder::parallel`] requests run in the same passes. Others wait their turn.
+/// On each replica up to [`EngineBuilder::parallel`] requests run in the same passes. Others wait their turn.
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
 
 struct Shared {
-    pipeline: Arc<Pipeline>,
+    fleet: Arc<Fleet>,
     tokenizer: Arc<Tokenizer>,
-    plan: Plan,
     advice: Advice,
-    worker: Option<(Sender<Job>, JoinHandle<()>)>,
+    grammars: Grammars,
+}
+
+fn plain(tokens: &[u32]) -> Prompt {
+    Prompt { tokens: tokens.into(), landmarks: Vec::new() }
 }
 
 impl Engine {
@@ -39,23 +50,30 @@ impl Engine {
         EngineBuilder::new(model.as_ref())
     }
 
-    pub(crate) fn start(pipeline: Pipeline, tokenizer: Arc<Tokenizer>, plan: Plan) -> Result<Engine> {
-        let (pipeline, (jobs, inbox)) = (Arc::new(pipeline), channel());
-        let scheduler = Scheduler::new(pipeline.clone(), tokenizer.clone(), plan.capacity());
-        let thread = std::thread::Builder::new().name("vkinfer".into()).spawn(move || scheduler.serve(inbox));
-        let thread = thread.map_err(|error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")))?;
-        let advice = Advice::of(&pipeline.file);
-        Ok(Engine(Arc::new(Shared { pipeline, tokenizer, plan, advice, worker: Some((jobs, thread)) })))
+    pub(crate) fn start(loader: Loader, tokenizer: Tokenizer, plan: Plan, pipelines: Vec<Pipeline>) -> Result<Engine> {
+        let (tokenizer, advice) = (Arc::new(tokenizer), Advice::of(&loader.file));
+        let grammars = Grammars::new(tokenizer.clone(), loader.model.vocabulary);
+        let engine = Engine(Arc::new(Shared { fleet: Fleet::new(loader, plan), tokenizer, advice, grammars }));
+        engine.0.fleet.enlist(pipelines).map(|()| engine)
     }
 
-    /// Where the model runs, with the bytes that were allocated.
-    pub fn plan(&self) -> &Plan {
-        &self.0.plan
+    fn loader(&self) -> &Loader {
+        &self.0.fleet.loader
+    }
+
+    /// Where the model runs, with the bytes that were allocated. It changes only when a device is lost.
+    pub fn plan(&self) -> Arc<Plan> {
+        self.0.fleet.plan()
+    }
+
+    /// Its health, its load and what it has done so far.
+    pub fn status(&self) -> Status {
+        self.0.fleet.status()
     }
 
     /// How many logits each position has. Every token is below this.
     pub fn vocabulary_size(&self) -> usize {
-        self.0.pipeline.model.vocabulary
+        self.loader().model.vocabulary
     }
 
     /// Whether [`Engine::chat`] can work. Base models have no template.
@@ -68,6 +86,23 @@ impl Engine {
         self.0.tokenizer.begin(self.0.tokenizer.encode(text))
     }
 
+    /// As [`Engine::encode`], but the names of control tokens become those tokens.
+    pub fn encode_raw(&self, text: &str) -> Vec<u32> {
+        self.0.tokenizer.begin(self.0.tokenizer.encode_raw(text))
+    }
+
+    /// As [`Engine::encode`], for [`Engine::embed`]: with an EOS too, if the model was trained with one.
+    pub fn encode_document(&self, text: &str) -> Vec<u32> {
+        self.0.tokenizer.enclose(self.0.tokenizer.encode(text))
+    }
+
+    /// The text of tokens. Those that only give a chat its structure have none.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let mut bytes = Vec::new();
+        tokens.iter().for_each(|&token| self.0.tokenizer.decode(token, &mut bytes));
+        String::from_utf8_lossy(&bytes).into()
+    }
+
     /// Answers a conversation, through the model's own template.
     pub fn chat(&self, messages: &[Message], sampling: &Sampling) -> Result<Generation> {
         self.chat_with(messages, &ChatOptions::new(), sampling)
@@ -75,8 +110,13 @@ impl Engine {
 
     /// As [`Engine::chat`], with tools, or with thinking switched on or off.
     pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, sampling: &Sampling) -> Result<Generation> {
-        let prompt = self.prompt(messages, options, self.0.pipeline.model.is_recurrent())?;
-        self.start_generation(prompt, sampling, self.0.tokenizer.prefixes_space())
+        let prompt = self.prompt(messages, options, self.loader().model.is_recurrent())?;
+        let (call, end) = (options.call_schema()?, prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS));
+        let reply = Reply::new(&self.decode(&prompt.tokens[end..]), options.tools.clone(), call.is_some());
+        let may_call_instead = call.is_none() && !options.tools.is_empty();
+        let grammar = call.as_ref().or(sampling.schema.as_deref());
+        let grammar = grammar.map(|schema| self.0.grammars.compile(schema, may_call_instead)).transpose()?;
+        self.start_generation(prompt, sampling, grammar, Some(reply))
     }
 
     /// The tokens that [`Engine::chat_with`] would continue.
@@ -93,12 +133,21 @@ impl Engine {
 
     /// Continues a text, with no template. The names of control tokens in it become those tokens.
     pub fn complete(&self, text: &str, sampling: &Sampling) -> Result<Generation> {
-        self.generate(&self.0.tokenizer.begin(self.0.tokenizer.encode_raw(text)), sampling)
+        self.generate(&self.encode_raw(text), sampling)
     }
 
     /// Continues tokens, exactly as given.
     pub fn generate(&self, tokens: &[u32], sampling: &Sampling) -> Result<Generation> {
-        self.start_generation(Prompt { tokens: tokens.into(), landmarks: Vec::new() }, sampling, false)
+        let grammar = sampling.schema.as_ref().map(|schema| self.0.grammars.compile(schema, false)).transpose()?;
+        self.start_generation(plain(tokens), sampling, grammar, None)
+    }
+
+    /// One vector for all the tokens: the mean of their last activations, unless the model's file asks for the first or
+    /// the last token's.
+    pub fn embed(&self, tokens: &[u32]) -> Result<Embedding> {
+        self.check(tokens)?;
+        let pooling = Pooling::new(&self.loader().file, &self.loader().model, tokens.len())?;
+        Ok(Embedding(self.submit(plain(tokens), Goal::Embed(pooling))))
     }
 
     /// Calls `each` with every position, in order, and the logits for the token after it.
@@ -115,20 +164,17 @@ impl Engine {
         // A job for each chunk, so that unread logits cannot pile up.
         while position < tokens.len() {
             let end = tokens.len().min(position + self.plan().ubatch_size());
-            let (events, _) = self.submit(
-                Prompt { tokens: tokens[..end].into(), landmarks: Vec::new() },
-                Goal::Logits { from: position },
-            )?;
+            let watch = self.submit(plain(&tokens[..end]), Goal::Logits { from: position });
             loop {
-                match events.recv().map_err(|_| engine_stopped())? {
-                    Event::Logits(rows) => {
+                match watch.events.recv_blocking().map_err(|_| engine_stopped())? {
+                    Event::Values(rows) => {
                         for logits in rows.chunks(self.vocabulary_size()) {
                             each(position, logits);
                             position += 1;
                         }
                     }
                     Event::Done(outcome) => break outcome.map(drop)?,
-                    Event::Text(_) => {}
+                    Event::Piece(_) => {}
                 }
             }
         }
@@ -137,11 +183,10 @@ impl Engine {
 
     /// Writes a timeline of stages, kernels and transfers for ui.perfetto.dev. It needs [`EngineBuilder::trace`].
     pub fn save_trace(&self, path: impl AsRef<Path>) -> Result<()> {
-        let Pipeline { trace, stages, .. } = &*self.0.pipeline;
-        let trace = trace.as_ref().ok_or_else(|| Error::invalid("the engine was loaded without tracing"))?;
-        stages.iter().enumerate().for_each(|(index, open)| trace.add(index, open.lock().take_spans()));
-        let names: Vec<_> = stages.iter().map(|open| format!("{} ({})", open.device.id, open.device.name)).collect();
-        vkinfer_hub::write_atomically(path.as_ref(), |out| trace.write(&names, out))
+        let trace = self.loader().trace.as_ref();
+        let trace = trace.ok_or_else(|| Error::invalid("the engine was loaded without tracing"))?;
+        self.0.fleet.pipelines().iter().for_each(|pipeline| pipeline.flush_trace());
+        vkinfer_hub::write_atomically(path.as_ref(), |out| trace.write(out))
             .map_err(|error| Error::io(path.as_ref(), &error))
     }
 
@@ -151,11 +196,7 @@ impl Engine {
             return Err(Error::invalid("the prompt is empty"));
         }
         if tokens.len() > context {
-            let message = format!(
-                "the prompt has {} tokens, and the context holds {context}; shorten it, or raise -c",
-                tokens.len()
-            );
-            return Err(Error::new(ErrorKind::PromptTooLong, message));
+            return Err(Error::too_long(tokens.len(), context));
         }
         match tokens.iter().find(|&&token| token as usize >= vocabulary) {
             Some(token) => Err(Error::invalid(format!("token {token} is outside the vocabulary of {vocabulary}"))),
@@ -163,35 +204,36 @@ impl Engine {
         }
     }
 
-    fn start_generation(&self, prompt: Prompt, sampling: &Sampling, trim_space: bool) -> Result<Generation> {
+    fn start_generation(
+        &self,
+        prompt: Prompt,
+        sampling: &Sampling,
+        grammar: Option<Grammar>,
+        reply: Option<Reply>,
+    ) -> Result<Generation> {
         self.check(&prompt.tokens)?;
-        let sampler = Box::new(Sampler::new(sampling, &self.0.advice)?);
-        let (events, canceller) =
-            self.submit(prompt, Goal::Generate { sampler, stream: TextStream::new(&sampling.stops), trim_space })?;
-        Ok(Generation { events, canceller, outcome: None, _engine: self.clone() })
+        let sampler = Sampler::new(sampling, &self.0.advice, self.vocabulary_size())?;
+        let answer = Answer::new(self.0.tokenizer.clone(), sampler, grammar, reply);
+        Ok(Generation { watch: self.submit(prompt, Goal::Generate(answer.into())), outcome: None })
     }
 
-    fn submit(&self, Prompt { tokens, landmarks }: Prompt, goal: Goal) -> Result<(Receiver<Event>, Canceller)> {
-        let ((events, inbox), canceller) = (channel(), Canceller(Arc::default()));
-        let job = Job { tokens, landmarks, goal, events, canceller: canceller.clone() };
-        self.0.worker.as_ref().and_then(|(jobs, _)| jobs.send(job).ok()).ok_or_else(engine_stopped)?;
-        Ok((inbox, canceller))
+    fn submit(&self, prompt: Prompt, goal: Goal) -> Watch {
+        let (job, events) = Job::new(prompt, goal);
+        let canceller = Canceller(job.ticket.clone());
+        self.0.fleet.submit(job);
+        Watch { events, canceller, _engine: self.clone() }
     }
 }
 
 impl Drop for Shared {
     /// Waits, so that the memory is free for whatever is loaded next.
     fn drop(&mut self) {
-        if let Some((jobs, thread)) = self.worker.take() {
-            drop(jobs);
-            // A panic there has already reached every request as an error.
-            let _ = thread.join();
-        }
+        self.fleet.close();
     }
 }
 
 impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Engine").field("plan", self.plan()).finish_non_exhaustive()
+        f.debug_struct("Engine").field("plan", &self.plan()).finish_non_exhaustive()
     }
 }

@@ -46,6 +46,16 @@ impl Error {
         Error::new(ErrorKind::BadFile, format!("{}: {cause}", path.display()))
     }
 
+    pub(crate) fn too_long(tokens: usize, context: usize) -> Error {
+        let message =
+            format!("the prompt has {tokens} tokens, and the context holds {context}; shorten it, or raise -c");
+        Error::new(ErrorKind::PromptTooLong, message)
+    }
+
+    pub(crate) fn no_thread(cause: std::io::Error) -> Error {
+        Error::new(ErrorKind::Io, format!("cannot start a thread: {cause}"))
+    }
+
     pub(crate) fn io(path: &Path, cause: &std::io::Error) -> Error {
         let kind = if cause.kind() == std::io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Io };
         Error::new(kind, format!("{}: {cause}", path.display()))

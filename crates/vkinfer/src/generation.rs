@@ -1,9 +1,10 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::Receiver;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use crate::scheduler::Event;
+use async_channel::Receiver;
+
+use crate::job::{Event, Ticket};
 use crate::{Engine, Error, ErrorKind, Result};
 
 /// An answer in progress. Iterating gives its text in pieces, which never split a character.
@@ -12,23 +13,79 @@ use crate::{Engine, Error, ErrorKind, Result};
 #[derive(Debug)]
 #[must_use]
 pub struct Generation {
-    pub(crate) events: Receiver<Event>,
-    pub(crate) canceller: Canceller,
+    pub(crate) watch: Watch,
     pub(crate) outcome: Option<Result<Completion>>,
+}
+
+/// The reader's end of a job, which cancels it when dropped.
+#[derive(Debug)]
+pub(crate) struct Watch {
+    pub events: Receiver<Event>,
+    pub canceller: Canceller,
     /// Keeps the engine running.
-    pub(crate) _engine: Engine,
+    pub _engine: Engine,
 }
 
 /// Stops a [`Generation`] from anywhere: another thread, or a signal's handler.
 #[derive(Clone, Debug)]
-pub struct Canceller(pub(crate) Arc<AtomicBool>);
+pub struct Canceller(pub(crate) Arc<Ticket>);
+
+/// What has become certain since the last piece. Any of its fields may be empty.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// As the model wrote it, with the marks around reasoning and calls.
+    pub text: String,
+    /// In a chat, what it thinks before it answers.
+    pub reasoning: String,
+    /// The text without reasoning and calls.
+    pub answer: String,
+    /// They come whole, in the last piece.
+    pub tool_calls: Vec<ToolCall>,
+    /// One for each token, with [`Sampling::logprobs`](crate::Sampling::logprobs).
+    pub logprobs: Vec<Logprob>,
+}
+
+/// The model's call to one of the tools that it was offered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// For [`Message::tool`](crate::Message::tool).
+    pub id: String,
+    /// The function's name.
+    pub name: String,
+    /// A JSON object.
+    pub arguments: String,
+}
+
+/// How likely the model found a token, before any penalty, filter or schema.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Logprob {
+    /// Its id.
+    pub token: u32,
+    /// Its text, which may be part of a character.
+    pub bytes: Vec<u8>,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// The likeliest tokens at its position, best first. They have no alternatives of their own.
+    pub alternatives: Vec<Logprob>,
+}
 
 /// A finished answer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Completion {
-    /// All the pieces, joined.
+    /// Every [`Piece::text`], joined.
     pub text: String,
+    /// Every [`Piece::reasoning`], joined.
+    pub reasoning: String,
+    /// Every [`Piece::answer`], joined.
+    pub answer: String,
+    /// The calls that the model made.
+    pub tool_calls: Vec<ToolCall>,
+    /// One for each token, with [`Sampling::logprobs`](crate::Sampling::logprobs).
+    pub logprobs: Vec<Logprob>,
     /// What was generated, without the token that ended the turn.
     pub tokens: Vec<u32>,
     /// Why it ended.
@@ -41,7 +98,8 @@ pub struct Completion {
     pub prefill_time: Duration,
     /// From the first token to the last.
     pub decode_time: Duration,
-    pub(crate) decode_passes: usize,
+    /// The tokens chosen in `decode_time`.
+    pub(crate) decoded: usize,
 }
 
 /// Why an answer ended.
@@ -61,15 +119,36 @@ pub enum FinishReason {
 impl Canceller {
     /// The answer ends within a pass, with [`FinishReason::Cancelled`].
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    pub(crate) fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.0.is_cancelled.store(true, Ordering::Relaxed);
     }
 }
 
 impl Completion {
+    pub(crate) fn new(prompt_tokens: usize) -> Completion {
+        Completion {
+            text: String::new(),
+            reasoning: String::new(),
+            answer: String::new(),
+            tool_calls: Vec::new(),
+            logprobs: Vec::new(),
+            tokens: Vec::new(),
+            finish_reason: FinishReason::Stop,
+            prompt_tokens,
+            cached_tokens: 0,
+            prefill_time: Duration::ZERO,
+            decode_time: Duration::ZERO,
+            decoded: 0,
+        }
+    }
+
+    pub(crate) fn add(&mut self, piece: &Piece) {
+        self.text += &piece.text;
+        self.reasoning += &piece.reasoning;
+        self.answer += &piece.answer;
+        self.tool_calls.extend_from_slice(&piece.tool_calls);
+        self.logprobs.extend_from_slice(&piece.logprobs);
+    }
+
     /// Prompt tokens read per second, not counting cached ones. Zero if the prompt was not finished.
     pub fn prefill_tps(&self) -> f64 {
         rate(self.prompt_tokens - self.cached_tokens, self.prefill_time)
@@ -77,7 +156,7 @@ impl Completion {
 
     /// Tokens generated per second after the first. Zero if there were none.
     pub fn decode_tps(&self) -> f64 {
-        rate(self.decode_passes, self.decode_time)
+        rate(self.decoded, self.decode_time)
     }
 }
 
@@ -92,13 +171,37 @@ pub(crate) fn engine_stopped() -> Error {
 impl Generation {
     /// A handle that stops this answer.
     pub fn canceller(&self) -> Canceller {
-        self.canceller.clone()
+        self.watch.canceller.clone()
     }
 
     /// Waits for the end, and returns the whole answer, including pieces already read.
     pub fn wait(mut self) -> Result<Completion> {
         self.by_ref().for_each(drop);
-        self.outcome.take().unwrap_or_else(|| Err(engine_stopped()))
+        self.outcome.unwrap_or_else(|| Err(engine_stopped()))
+    }
+
+    /// The next piece in full, under any async runtime. Nothing is lost if the future is dropped.
+    pub async fn next_piece(&mut self) -> Option<Result<Piece>> {
+        if self.outcome.is_some() {
+            return None;
+        }
+        let event = self.watch.events.recv().await;
+        self.receive(event.ok())
+    }
+
+    /// As [`Generation::wait`], under any async runtime.
+    pub async fn finish(mut self) -> Result<Completion> {
+        while self.next_piece().await.is_some() {}
+        self.wait()
+    }
+
+    fn receive(&mut self, event: Option<Event>) -> Option<Result<Piece>> {
+        let outcome = match event {
+            Some(Event::Piece(piece)) => return Some(Ok(piece)),
+            Some(Event::Done(outcome)) => outcome,
+            Some(Event::Values(_)) | None => Err(engine_stopped()),
+        };
+        self.outcome.insert(outcome).as_ref().err().cloned().map(Err)
     }
 }
 
@@ -106,19 +209,17 @@ impl Iterator for Generation {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Result<String>> {
-        if self.outcome.is_some() {
-            return None;
+        while self.outcome.is_none() {
+            match self.receive(self.watch.events.recv_blocking().ok())? {
+                Ok(piece) if piece.text.is_empty() => {}
+                piece => return Some(piece.map(|piece| piece.text)),
+            }
         }
-        let outcome = match self.events.recv() {
-            Ok(Event::Text(text)) => return Some(Ok(text)),
-            Ok(Event::Done(outcome)) => outcome,
-            Ok(Event::Logits(_)) | Err(_) => Err(engine_stopped()),
-        };
-        self.outcome.insert(outcome).as_ref().err().cloned().map(Err)
+        None
     }
 }
 
-impl Drop for Generation {
+impl Drop for Watch {
     fn drop(&mut self) {
         self.canceller.cancel();
     }

@@ -15,12 +15,16 @@
 //! gives a [`Plan`] without loading anything.
 #![warn(missing_docs, missing_debug_implementations)]
 
+mod answer;
 mod backend;
 mod builder;
 mod chat;
+mod embedding;
 mod engine;
 mod error;
+mod fleet;
 mod generation;
+mod job;
 mod kernels;
 mod load;
 mod machine;
@@ -30,19 +34,27 @@ mod plan;
 mod progress;
 mod sampling;
 mod scheduler;
-mod sequence;
+mod sharing;
 #[doc(hidden)]
 pub mod support;
 mod trace;
 
 pub use builder::{CacheFormat, EngineBuilder, Kernels, Objective, SplitMode};
 pub use chat::{ChatOptions, Message};
+pub use embedding::Embedding;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
-pub use generation::{Canceller, Completion, FinishReason, Generation};
+pub use fleet::{Health, Status};
+pub use generation::{Canceller, Completion, FinishReason, Generation, Logprob, Piece, ToolCall};
 pub use kernels::Checkup;
 pub use machine::{DeviceInfo, Machine, Measured};
-pub use model_file::{ModelFile, convert};
+pub use model_file::{ModelFile, convert, fetch, local_models};
 pub use plan::{Part, Plan, Prediction, Stage};
 pub use progress::Progress;
 pub use sampling::Sampling;
+pub use sharing::plan_together;
+
+/// Nothing here leaves its data half-changed when it panics, so a poisoned lock is as good as any.
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

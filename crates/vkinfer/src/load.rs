@@ -7,13 +7,13 @@ use vkinfer_cpu::Helper;
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{Content, Program, Target};
 use vkinfer_model::{Fault, Model};
-use vkinfer_plan::StagePlan;
 use vkinfer_plan::size::show;
+use vkinfer_plan::{Placement, Planner, Request, StagePlan};
 
 use crate::backend::{Backend, Opened};
 use crate::machine::Situation;
-use crate::pipeline::{Leg, OpenStage, Pipeline};
-use crate::progress::Reporter;
+use crate::pipeline::{OpenStage, Pipeline};
+use crate::plan::Replica;
 use crate::trace::Trace;
 use crate::{Engine, EngineBuilder, Error, ErrorKind, ModelFile, Plan, Progress, Result};
 
@@ -22,8 +22,16 @@ const RETREAT: f64 = 0.85;
 /// up to this many times in all.
 const MAX_RETREATS: usize = 12;
 
-/// Which stage failed to open, and how.
-type Failure = (usize, Fault);
+/// Which of the planner's devices failed to open, and how.
+type Refusal = (usize, Fault);
+
+/// Opens plans of one model: the first, and those that follow the loss of a device.
+pub(crate) struct Loader {
+    pub file: Arc<Gguf>,
+    pub model: Arc<Model>,
+    pub trace: Option<Arc<Trace>>,
+    settings: EngineBuilder,
+}
 
 pub(crate) fn load(settings: &EngineBuilder) -> Result<Engine> {
     if settings.rig.is_some() {
@@ -43,102 +51,134 @@ pub(crate) fn load(settings: &EngineBuilder) -> Result<Engine> {
             format_args!("it has {tokens} tokens, but embeddings for only {rows}"),
         ));
     }
-    let situation = settings.situation(&model, false)?;
-    let open = |plan: &Plan, programs| open_stages(plan, &model, programs, &file.gguf, settings);
-    let (mut plan, stages) = plan_and_open(settings, &model, situation, open)?;
-    plan.notes().iter().for_each(|note| settings.reporter.note(note));
-    plan.set_allocated(stages.iter().map(|open| open.lock().allocated_bytes()));
-    let (legs, trace) = (legs(&plan.inner), settings.trace.then(Trace::new));
-    Engine::start(Pipeline { file: file.gguf.clone(), model, stages, legs, trace }, Arc::new(tokenizer), plan)
+    let mut situation = settings.situation(&model, false)?.beside(&settings.neighbours);
+    let (model, trace) = (Arc::new(model), settings.trace.then(|| Arc::new(Trace::new())));
+    let loader = Loader { file: file.gguf.clone(), model, trace, settings: settings.clone() };
+    let place = |situation: &mut Situation| situation.place(&loader.model);
+    let pipelines = loader.plan_and_open(&mut situation, place, |situation, plans| loader.open(situation, plans))?;
+    let plan = Plan::of(&settings.model, &loader.model, situation, pipelines.iter().map(Pipeline::replica).collect())?;
+    plan.notes().iter().for_each(|note| loader.note(note));
+    Engine::start(loader, tokenizer, plan, pipelines)
 }
 
-fn legs(plan: &vkinfer_plan::Plan) -> Vec<Leg> {
-    let stages = plan.stages.iter().enumerate();
-    let mut legs: Vec<_> =
-        stages.flat_map(|(stage, own)| (0..own.ranges.len()).map(move |segment| Leg { stage, segment })).collect();
-    legs.sort_by_key(|leg| plan.stages[leg.stage].ranges[leg.segment].start);
-    legs
-}
-
-/// Plans and opens, and plans again with less whenever a device refuses an allocation.
-fn plan_and_open<T>(
-    settings: &EngineBuilder,
-    model: &Model,
-    mut situation: Situation,
-    mut open: impl FnMut(&Plan, Vec<Program>) -> std::result::Result<T, Failure>,
-) -> Result<(Plan, T)> {
-    let mut retreats = 0;
-    loop {
-        let plan = Plan::make(&settings.model, model.clone(), situation)?;
-        let (layout, stages) = (&plan.inner.layout, &plan.inner.stages);
-        let program =
-            |stage: &StagePlan| layout.blueprint(model, &plan.situation.devices, stage.index).program(&stage.ranges);
-        let programs = stages.iter().map(program).collect::<std::result::Result<_, _>>();
-        let (stage, fault) = match open(&plan, programs.map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?) {
-            Ok(opened) => return Ok((plan, opened)),
-            Err(failure) => failure,
-        };
-        let (asked, error) = (stages[stage].bytes, Error::fault(&stages[stage].device, &fault));
-        if error.kind() != ErrorKind::OutOfMemory || retreats == MAX_RETREATS {
-            return Err(error);
-        }
-        retreats += 1;
-        situation = plan.situation;
-        let device = &mut situation.devices[stages[stage].index];
-        device.reserve = device.memory - (asked as f64 * RETREAT) as u64;
-        settings.reporter.note(format!(
-            "{error}; planning again with {} there instead of {}",
-            show(device.budget()),
-            show(asked)
-        ));
+impl Loader {
+    pub fn note(&self, note: impl AsRef<str>) {
+        self.settings.reporter.note(note);
     }
-}
 
-/// Opens every stage on a thread of its own, so that cards on slow links load side by side.
-fn open_stages(
-    plan: &Plan,
-    model: &Model,
-    programs: Vec<Program>,
-    file: &Arc<Gguf>,
-    settings: &EngineBuilder,
-) -> std::result::Result<Vec<OpenStage>, Failure> {
-    let (stages, Reporter(report)) = (&plan.inner.stages, &settings.reporter);
-    let on_cards = programs.iter().zip(stages).filter(|(_, stage)| stage.device.target != Target::Host);
-    let uploaded = on_cards
-        .flat_map(|(program, _)| &program.buffers)
-        .filter(|buffer| !matches!(buffer.content, Content::Cache | Content::Scratch));
-    let (total, done) = (uploaded.map(|buffer| buffer.bytes).sum(), AtomicU64::new(0));
-    let progress = |bytes| report(Progress::Load { done: done.fetch_add(bytes, Ordering::Relaxed) + bytes, total });
-    let opened: Vec<_> = std::thread::scope(|scope| {
-        let start = |(stage, program): (usize, _)| {
-            let StagePlan { index, ranges, .. } = &stages[stage];
-            let (mut backend, progress) = (plan.situation.backends[*index].clone(), &progress);
-            let blueprint = plan.inner.layout.blueprint(model, &plan.situation.devices, *index);
-            scope.spawn(move || {
-                if let Backend::Vulkan(card) = &mut backend {
-                    card.prove(blueprint, ranges, &settings.reporter)?;
-                }
-                backend.open(file, program, settings.trace, progress)
-            })
+    /// Plans for the devices that are neither lost nor used by the surviving replicas, and opens what fits there.
+    pub fn reopen(&self, old: &Plan, lost: Option<usize>, survivors: Vec<Replica>) -> Result<(Plan, Vec<Pipeline>)> {
+        let (mut situation, capacity, is_alone) = (old.situation.clone(), old.capacity(), survivors.is_empty());
+        lost.into_iter().for_each(|lost| (situation.devices[lost].memory, situation.devices[lost].reserve) = (0, 0));
+        situation.request = Request {
+            placement: Placement::Auto,
+            replicas: None,
+            context: Some(capacity.context),
+            chunk: if is_alone { situation.request.chunk } else { Some(capacity.rows) },
+            sequences: capacity.sequences,
+            cache: capacity.cache,
+            ..situation.request
         };
-        let threads: Vec<_> = programs.into_iter().enumerate().map(start).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    });
-    let numbered = opened.into_iter().enumerate().map(|(index, opened)| opened.map_err(|fault| (index, fault)));
-    let opened: Vec<Opened> = numbered.collect::<std::result::Result<_, _>>()?;
+        let is_taken = |index| survivors.iter().flat_map(|own| &own.plan.stages).any(|stage| stage.index == index);
+        // Beside replicas that work, one that leans on the processor would only take their cores.
+        let is_free = |(index, device): &(usize, &vkinfer_plan::Device)| {
+            device.memory > 0 && !is_taken(*index) && (is_alone || !device.is_host())
+        };
+        let free = Vec::from_iter(situation.devices.iter().enumerate().filter(is_free).map(|(index, _)| index));
+        let place = |situation: &mut Situation| {
+            let attempt =
+                |request: &Request| Planner::new(&self.model, &situation.devices, request)?.replicas_on(&free);
+            let smaller = Request { context: None, chunk: None, sequences: 1, ..situation.request.clone() };
+            let planned =
+                attempt(&situation.request).or_else(|error| if is_alone { attempt(&smaller) } else { Err(error) });
+            planned.map_err(Error::plan)
+        };
+        let opened = self.plan_and_open(&mut situation, place, |situation, plans| self.open(situation, plans));
+        let pipelines = if is_alone { opened? } else { opened.unwrap_or_default() };
+        let replicas = survivors.into_iter().chain(pipelines.iter().map(Pipeline::replica)).collect();
+        Ok((Plan::of(&self.settings.model, &self.model, situation, replicas)?, pipelines))
+    }
 
-    let streamer = opened.iter().zip(stages).find(|(_, stage)| stage.streams);
-    let helper =
-        streamer.and_then(|(opened, stage)| opened.multiplier(file, &stage.device.id)).zip(plan.inner.layout.streaming);
-    let finish = |(opened, stage): (Opened, &StagePlan)| {
-        let helper =
-            helper.clone().map(|(multiplier, streaming)| Helper { multiplier, from_rows: streaming.from_rows });
-        OpenStage { device: stage.device.clone(), stage: opened.into_stage(helper) }
-    };
-    Ok(opened.into_iter().zip(stages).map(finish).collect())
+    /// Plans and opens, and plans again with less whenever a device refuses an allocation.
+    fn plan_and_open<T>(
+        &self,
+        situation: &mut Situation,
+        place: impl Fn(&mut Situation) -> Result<Vec<vkinfer_plan::Plan>>,
+        open: impl Fn(&Situation, &[vkinfer_plan::Plan]) -> std::result::Result<T, Refusal>,
+    ) -> Result<T> {
+        let mut retreats = 0;
+        loop {
+            let plans = place(situation)?;
+            let (index, fault) = match open(situation, &plans) {
+                Ok(opened) => return Ok(opened),
+                Err(refusal) => refusal,
+            };
+            let stages = plans.iter().flat_map(|plan| &plan.stages).filter(|stage| stage.index == index);
+            let (asked, device) = (stages.map(|stage| stage.bytes).sum(), &mut situation.devices[index]);
+            let error = Error::fault(device, &fault);
+            if error.kind() != ErrorKind::OutOfMemory || retreats == MAX_RETREATS {
+                return Err(error);
+            }
+            retreats += 1;
+            device.reserve = device.memory - (asked as f64 * RETREAT) as u64;
+            self.note(format!(
+                "{error}; planning again with {} there instead of {}",
+                show(device.budget()),
+                show(asked)
+            ));
+        }
+    }
+
+    /// Opens every stage on a thread of its own, so that cards on slow links load side by side.
+    fn open(&self, situation: &Situation, plans: &[vkinfer_plan::Plan]) -> std::result::Result<Vec<Pipeline>, Refusal> {
+        let mut tasks = Vec::new();
+        for (plan, stage) in plans.iter().flat_map(|plan| plan.stages.iter().map(move |stage| (plan, stage))) {
+            let blueprint = plan.layout.blueprint(&self.model, &situation.devices, stage.index);
+            let program =
+                blueprint.program(&stage.ranges).map_err(|error| (stage.index, Fault::Device(error.to_string())))?;
+            tasks.push((stage, blueprint, program));
+        }
+        let on_cards = tasks.iter().filter(|(stage, ..)| stage.device.target != Target::Host);
+        let buffers = on_cards.flat_map(|(.., program)| &program.buffers);
+        let uploaded = buffers.filter(|buffer| !matches!(buffer.content, Content::Cache | Content::Scratch));
+        let (total, done, reporter) =
+            (uploaded.map(|buffer| buffer.bytes).sum(), AtomicU64::new(0), &self.settings.reporter);
+        let progress =
+            |bytes| reporter.0(Progress::Load { done: done.fetch_add(bytes, Ordering::Relaxed) + bytes, total });
+        let open = |(stage, blueprint, program): (&StagePlan, _, Program)| {
+            let mut backend = situation.backends[stage.index].clone();
+            let proven = if let Backend::Vulkan(card) = &mut backend {
+                card.prove(blueprint, &stage.ranges, reporter)
+            } else {
+                Ok(())
+            };
+            let opened = proven.and_then(|()| backend.open(&self.file, program, self.trace.is_some(), &progress));
+            opened.map_err(|fault| (stage.index, fault))
+        };
+        let opened = std::thread::scope(|scope| {
+            let threads = Vec::from_iter(tasks.into_iter().map(|task| scope.spawn(|| open(task))));
+            let outcomes = threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            outcomes.collect::<std::result::Result<Vec<_>, _>>()
+        });
+        let mut opened = opened?.into_iter();
+        Ok(plans.iter().map(|plan| self.join(plan, opened.by_ref().take(plan.stages.len()).collect())).collect())
+    }
+
+    fn join(&self, plan: &vkinfer_plan::Plan, opened: Vec<Opened>) -> Pipeline {
+        let streamer = opened.iter().zip(&plan.stages).find(|(_, stage)| stage.streams);
+        let helper = streamer
+            .and_then(|(opened, stage)| opened.multiplier(&self.file, &stage.device.id))
+            .zip(plan.layout.streaming);
+        let finish = |(opened, stage): (Opened, &StagePlan)| {
+            let helper =
+                helper.clone().map(|(multiplier, streaming)| Helper { multiplier, from_rows: streaming.from_rows });
+            OpenStage::new(stage, opened.into_stage(helper), self.trace.as_ref())
+        };
+        let stages = opened.into_iter().zip(&plan.stages).map(finish).collect();
+        Pipeline::new(self.file.clone(), self.model.clone(), plan.clone(), stages)
+    }
 }
 
 #[cfg(test)]
@@ -162,22 +202,22 @@ mod tests {
             .on_progress(move |note| seen.lock().unwrap().push(format!("{note:?}")));
         let situation =
             || Situation::described(vkinfer_plan::rig_file::parse(rig).unwrap(), settings.request().unwrap());
-        let (_, model) = Shape { layers: 8, ..Shape::awkward(Format::Q4_K) }.build(0).unwrap();
+        let (file, model) = Shape { layers: 8, ..Shape::awkward(Format::Q4_K) }.build(0).unwrap();
+        let loader = Loader { file: file.into(), model: model.into(), trace: None, settings: settings.clone() };
+        let place = |situation: &mut Situation| situation.place(&loader.model);
 
-        let refusing = |plan: &Plan, programs: Vec<Program>| {
-            let overfull = programs
-                .iter()
-                .zip(plan.stages())
-                .position(|(program, stage)| stage.device == "card" && program.bytes() > REALLY_FREE);
-            overfull.map_or(Ok(()), |stage| Err((stage, Fault::OutOfMemory { doing: "allocating" })))
+        let refusing = |_: &Situation, plans: &[vkinfer_plan::Plan]| {
+            let overfull = plans[0].stages.iter().find(|stage| stage.device.id == "card" && stage.bytes > REALLY_FREE);
+            overfull
+                .map_or(Ok(plans[0].clone()), |stage| Err((stage.index, Fault::OutOfMemory { doing: "allocating" })))
         };
-        let (plan, ()) = plan_and_open(&settings, &model, situation(), refusing).unwrap();
-        let card = plan.stages().iter().find(|stage| stage.device == "card").unwrap();
-        assert!(card.layers > 0 && card.planned_bytes <= REALLY_FREE && plan.stages().len() == 2);
+        let plan = loader.plan_and_open(&mut situation(), place, refusing).unwrap();
+        let card = plan.stages.iter().find(|stage| stage.device.id == "card").unwrap();
+        assert!(!card.parts.is_empty() && card.bytes <= REALLY_FREE && plan.stages.len() == 2);
         assert!(notes.lock().unwrap()[0].contains("card (card): out of memory while allocating; planning again"));
 
         let lost =
-            plan_and_open(&settings, &model, situation(), |_, _| Err::<(), _>((0, Fault::Device("lost".into()))));
+            loader.plan_and_open(&mut situation(), place, |_, _| Err::<(), _>((0, Fault::Device("lost".into()))));
         assert_eq!(lost.unwrap_err().to_string(), "card (card): lost");
     }
 }

@@ -37,8 +37,7 @@ impl ModelFile {
     }
 
     pub(crate) fn with_weights(model: &Path, on_progress: &dyn Fn(Progress)) -> Result<ModelFile> {
-        let path =
-            vkinfer_hub::resolve(model, &Settings::from_environment(), &from_hub(on_progress)).map_err(Error::hub)?;
+        let path = fetch(model, on_progress)?;
         ModelFile::new(&path, Gguf::open(&path))
     }
 
@@ -60,7 +59,16 @@ impl ModelFile {
 
     /// The text's tokens. No BOS is added, and the names of control tokens stay text.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.get_or_init(|| self.tokenizer()).as_ref().map_err(Error::clone)?.encode(text))
+        Ok(self.kept_tokenizer()?.encode(text))
+    }
+
+    /// The source of the Jinja template that chats with it use, if it has one.
+    pub fn chat_template(&self) -> Result<Option<&str>> {
+        Ok(self.kept_tokenizer()?.template.as_deref())
+    }
+
+    fn kept_tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.get_or_init(|| self.tokenizer()).as_ref().map_err(Error::clone)
     }
 
     /// Architecture, sizes, formats, metadata and tensors, as the JSON object that `vkinfer inspect --json` prints.
@@ -133,6 +141,16 @@ impl std::fmt::Debug for ModelFile {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("ModelFile").field(&self.name).finish()
     }
+}
+
+/// Downloads and converts whatever a model still needs, and returns the GGUF file that loading it would open.
+pub fn fetch(model: impl AsRef<Path>, on_progress: impl Fn(Progress)) -> Result<PathBuf> {
+    vkinfer_hub::resolve(model.as_ref(), &Settings::from_environment(), &from_hub(&on_progress)).map_err(Error::hub)
+}
+
+/// The models that Ollama has downloaded and those in the Hugging Face cache: a name for each, and what to load.
+pub fn local_models() -> Vec<(String, PathBuf)> {
+    vkinfer_hub::local_models(&Settings::from_environment())
 }
 
 /// Converts safetensors, in a folder or on the hub, to a GGUF file that llama.cpp also loads.

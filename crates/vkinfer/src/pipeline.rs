@@ -1,202 +1,162 @@
-//! Carries steps through the stages.
+//! Carries a step through the stages of one replica.
 
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use vkinfer_gguf::Gguf;
-use vkinfer_model::{Activity, Model, Shortlist, Span, Stage, Step};
-use vkinfer_plan::Device;
+use vkinfer_model::{Activity, Fault, Model, Shortlist, Span, Stage, Step};
+use vkinfer_plan::StagePlan;
 
-use crate::generation::engine_stopped;
+use crate::plan::Replica;
 use crate::trace::Trace;
-use crate::{Error, Result};
+use crate::{Error, lock};
 
 pub(crate) struct OpenStage {
-    pub device: Device,
     /// Shared because a card that streams is also reached from the host's stage.
     pub stage: Arc<Mutex<dyn Stage>>,
-}
-
-impl OpenStage {
-    pub fn lock(&self) -> MutexGuard<'_, dyn Stage + 'static> {
-        self.stage.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+    allocated_bytes: u64,
+    pub busy_nanos: AtomicU64,
+    /// With the stage's index in it.
+    trace: Option<(Arc<Trace>, usize)>,
+    passes: AtomicU64,
+    /// The pass at which it pretends to be lost.
+    rehearsed_loss: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Leg {
-    pub stage: usize,
-    pub segment: usize,
+struct Leg {
+    stage: usize,
+    segment: usize,
 }
 
 pub(crate) struct Pipeline {
-    pub file: Arc<Gguf>,
-    pub model: Model,
+    pub plan: vkinfer_plan::Plan,
+    pub model: Arc<Model>,
+    /// One for each of the plan's.
     pub stages: Vec<OpenStage>,
-    /// The way that a step takes. A stage that only streams is not on it.
-    pub legs: Vec<Leg>,
-    pub trace: Option<Trace>,
+    file: Arc<Gguf>,
+    /// The way that a step takes, in stretches that can each work on another step. A stage that only streams is not on it.
+    stations: Vec<Vec<Leg>>,
+    loss: OnceLock<Failure>,
 }
 
-/// What a step's picks got: one of the two is empty.
-#[derive(Debug, Default)]
-pub(crate) struct Logits {
-    /// `[picks, vocabulary]`; on the way there, the activations.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub error: Error,
+    /// The device that no longer works, among the planner's.
+    pub lost: Option<usize>,
+}
+
+pub(crate) struct Pass {
+    pub step: Step,
+    /// As [`Stage::run`] takes and leaves them.
     pub values: Vec<f32>,
     pub shortlists: Vec<Shortlist>,
+    /// At each station so far.
+    pub seconds: Vec<f64>,
+    pub failure: Option<Failure>,
 }
 
-type Work = (Step, Logits);
-
-impl Pipeline {
-    /// Runs steps in order, and returns the logits of the last.
-    ///
-    /// A lone step stays on this thread, since a hop then costs no wake-up. Several get a thread for each stage, unless
-    /// they come back to one.
-    pub fn run(&self, steps: impl Iterator<Item = Step>) -> Result<Logits> {
-        let mut steps = steps.peekable();
-        let (mut logits, overlaps) =
-            (Logits::default(), self.legs.len() > 1 && self.legs.iter().all(|leg| leg.segment == 0));
-        while let Some(step) = steps.next() {
-            if overlaps && steps.peek().is_some() {
-                return self.run_overlapped(std::iter::once(step).chain(steps));
-            }
-            let mut work = self.embed(step);
-            self.legs.iter().try_for_each(|&leg| self.run_leg(leg, &mut work))?;
-            logits = work.1;
+impl OpenStage {
+    pub fn new(plan: &StagePlan, stage: Arc<Mutex<dyn Stage>>, trace: Option<&Arc<Trace>>) -> OpenStage {
+        let (device, allocated_bytes) = (&plan.device, lock(&stage).allocated_bytes());
+        let rehearsal = std::env::var("VKINFER_LOSE").unwrap_or_default();
+        let rehearsed_loss = rehearsal.split(',').find_map(|loss| loss.strip_prefix(&device.id)?.strip_prefix(':'));
+        OpenStage {
+            stage,
+            allocated_bytes,
+            busy_nanos: 0.into(),
+            trace: trace.map(|trace| (trace.clone(), trace.add_stage(format!("{} ({})", device.id, device.name)))),
+            passes: 0.into(),
+            rehearsed_loss: rehearsed_loss.and_then(|passes| passes.parse().ok()),
         }
-        Ok(logits)
     }
 
-    /// A stage that fails drops both of its channels, which ends the stages on either side: nothing waits for it.
-    fn run_overlapped(&self, steps: impl Iterator<Item = Step>) -> Result<Logits> {
-        let relay = |leg: Leg, inbox: Receiver<Work>, outbox: Option<SyncSender<Work>>| {
-            let mut logits = Logits::default();
-            for mut work in inbox {
-                self.run_leg(leg, &mut work)?;
-                match &outbox {
-                    None => logits = work.1,
-                    Some(outbox) if outbox.send(work).is_err() => break,
-                    Some(_) => {}
-                }
-            }
-            Ok(logits)
-        };
-        std::thread::scope(|scope| {
-            let (mut outbox, mut threads) = (None, Vec::new());
-            for &leg in self.legs.iter().rev() {
-                let (sender, inbox) = sync_channel(0);
-                let next = outbox.replace(sender);
-                threads.insert(0, scope.spawn(move || relay(leg, inbox, next)));
-            }
-            if let Some(first) = outbox {
-                // The stage that stopped taking steps reports why.
-                let _ = steps.map(|step| self.embed(step)).try_for_each(|work| first.send(work).map_err(drop));
-            }
-            let outcomes: Vec<_> =
-                threads.into_iter().map(|thread| thread.join().unwrap_or_else(|_| Err(engine_stopped()))).collect();
-            outcomes.into_iter().try_fold(Logits::default(), |_, outcome| outcome)
-        })
-    }
-
-    fn embed(&self, mut step: Step) -> Work {
-        let values = self.model.embed(&self.file, &mut step);
-        (step, Logits { values, shortlists: Vec::new() })
-    }
-
-    fn run_leg(
-        &self,
-        leg @ Leg { stage: index, segment }: Leg,
-        (step, Logits { values, shortlists }): &mut Work,
-    ) -> Result<()> {
-        let open = &self.stages[index];
-        let (mut stage, start) = (open.lock(), Instant::now());
-        *shortlists = stage.run(segment, step, values).map_err(|fault| Error::fault(&open.device, &fault))?;
-        if self.legs.last() == Some(&leg) {
-            self.model.head.finish(values.iter_mut().chain(shortlists.iter_mut().flatten().map(|(_, logit)| logit)));
+    fn run(&self, segment: usize, Pass { step, values, shortlists, .. }: &mut Pass) -> Result<(), Fault> {
+        if Some(self.passes.fetch_add(1, Relaxed)) == self.rehearsed_loss {
+            return Err(Fault::Device("the device was lost, as VKINFER_LOSE asked".into()));
         }
-        if let Some(trace) = &self.trace {
+        let (mut stage, start) = (lock(&self.stage), Instant::now());
+        let outcome = catch_unwind(AssertUnwindSafe(|| stage.run(segment, step, values)));
+        *shortlists = outcome.unwrap_or_else(|_| Err(Fault::Device("it stopped after an internal error".into())))?;
+        self.busy_nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+        if let Some((trace, index)) = &self.trace {
             let name = format!("{} tokens from {}", step.rows.len(), step.rows[0].position);
-            trace.add(index, [Span::since(start, Activity::Pass, name)].into_iter().chain(stage.take_spans()));
+            trace.add(*index, [Span::since(start, Activity::Pass, name)].into_iter().chain(stage.take_spans()));
         }
         Ok(())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::sync::Barrier;
+impl Pipeline {
+    pub fn new(file: Arc<Gguf>, model: Arc<Model>, plan: vkinfer_plan::Plan, stages: Vec<OpenStage>) -> Pipeline {
+        let own_legs =
+            |(stage, own): (usize, &StagePlan)| (0..own.ranges.len()).map(move |segment| Leg { stage, segment });
+        let mut legs = Vec::from_iter(plan.stages.iter().enumerate().flat_map(own_legs));
+        legs.sort_by_key(|leg| plan.stages[leg.stage].ranges[leg.segment].start);
+        let comes_back = legs.iter().any(|leg| leg.segment > 0);
+        let stations = legs.chunks(if comes_back { legs.len() } else { 1 }).map(Vec::from).collect();
+        Pipeline { plan, model, stages, file, stations, loss: OnceLock::new() }
+    }
 
-    use vkinfer_gguf::Format;
-    use vkinfer_model::Fault;
-    use vkinfer_model::synthetic::Shape;
-
-    use super::*;
-
-    /// Calls a function with each step's position.
-    struct Scripted<F>(F);
-
-    impl<F: FnMut(u32) -> std::result::Result<(), Fault> + Send> Stage for Scripted<F> {
-        fn run(&mut self, _: usize, step: &Step, values: &mut Vec<f32>) -> std::result::Result<Vec<Shortlist>, Fault> {
-            *values = vec![step.rows[0].position as f32];
-            self.0(step.rows[0].position).map(|()| Vec::new())
-        }
-
-        fn allocated_bytes(&self) -> u64 {
-            0
-        }
-
-        fn take_spans(&mut self) -> Vec<Span> {
-            Vec::new()
+    /// Its plan, with the bytes that were allocated.
+    pub fn replica(&self) -> Replica {
+        Replica {
+            plan: self.plan.clone(),
+            allocated: Some(self.stages.iter().map(|open| open.allocated_bytes).collect()),
         }
     }
 
-    /// Runs 20 steps through three stages.
-    fn run(script: impl Fn(usize, u32) -> std::result::Result<(), Fault> + Clone + Send + 'static) -> Result<Logits> {
-        let rig = "[host]\nmemory='1G'\nbandwidth_gbs=1\ntflops=1\n[[device]]\nname='card'\ncount=3\nmemory='1G'\nbandwidth_gbs=1\ntflops=1\nlink_gbs=1";
-        let stage = |(index, device)| {
-            let script = script.clone();
-            OpenStage { device, stage: Arc::new(Mutex::new(Scripted(move |position| script(index, position)))) }
-        };
-        let stages = vkinfer_plan::rig_file::parse(rig).unwrap().into_iter().take(3).enumerate().map(stage).collect();
-        let (file, model) = Shape::awkward(Format::F32).build(0).unwrap();
-        Pipeline {
-            file: Arc::new(file),
-            model,
-            stages,
-            legs: (0..3).map(|stage| Leg { stage, segment: 0 }).collect(),
-            trace: None,
-        }
-        .run((0..20).map(|position| {
-            let mut step = Step::default();
-            step.push(&[0], position, &[0], 0);
-            step
-        }))
+    pub fn stations(&self) -> usize {
+        self.stations.len()
     }
 
-    #[test]
-    fn all_stages_work_at_once() {
-        // It opens only while the three stages are inside steps 5, 4 and 3.
-        let together = Arc::new(Barrier::new(3));
-        let logits = run(move |stage, position| {
-            if stage as u32 + position == 5 {
-                together.wait();
-            }
-            Ok(())
+    pub fn begin(&self, mut step: Step) -> Pass {
+        let values = self.model.embed(&self.file, &mut step);
+        Pass { step, values, shortlists: Vec::new(), seconds: Vec::new(), failure: None }
+    }
+
+    /// Takes a step through every station, on this thread.
+    pub fn run(&self, step: Step) -> Pass {
+        let mut pass = self.begin(step);
+        (0..self.stations()).for_each(|station| self.carry(station, &mut pass));
+        pass
+    }
+
+    /// Does nothing after a failure. Once a device is lost, no pass waits for it again.
+    pub fn carry(&self, station: usize, pass: &mut Pass) {
+        let start = Instant::now();
+        pass.failure = pass.failure.take().or_else(|| self.loss.get().cloned()).or_else(|| {
+            let run = |&Leg { stage, segment }| {
+                self.stages[stage].run(segment, pass).map_err(|fault| self.blame(stage, &fault))
+            };
+            self.stations[station].iter().try_for_each(run).err()
         });
-        assert_eq!(logits.unwrap().values, [19.0]);
+        if pass.failure.is_none() && station + 1 == self.stations() {
+            let states = if pass.step.keeps_states { pass.step.rows.len() * self.model.hidden } else { 0 };
+            let shortlisted = pass.shortlists.iter_mut().flatten().map(|(_, logit)| logit);
+            self.model.head.finish(pass.values[states..].iter_mut().chain(shortlisted));
+        }
+        pass.seconds.push(start.elapsed().as_secs_f64());
     }
 
-    #[test]
-    fn a_lost_device_is_named_and_nothing_hangs() {
-        for (lost, name) in ["card (card)", "card#2 (card)", "card#3 (card)"].into_iter().enumerate() {
-            let error = run(
-                move |stage, position| {
-                    if (stage, position) == (lost, 7) { Err(Fault::Device("lost".into())) } else { Ok(()) }
-                },
-            );
-            assert_eq!(error.unwrap_err().to_string(), format!("{name}: lost"));
+    fn blame(&self, stage: usize, fault: &Fault) -> Failure {
+        let StagePlan { device, index, .. } = &self.plan.stages[stage];
+        let error = Error::fault(device, fault);
+        let streamer = self.plan.layout.streaming.filter(|_| device.is_host()).map(|streaming| streaming.device);
+        match fault {
+            Fault::Device(_) => self.loss.get_or_init(|| Failure { error, lost: streamer.or(Some(*index)) }).clone(),
+            Fault::OutOfMemory { .. } | Fault::Compile(_) => Failure { error, lost: None },
+        }
+    }
+
+    /// Collects what stages did outside their own passes, such as streaming.
+    pub fn flush_trace(&self) {
+        for open in &self.stages {
+            open.trace.iter().for_each(|(trace, index)| trace.add(*index, lock(&open.stage).take_spans()));
         }
     }
 }

@@ -1,4 +1,5 @@
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 use vkinfer_model::{Capacity, Model};
@@ -11,14 +12,21 @@ use crate::{Error, Result};
 
 /// Which device holds what, in how much memory, and how fast that should be. Displays as a table.
 pub struct Plan {
-    pub(crate) inner: vkinfer_plan::Plan,
+    /// At least one. All have the same capacity.
+    pub(crate) replicas: Vec<vkinfer_plan::Plan>,
     pub(crate) situation: Situation,
     explanation: Explanation,
-    model: Model,
+    pub(crate) model: Arc<Model>,
     title: String,
     stages: Vec<Stage>,
-    /// Whether the host's part is larger than its free memory.
-    paging: bool,
+}
+
+/// One copy of the model.
+#[derive(Clone)]
+pub(crate) struct Replica {
+    pub plan: vkinfer_plan::Plan,
+    /// The bytes of each stage, once it is loaded.
+    pub allocated: Option<Vec<u64>>,
 }
 
 /// One opened device.
@@ -29,7 +37,7 @@ pub struct Stage {
     pub device: String,
     /// What its driver calls it.
     pub name: String,
-    /// Which copy of the model it belongs to. There is one, numbered 0.
+    /// Which copy of the model it belongs to, from 0.
     pub replica: usize,
     /// Its place in the pipeline.
     pub group: usize,
@@ -37,10 +45,16 @@ pub struct Stage {
     pub layers: usize,
     /// What it holds.
     pub parts: Vec<Part>,
+    /// The same for people, as `0-11, 12 attention`.
+    pub holdings: String,
     /// Whether it also multiplies for the host's layers in prefill.
     pub streams: bool,
     /// Everything that it allocates: weights, cache, scratch and its buffer in host memory.
     pub planned_bytes: u64,
+    /// How much of that is the cache.
+    pub cache_bytes: u64,
+    /// The most that it was allowed to allocate.
+    pub budget_bytes: u64,
     /// Counted at the allocation calls, once the model is loaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocated_bytes: Option<u64>,
@@ -72,7 +86,7 @@ fn prediction(vkinfer_plan::Prediction { decode_tps, prefill_tps }: vkinfer_plan
     Prediction { decode_tps, prefill_tps }
 }
 
-fn stages(plan: &vkinfer_plan::Plan) -> Vec<Stage> {
+fn stages((replica, Replica { plan, allocated }): (usize, &Replica)) -> Vec<Stage> {
     let stage = |(group, stage): (usize, &vkinfer_plan::StagePlan)| {
         let parts = &stage.parts;
         let part = |part: &vkinfer_plan::Part| {
@@ -87,49 +101,61 @@ fn stages(plan: &vkinfer_plan::Plan) -> Vec<Stage> {
         Stage {
             device: stage.device.id.clone(),
             name: stage.device.name.clone(),
-            replica: 0,
+            replica,
             group,
             layers: parts.iter().filter(|part| part.kind == PartKind::Mixer).map(|part| part.layers.len()).sum(),
             parts: parts.iter().map(part).collect(),
+            holdings: stage.holdings(),
             streams: stage.streams,
             planned_bytes: stage.bytes,
-            allocated_bytes: None,
+            cache_bytes: stage.cache_bytes,
+            budget_bytes: stage.device.budget(),
+            allocated_bytes: allocated.as_ref().map(|bytes| bytes[group]),
         }
     };
     plan.stages.iter().enumerate().map(stage).collect()
 }
 
 impl Plan {
-    pub(crate) fn make(name: &Path, model: Model, mut situation: Situation) -> Result<Plan> {
-        let attempt = |situation: &Situation| {
-            let planner = Planner::new(&model, &situation.devices, &situation.request)?;
-            planner.plan().map(|plan| (planner.explain(&plan), plan))
-        };
-        let mut planned = attempt(&situation);
-        let paging = matches!(planned, Err(vkinfer_plan::Error::NoFit(_))) && situation.let_host_page(&model);
-        if paging {
-            planned = attempt(&situation).or(planned);
-        }
-        let (explanation, inner) = planned.map_err(Error::plan)?;
+    pub(crate) fn make(name: &Path, model: &Arc<Model>, mut situation: Situation) -> Result<Plan> {
+        let replicas = situation.place(model)?.into_iter().map(|plan| Replica { plan, allocated: None });
+        Plan::of(name, model, situation, replicas.collect())
+    }
+
+    pub(crate) fn of(name: &Path, model: &Arc<Model>, situation: Situation, replicas: Vec<Replica>) -> Result<Plan> {
+        let stages = replicas.iter().enumerate().flat_map(stages).collect();
+        let replicas = Vec::from_iter(replicas.into_iter().map(|replica| replica.plan));
+        let explanation =
+            Planner::new(model, &situation.devices, &situation.request).map_err(Error::plan)?.explain(&replicas);
         let title = name.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Plan { stages: stages(&inner), inner, situation, explanation, model, title, paging })
+        Ok(Plan { replicas, situation, explanation, model: model.clone(), title, stages })
     }
 
     pub(crate) fn capacity(&self) -> Capacity {
-        self.inner.layout.capacity
+        self.replicas[0].layout.capacity
     }
 
-    pub(crate) fn set_allocated(&mut self, bytes: impl Iterator<Item = u64>) {
-        self.stages.iter_mut().zip(bytes).for_each(|(stage, bytes)| stage.allocated_bytes = Some(bytes));
+    /// As `vk0 (20 layers), cpu (12 layers)`, with a semicolon between replicas.
+    pub fn summary(&self) -> String {
+        let stage = |stage: &Stage| {
+            let parts = stage.parts.iter().filter(|part| part.kind == "experts");
+            let (prefix, layers) = match (stage.layers, parts.map(|part| part.layers[1] - part.layers[0]).sum()) {
+                (0, experts @ 1..) => ("experts of ", experts),
+                (layers, _) => ("", layers),
+            };
+            format!("{} ({prefix}{layers} layer{})", stage.device, if layers == 1 { "" } else { "s" })
+        };
+        let replica = |stages: &[Stage]| Vec::from_iter(stages.iter().map(stage)).join(", ");
+        Vec::from_iter(self.stages.chunk_by(|a, b| a.replica == b.replica).map(replica)).join("; ")
     }
 
     /// What someone who did not ask for the table should still be told.
     pub(crate) fn notes(&self) -> Vec<String> {
-        let mut notes = self.situation.notes.clone();
-        let host = self.inner.stages.iter().find(|stage| stage.device.is_host());
+        let (mut notes, plan) = (self.situation.notes.clone(), &self.replicas[0]);
+        let host = plan.stages.iter().find(|stage| stage.device.is_host() && self.replicas.len() == 1);
         let had_cards = self.situation.devices.iter().any(|device| !device.is_host());
         let Request { placement, host_experts, .. } = &self.situation.request;
-        let is_on_route = host.is_some_and(|host| self.inner.layout.units_of(host.index).is_some());
+        let is_on_route = host.is_some_and(|host| plan.layout.units_of(host.index).is_some());
         let is_chosen = matches!(placement, Placement::Auto) && (host_experts.is_none() || is_on_route);
         if let Some(host) = host.filter(|_| had_cards && is_chosen) {
             notes.push(format!(
@@ -139,11 +165,6 @@ impl Plan {
         }
         if self.situation.request.host_experts.is_some_and(|layers| layers > 0) && !self.model.has_experts() {
             notes.push("--n-cpu-moe does nothing, because the model has no experts".into());
-        }
-        if self.paging {
-            notes.push(
-                "the model is larger than the free memory, so it is read from the disk as it runs, slowly".into(),
-            );
         }
         if self.context() > self.model.context {
             notes.push(format!(
@@ -164,7 +185,12 @@ impl Plan {
         self.capacity().rows
     }
 
-    /// In order of first use.
+    /// Requests that run at once on each replica.
+    pub fn parallel(&self) -> usize {
+        self.capacity().sequences
+    }
+
+    /// Replica by replica, in order of first use.
     pub fn stages(&self) -> &[Stage] {
         &self.stages
     }
@@ -178,19 +204,21 @@ impl Plan {
             .map(|device| (device.id.as_str(), device.budget()))
     }
 
-    /// Speeds for a prompt of `prompt_tokens` after `depth` cached ones.
+    /// Speeds for a prompt of `prompt_tokens` after `depth` cached ones, on the fastest replica.
     ///
     /// Loading measures no speeds where they would decide nothing, and this is then `None`.
     pub fn predict(&self, depth: usize, prompt_tokens: usize) -> Option<Prediction> {
         let request = Request { depth, prompt: prompt_tokens, ..self.situation.request.clone() };
         let planner =
             Planner::new(&self.model, &self.situation.devices, &request).ok().filter(|_| self.situation.has_speeds)?;
-        Some(prediction(planner.predict(&self.inner.layout)))
+        let each = self.replicas.iter().map(|replica| prediction(planner.predict(&replica.layout)));
+        each.max_by(|a, b| a.decode_tps.total_cmp(&b.decode_tps))
     }
 
     /// The JSON object that `vkinfer plan --json` prints.
     pub fn to_json(&self) -> String {
-        let Explanation { bottleneck, unused, by_memory, alternative, .. } = &self.explanation;
+        let Explanation { bottleneck, unused, by_memory, alternative, pipeline_tps, .. } = &self.explanation;
+        let (depth, prompt, has_speeds) = (self.replicas[0].depth, self.replicas[0].prompt, self.situation.has_speeds);
         let unused: Json =
             unused.iter().map(|(device, reason)| json!({"device": device.id, "reason": reason})).collect();
         let report = json!({
@@ -199,9 +227,11 @@ impl Plan {
             "parallel": self.capacity().sequences,
             "kv": format!("{:?}", self.capacity().cache).to_lowercase(),
             "stages": self.stages,
-            "predicted": self.predict(self.inner.depth, self.inner.prompt),
-            "depth": self.inner.depth,
-            "n_prompt": self.inner.prompt,
+            "predicted": self.predict(depth, prompt),
+            "loaded_tps": has_speeds.then(|| self.replicas.iter().map(|replica| replica.loaded_tps).sum::<f64>()),
+            "pipeline_loaded_tps": pipeline_tps,
+            "depth": depth,
+            "n_prompt": prompt,
             "bottleneck": bottleneck,
             "unused": unused,
             "split_by_memory": by_memory.map(prediction),
@@ -213,18 +243,18 @@ impl Plan {
 
     /// A picture of each device's memory.
     pub fn to_svg(&self) -> String {
-        self.inner.svg(&self.title, &self.explanation)
+        vkinfer_plan::svg(&self.replicas, &self.title, &self.explanation)
     }
 
     /// Writes a file for [`EngineBuilder::saved_plan`](crate::EngineBuilder::saved_plan).
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        write_text_file(path.as_ref(), &SavedPlan::of(&self.inner, &self.model).write().map_err(Error::plan)?)
+        write_text_file(path.as_ref(), &SavedPlan::of(&self.replicas, &self.model).write().map_err(Error::plan)?)
     }
 }
 
 impl std::fmt::Display for Plan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.inner.table(&self.explanation, self.situation.has_speeds))?;
+        f.write_str(&vkinfer_plan::table(&self.replicas, &self.explanation, self.situation.has_speeds))?;
         self.notes().iter().try_for_each(|note| write!(f, "\n{:10}  {note}", "note"))
     }
 }

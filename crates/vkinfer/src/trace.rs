@@ -1,42 +1,53 @@
 //! Timelines in the Trace Event format, which ui.perfetto.dev opens.
 
 use std::io::{self, Write};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use serde_json::json;
 use vkinfer_model::{Activity, Span};
+
+use crate::lock;
 
 /// About 100 MB of JSON, near the most that a browser opens with ease. Later spans are dropped.
 const MAX_SPANS: usize = 1_000_000;
 
 pub(crate) struct Trace {
     origin: Instant,
+    stage_names: Mutex<Vec<String>>,
     /// With the index of each one's stage.
     spans: Mutex<Vec<(usize, Span)>>,
 }
 
 impl Trace {
     pub fn new() -> Trace {
-        Trace { origin: Instant::now(), spans: Mutex::default() }
+        Trace { origin: Instant::now(), stage_names: Mutex::default(), spans: Mutex::default() }
+    }
+
+    /// Returns the new stage's index.
+    pub fn add_stage(&self, name: String) -> usize {
+        let mut names = lock(&self.stage_names);
+        names.push(name);
+        names.len() - 1
     }
 
     pub fn add(&self, stage: usize, spans: impl IntoIterator<Item = Span>) {
-        let mut all = self.spans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&self.spans);
         let room = MAX_SPANS - all.len();
         all.extend(spans.into_iter().take(room).map(|span| (stage, span)));
     }
 
     /// Each stage is a process, with a track for its passes, one for kernels and one for transfers.
-    pub fn write(&self, stage_names: &[String], out: &mut impl Write) -> io::Result<()> {
+    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
         const TRACKS: [&str; 3] = ["stage", "kernel", "transfer"];
         let ids = |stage: usize, track: usize| (stage + 1, 10 * (stage + 1) + track);
+        let stage_names = lock(&self.stage_names).clone();
         let names = stage_names.iter().enumerate().flat_map(|(stage, name)| {
             let label = |kind, (pid, tid), name: &str| json!({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}});
             let tracks = TRACKS.iter().enumerate().map(move |(track, name)| label("thread_name", ids(stage, track), name));
             tracks.chain([label("process_name", ids(stage, 0), name)])
         });
-        let spans = self.spans.lock().unwrap_or_else(PoisonError::into_inner);
+        let spans = lock(&self.spans);
         let events = spans.iter().map(|(stage, span)| {
             let track = match span.activity {
                 Activity::Pass => 0,

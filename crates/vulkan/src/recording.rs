@@ -35,7 +35,9 @@ impl Mailbox {
 /// What a recording runs, and what it sends back.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Output {
-    /// The layers, and their activations unless the head follows.
+    /// The layers alone, for the head to follow.
+    Nothing,
+    /// The layers, and their activations.
     Activations,
     Logits,
     Shortlists,
@@ -84,7 +86,8 @@ impl Workbench {
             recorder.dispatch(&mut self.pipelines, memory, dispatch)?;
         }
         let (source, width) = match output {
-            Output::Activations => (segment.head.is_empty().then_some(scratch.residual), hidden),
+            Output::Nothing => (None, 0),
+            Output::Activations => (Some(scratch.residual), hidden),
             Output::Logits => (Some(scratch.wide), vocabulary),
             Output::Shortlists => (scratch.shortlists, SHORTLIST_WORDS),
         };

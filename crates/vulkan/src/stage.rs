@@ -85,8 +85,9 @@ impl VulkanStage {
     /// Records what one token needs, so that the first does not wait for it.
     pub fn get_ready(&mut self) -> Result<(), Fault> {
         for segment in 0..self.program.segments.len() {
-            self.part(segment, 1, Output::Activations)?;
-            if !self.program.segments[segment].head.is_empty() {
+            let has_head = !self.program.segments[segment].head.is_empty();
+            self.part(segment, 1, if has_head { Output::Nothing } else { Output::Activations })?;
+            if has_head {
                 self.part(segment, 1, Output::Logits)?;
                 if self.has_shortlists() {
                     self.part(segment, 1, Output::Shortlists)?;
@@ -124,7 +125,8 @@ impl VulkanStage {
 
     /// Finds the bucket for this many rows, and records it if it is new.
     fn part(&mut self, segment: usize, rows: usize, output: Output) -> Result<Part, Fault> {
-        let bucket = Bucket::holding(&self.program, &self.tuning, rows, output != Output::Activations);
+        let bucket =
+            Bucket::holding(&self.program, &self.tuning, rows, matches!(output, Output::Logits | Output::Shortlists));
         let part = Part { segment, rows: bucket.rows, output };
         if !self.recordings.contains_key(&part) {
             let commands = self.bench.record(&self.program.segments[segment], bucket, output)?;
@@ -191,11 +193,15 @@ impl Stage for VulkanStage {
         self.post(mailbox.values, values);
         values.clear();
 
-        let mut parts = vec![self.part(segment, rows, Output::Activations)?];
         let has_head = !self.program.segments[segment].head.is_empty();
-        if !has_head || step.picks.is_empty() {
-            self.submit(parts)?;
-            values.extend_from_slice(self.mail(mailbox.values, if has_head { 0 } else { rows * hidden }));
+        let (returns_rows, runs_head) = (!has_head || step.keeps_states, has_head && !step.picks.is_empty());
+        let mut parts =
+            vec![self.part(segment, rows, if returns_rows { Output::Activations } else { Output::Nothing })?];
+        if returns_rows || !runs_head {
+            self.submit(std::mem::take(&mut parts))?;
+            values.extend_from_slice(self.mail(mailbox.values, if returns_rows { rows * hidden } else { 0 }));
+        }
+        if !runs_head {
             return Ok(Vec::new());
         }
         let can_shortlist = self.has_shortlists() && step.picks.len() <= capacity.picks();

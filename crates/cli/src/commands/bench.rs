@@ -8,7 +8,7 @@ use vkinfer::{EngineBuilder, Stage};
 use super::Output;
 use crate::arguments::Usage;
 use crate::console::{self, Progress};
-use crate::placement::{self, Model, Placement, set};
+use crate::placement::{Model, Placement, set};
 use crate::timing::Timer;
 
 #[derive(Args)]
@@ -104,8 +104,7 @@ impl Bench {
         }
         self.trace.map_or(Ok(()), |path| engine.save_trace(path))?;
 
-        let (name, devices) =
-            (self.model.model.file_name().unwrap_or_default().to_string_lossy(), placement::describe(plan));
+        let (name, devices) = (self.model.model.file_name().unwrap_or_default().to_string_lossy(), plan.summary());
         let table = |header: &[&str], cells: &dyn Fn(&Row) -> Vec<String>| {
             [header.iter().map(ToString::to_string).collect()]
                 .into_iter()

@@ -9,7 +9,7 @@ use vkinfer::support::{read_text_file, write_atomically};
 
 use crate::arguments::Usage;
 use crate::console::{self, Progress};
-use crate::placement::{self, Model, Placement};
+use crate::placement::{Model, Placement};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("input").required(true)))]
@@ -92,7 +92,7 @@ impl Eval {
         let total = scored?;
         let perplexity = (tokens.len() > 1).then(|| (total / (tokens.len() - 1) as f64).exp());
         let plan = engine.plan();
-        console::tell(format_args!("[{} | context {}]", placement::describe(plan), plan.context()));
+        console::tell(format_args!("[{} | context {}]", plan.summary(), plan.context()));
         Ok(console::print(match (self.json, perplexity) {
             (true, _) => json!({"perplexity": perplexity, "tokens": tokens.len(), "context": plan.context(), "stages": plan.stages()}).to_string(),
             (false, Some(perplexity)) => format!("perplexity {perplexity:.4} over {} tokens", tokens.len()),

@@ -1,12 +1,14 @@
 pub mod bench;
 mod chat;
 mod chat_flags;
+mod clients;
 pub mod devices;
 pub mod doctor;
 pub mod eval;
 pub mod files;
 pub mod plan;
 pub mod run;
+pub mod serve;
 pub mod sweep;
 
 /// How a table is printed.

@@ -11,7 +11,7 @@ use vkinfer::{Canceller, ChatOptions, Completion, Engine, EngineBuilder, FinishR
 use super::chat_flags::ChatFlags;
 use crate::arguments::Usage;
 use crate::console::{self, Progress};
-use crate::placement::{self, Model, Placement, set};
+use crate::placement::{Model, Placement, set};
 
 #[derive(Args)]
 pub struct Run {
@@ -189,7 +189,7 @@ impl<'a> Answerer<'a> {
         }
         console::tell(format_args!(
             "[{} | prefill {} tokens, {:.1}/s | decode {} tokens, {:.1}/s | context {}/{}]",
-            placement::describe(plan),
+            plan.summary(),
             completion.prompt_tokens - completion.cached_tokens,
             completion.prefill_tps(),
             completion.tokens.len(),

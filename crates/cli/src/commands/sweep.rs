@@ -10,14 +10,15 @@ use super::Output;
 use crate::arguments::Usage;
 use crate::chart::{self, Curve};
 use crate::console::{self, Progress};
-use crate::placement::{self, Model, Placement, set};
+use crate::placement::{Model, Placement, set};
 use crate::timing::Timer;
 
 const DEFAULT_CONTEXT: usize = 4096;
 
 #[derive(Args)]
 #[command(
-    after_help = "It compares splits by memory over 1 to N cards, each --split given, and the planner's own placement."
+    after_help = "It compares splits by memory over 1 to N cards, each --split given, and the planner's own placement.
+With --clients it compares one batched instance, several instances on one device, a replica on each device, and a pipeline."
 )]
 pub struct Sweep {
     #[command(flatten)]
@@ -28,6 +29,9 @@ pub struct Sweep {
     /// Tokens generated at each depth [default: a quarter of -p]
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
     n_gen: Option<u32>,
+    /// Instead of depths, measure this many clients at once, each with prompts of -p tokens and answers of -n
+    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..=1024), conflicts_with_all = ["rig", "svg", "split", "plan", "replicas", "tensor_split", "n_gpu_layers"], value_name = "COUNTS")]
+    clients: Vec<u16>,
     /// Only predict, for the machine that this file describes
     #[arg(long, value_name = "RIG.toml")]
     rig: Option<PathBuf>,
@@ -120,7 +124,7 @@ impl Sweep {
         let engine = self.rig.is_none().then(|| builder.load()).transpose()?;
         let mut timer = engine.as_ref().map(Timer::new);
         if let Some(timer) = &mut timer {
-            console::tell(format_args!("sweeping {name}: {}", placement::describe(plan)));
+            console::tell(format_args!("sweeping {name}: {}", plan.summary()));
             timer.prefill(0, pp)?;
         }
         let row = |n_kv| {
@@ -138,6 +142,14 @@ impl Sweep {
 
     pub fn execute(self) -> Result<()> {
         console::check_folders(self.csv.iter().chain(&self.svg))?;
+        if !self.clients.is_empty() {
+            let trial = super::clients::Trial {
+                clients: self.clients.iter().map(|&count| count.into()).collect(),
+                lengths: self.lengths(),
+            };
+            let rows = trial.run(&self.model, &self.placement)?;
+            return self.report(&rows, &super::clients::table(&rows, false), &super::clients::table(&rows, true));
+        }
         let (mut rows, mut names) = (Vec::new(), Vec::new());
         for (name, builder) in self.placements()? {
             match builder.plan() {
@@ -147,11 +159,7 @@ impl Sweep {
                 plan => {
                     let plan = plan?;
                     rows.push(self.sweep(&name, &builder, &plan)?);
-                    names.push(if name.contains("card") {
-                        name
-                    } else {
-                        format!("{name}: {}", placement::describe(&plan))
-                    });
+                    names.push(if name.contains("card") { name } else { format!("{name}: {}", plan.summary()) });
                 }
             }
         }
@@ -159,8 +167,7 @@ impl Sweep {
 
         let header =
             ["placement", "PP", "TG", "N_KV", "T_PP", "S_PP", "T_TG", "S_TG", "S_PP_predicted", "S_TG_predicted"];
-        let csv = console::csv(&table(header, &rows));
-        self.csv.as_ref().map_or(Ok(()), |path| write_text_file(path, &format!("{csv}\n")))?;
+        let for_files = table(header, &rows);
         if let Some(path) = &self.svg {
             write_text_file(path, &self.chart(&names, &rows)?)?;
         }
@@ -176,9 +183,15 @@ impl Sweep {
             "predicted S_PP",
             "predicted S_TG",
         ];
+        self.report(&Vec::from_iter(rows.iter().flatten()), &for_files, &table(header, &rows))
+    }
+
+    fn report(&self, rows: &impl Serialize, for_files: &[Vec<String>], for_people: &[Vec<String>]) -> Result<()> {
+        let csv = console::csv(for_files);
+        self.csv.as_ref().map_or(Ok(()), |path| write_text_file(path, &format!("{csv}\n")))?;
         Ok(console::print(match if self.json { Output::Json } else { self.output } {
-            Output::Json => serde_json::to_string_pretty(&rows.iter().flatten().collect::<Vec<_>>())?,
-            Output::Md => console::markdown(&table(header, &rows), 1),
+            Output::Json => serde_json::to_string_pretty(rows)?,
+            Output::Md => console::markdown(for_people, 1),
             Output::Csv => csv,
         })?)
     }

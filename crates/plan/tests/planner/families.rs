@@ -47,11 +47,11 @@ fn attention_stays_on_a_small_card_and_the_alternative_is_shown() {
     assert_eq!(chosen.stages[1].holdings(), format!("0-{} experts", moved - 1));
     assert!(chosen.stages[0].holdings().starts_with(&format!("0-{} attention, {moved}-47, head", moved - 1)));
     assert!(chosen.stages[0].device.budget() - chosen.stages[0].bytes < 400 << 20, "another layer's experts would fit");
-    let (words, other) = planner.explain(&chosen).alternative.unwrap();
+    let (words, other) = planner.explain(std::slice::from_ref(&chosen)).alternative.unwrap();
     assert!(words.starts_with("whole layers") && other.decode_tps < chosen.predicted.decode_tps, "{words}");
 
-    let saved = SavedPlan::parse(&SavedPlan::of(&chosen, &model).write().unwrap()).unwrap();
-    assert_eq!(saved.layout(&model).unwrap(), chosen.layout);
+    let saved = SavedPlan::parse(&SavedPlan::of(std::slice::from_ref(&chosen), &model).write().unwrap()).unwrap();
+    assert_eq!(saved.layouts(&model).unwrap(), std::slice::from_ref(&chosen.layout));
 }
 
 #[test]

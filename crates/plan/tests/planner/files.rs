@@ -45,11 +45,11 @@ fn a_bad_rig_file_names_the_cause() {
 #[test]
 fn version_1_of_the_saved_plan_follows_its_cards_or_refuses() {
     let saved = SavedPlan::parse(&read("fixtures/plan-v1.json")).unwrap();
-    let layout = saved.layout(&qwen_7b()).unwrap();
+    let layout = saved.layouts(&qwen_7b()).unwrap().remove(0);
     assert_eq!(layout.route, [(0, 0..9), (1, 9..30), (2, 30..57)]);
     assert_eq!((layout.capacity.context, layout.capacity.rows, layout.capacity.sequences), (8192, 256, 2));
     assert_eq!(layout.streaming.map(|streaming| (streaming.device, streaming.from_rows)), Some((1, 64)));
-    assert!(saved.layout(&qwen_32b()).unwrap_err().to_string().contains("another model"));
+    assert!(saved.layouts(&qwen_32b()).unwrap_err().to_string().contains("another model"));
 
     let at = |addresses: [&str; 2]| {
         let mut devices = rig("mi50x8").split_off(6);
@@ -70,7 +70,7 @@ fn a_saved_plan_is_checked() {
     ];
     for (old, new, expected) in cases {
         let error = SavedPlan::parse(&read("fixtures/plan-v1.json").replace(old, new))
-            .and_then(|saved| saved.layout(&qwen_7b()));
+            .and_then(|saved| saved.layouts(&qwen_7b()));
         assert!(error.unwrap_err().to_string().contains(expected), "{expected}");
     }
 }
@@ -80,6 +80,9 @@ fn names_stay_text_in_the_picture() {
     let (model, mut devices, request) = (qwen_7b(), rig("mi50-w7000"), Request::default());
     devices[0].id = "<script>&".into();
     let plan = plan(&model, &devices, &request).unwrap();
-    let svg = plan.svg("\"</text>", &Planner::new(&model, &devices, &request).unwrap().explain(&plan));
+    let svg = {
+        let plans = [plan];
+        vkinfer_plan::svg(&plans, "\"</text>", &Planner::new(&model, &devices, &request).unwrap().explain(&plans))
+    };
     assert!(!svg.contains("<script") && svg.contains("&lt;script&gt;&amp;") && svg.contains("&quot;&lt;/text&gt;"));
 }

@@ -16,7 +16,7 @@ fn a_slow_card_is_left_out_until_it_is_needed() {
     let (devices, request, small) = (rig("mi50-w7000"), Request::default(), qwen_7b());
     let alone = plan(&small, &devices, &request).unwrap();
     assert_eq!((ids(&alone), alone.layout.capacity.context), (vec!["Instinct MI50"], 32768));
-    let explanation = Planner::new(&small, &devices, &request).unwrap().explain(&alone);
+    let explanation = Planner::new(&small, &devices, &request).unwrap().explain(std::slice::from_ref(&alone));
     assert!(explanation.unused[0].1.contains("times slower than Instinct MI50"), "{:?}", explanation.unused[0].1);
     assert!(explanation.by_memory.unwrap().decode_tps < 0.7 * alone.predicted.decode_tps);
 

@@ -3,13 +3,15 @@
 mod host;
 mod measure;
 mod selection;
+mod situation;
 mod speeds;
 mod survey;
 mod sysfs;
 
 use std::path::Path;
 
-pub(crate) use selection::{Situation, is_cpu};
+pub(crate) use selection::is_cpu;
+pub(crate) use situation::{Neighbour, Situation};
 use vkinfer_plan::{Device, rig_file};
 use vkinfer_vulkan::{Card, Instance};
 

@@ -3,10 +3,10 @@
 use vkinfer_model::Model;
 use vkinfer_model::program::Target;
 use vkinfer_plan::saved::SavedPlan;
-use vkinfer_plan::{Device, DeviceKind, Placement, Rated, Request, rig_file};
+use vkinfer_plan::{Device, DeviceKind, Objective, Placement, Rated, rig_file};
 use vkinfer_vulkan::CardKind;
 
-use super::{Machine, host, speeds};
+use super::{Machine, Situation, host, speeds};
 use crate::backend::Backend;
 use crate::kernels::TunedCard;
 use crate::support::read_text_file;
@@ -16,36 +16,6 @@ const MAX_THREADS: usize = 1024;
 const MAX_NAMED_DEVICES: usize = 256;
 /// A smaller model runs too quickly to repay the time that tuning takes.
 const MIN_TUNED_BYTES: u64 = 8 << 20;
-
-/// All that a plan is made from, apart from the model.
-pub(crate) struct Situation {
-    pub devices: Vec<Device>,
-    /// One for each device; none for a rig file.
-    pub backends: Vec<Backend>,
-    pub request: Request,
-    /// False where the devices' speeds are stand-ins, because nothing depended on them.
-    pub has_speeds: bool,
-    /// Hosts that are real and uncapped, where mapped weights may exceed the free memory.
-    pageable: Vec<usize>,
-    pub notes: Vec<String>,
-}
-
-impl Situation {
-    pub fn described(devices: Vec<Device>, request: Request) -> Situation {
-        Situation { devices, backends: Vec::new(), request, has_speeds: true, pageable: Vec::new(), notes: Vec::new() }
-    }
-
-    /// Lets the host hold the whole model's weights beyond its memory. Returns whether there is such a host.
-    pub fn let_host_page(&mut self, model: &Model) -> bool {
-        let hosts = std::mem::take(&mut self.pageable);
-        let weights = model.weight_bytes();
-        for &host in &hosts {
-            let Device { memory, pool, .. } = &mut self.devices[host];
-            (*memory, *pool) = (*memory + weights, pool.map(|pool| pool + weights));
-        }
-        !hosts.is_empty()
-    }
-}
 
 pub(crate) fn is_cpu(name: &str) -> bool {
     ["cpu", "none"].iter().any(|cpu| name.trim().eq_ignore_ascii_case(cpu))
@@ -141,7 +111,7 @@ impl EngineBuilder {
         let mut request = self.request()?;
         let saved = self.saved_plan.as_ref().map(|path| {
             let saved = SavedPlan::parse(&read_text_file(path)?).map_err(|error| Error::bad_file(path, error))?;
-            request.placement = Placement::Saved(saved.layout(model).map_err(|error| Error::bad_file(path, error))?);
+            request.placement = Placement::Saved(saved.layouts(model).map_err(|error| Error::bad_file(path, error))?);
             Ok::<_, Error>(saved)
         });
         let saved = saved.transpose()?;
@@ -158,8 +128,10 @@ impl EngineBuilder {
         let chosen = self.choose(&present, defaults, saved.as_ref(), Some(&machine), model)?;
         let mut devices = self.offer(&present, &chosen)?;
         let hosts = devices.iter().filter(|device| device.is_host()).count();
-        // Stages that the user placed run at the same time in prefill, so they share the cores.
-        let sharing = if matches!(request.placement, Placement::Auto) { 1 } else { hosts.max(1) };
+        // Stages that run at the same time share the cores. For one answer the planner takes only one of them.
+        let for_one_answer =
+            matches!(request.objective, Objective::Latency | Objective::Context) && request.replicas.is_none();
+        let sharing = if matches!(request.placement, Placement::Auto) && for_one_answer { 1 } else { hosts.max(1) };
         let threads = self.threads.unwrap_or((host::default_threads() / sharing).max(1));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::invalid(format!(
@@ -172,8 +144,8 @@ impl EngineBuilder {
         // Under a given split, speeds decide only the chunk and streaming, which matter on real cards.
         let has_real_card =
             chosen.iter().any(|&at| !present[at].is_host() && machine.infos[indices[at]].kind != "software");
-        let speeds_decide = match request.placement {
-            Placement::Saved(_) => false,
+        let speeds_decide = match &request.placement {
+            Placement::Saved(replicas) => replicas.len() > 1,
             Placement::Layers(_) | Placement::Cards { shares: Some(_), .. } => devices.len() > 1 && has_real_card,
             Placement::Auto | Placement::Cards { .. } => devices.len() > 1,
         };
@@ -204,7 +176,15 @@ impl EngineBuilder {
             }
         }
         let pageable = (self.vram.len()..devices.len()).filter(|&at| devices[at].is_host()).collect();
-        Ok(Situation { devices, backends, request, has_speeds, pageable, notes })
+        let in_use = |(place, &at): (usize, &usize)| {
+            let info = &machine.infos[indices[at]];
+            info.memory_bytes
+                .zip(info.free_bytes)
+                .filter(|_| place >= self.vram.len())
+                .map_or(0, |(all, free)| all.saturating_sub(free))
+        };
+        let in_use = chosen.iter().enumerate().map(in_use).collect();
+        Ok(Situation { devices, backends, request, has_speeds, pageable, in_use, notes })
     }
 
     /// Indices into `present`, whose last entry is the host.

@@ -1,15 +1,25 @@
+mod grammar;
 mod sampler;
+mod softmax;
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use vkinfer_gguf::Gguf;
 
+pub(crate) use self::grammar::{Grammar, Grammars, check_schema, rebased};
 pub(crate) use self::sampler::{Sampler, check_finite};
+pub(crate) use self::softmax::Softmax;
 use crate::{Error, Result};
 
 const PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
 const SHARES: RangeInclusive<f32> = 0.0..=1.0;
 const TEMPERATURES: RangeInclusive<f32> = 0.0..=1000.0;
+const OFFSETS: RangeInclusive<f32> = -100.0..=100.0;
+const MAX_ALTERNATIVES: usize = 100;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
 
 /// How tokens are chosen, and when an answer ends. The filters apply in the order of their methods here.
 ///
@@ -17,7 +27,12 @@ const TEMPERATURES: RangeInclusive<f32> = 0.0..=1000.0;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Sampling {
+    pub(crate) schema: Option<Arc<serde_json::Value>>,
     repeat_penalty: Option<f32>,
+    repeat_window: Option<usize>,
+    presence_penalty: f32,
+    frequency_penalty: f32,
+    biases: BTreeMap<u32, f32>,
     top_k: Option<usize>,
     top_p: Option<f32>,
     min_p: Option<f32>,
@@ -26,6 +41,7 @@ pub struct Sampling {
     pub(crate) max_tokens: Option<usize>,
     pub(crate) stops: Vec<String>,
     pub(crate) ignore_end: bool,
+    pub(crate) logprobs: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,9 +103,39 @@ impl Sampling {
         Sampling::new().temperature(0.0).repeat_penalty(1.0)
     }
 
-    /// Above 1, makes the last 64 tokens less likely to recur. The default is 1.
+    /// Makes the answer JSON that follows this JSON Schema, unless it is cut short. Reasoning stays free.
+    ///
+    /// The schema may be 256 KiB long and 64 levels deep, and may refer only to itself.
+    pub fn json_schema(self, schema: &str) -> Result<Sampling> {
+        let schema = serde_json::from_str(schema);
+        let schema = schema.map_err(|error| Error::invalid(format!("the schema is not JSON: {error}")))?;
+        Ok(Sampling { schema: Some(Arc::new(check_schema(schema)?)), ..self })
+    }
+
+    /// Above 1, makes recent tokens less likely to recur. The default is 1.
     pub fn repeat_penalty(self, repeat_penalty: f32) -> Sampling {
         Sampling { repeat_penalty: Some(repeat_penalty), ..self }
+    }
+
+    /// How many tokens count as recent, those of the prompt among them. The default is 64.
+    pub fn repeat_window(self, tokens: usize) -> Sampling {
+        Sampling { repeat_window: Some(tokens), ..self }
+    }
+
+    /// Is taken from the logit of each token that the answer already has. The default is 0.
+    pub fn presence_penalty(self, presence_penalty: f32) -> Sampling {
+        Sampling { presence_penalty, ..self }
+    }
+
+    /// Is taken from a token's logit once for each time that the answer has it. The default is 0.
+    pub fn frequency_penalty(self, frequency_penalty: f32) -> Sampling {
+        Sampling { frequency_penalty, ..self }
+    }
+
+    /// Adds from -100 to 100 to a token's logit. May be given for several tokens.
+    pub fn logit_bias(mut self, token: u32, bias: f32) -> Sampling {
+        self.biases.insert(token, bias);
+        self
     }
 
     /// Keeps this many tokens; 0 keeps all. The default is 40.
@@ -122,7 +168,7 @@ impl Sampling {
         Sampling { max_tokens: Some(max_tokens), ..self }
     }
 
-    /// Ends the answer just before this text. May be given several times.
+    /// Ends the answer just before this text. May be given 64 times, with up to 1,024 bytes each.
     pub fn stop(mut self, text: impl Into<String>) -> Sampling {
         self.stops.push(text.into());
         self
@@ -131,6 +177,11 @@ impl Sampling {
     /// Goes on past the model's end-of-turn tokens, as a benchmark must.
     pub fn ignore_end(self, ignore_end: bool) -> Sampling {
         Sampling { ignore_end, ..self }
+    }
+
+    /// Gives each token's [`Logprob`](crate::Logprob), with up to 100 alternatives.
+    pub fn logprobs(self, alternatives: usize) -> Sampling {
+        Sampling { logprobs: Some(alternatives), ..self }
     }
 
     fn over(&self, defaults: Filters) -> Filters {
@@ -151,8 +202,15 @@ impl Sampling {
             ("top-p", top_p, SHARES),
             ("min-p", min_p, SHARES),
             ("the temperature", temperature, TEMPERATURES),
+            ("the presence penalty", self.presence_penalty, OFFSETS),
+            ("the frequency penalty", self.frequency_penalty, OFFSETS),
+            ("the number of alternatives", self.logprobs.unwrap_or(0) as f32, 0.0..=MAX_ALTERNATIVES as f32),
+            ("the number of stop strings", self.stops.len() as f32, 0.0..=MAX_STOPS as f32),
         ];
-        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
+        let biases = self.biases.values().map(|&bias| ("a logit bias", bias, OFFSETS));
+        let stops =
+            self.stops.iter().map(|stop| ("a stop string's length", stop.len() as f32, 0.0..=MAX_STOP_BYTES as f32));
+        match ranges.into_iter().chain(biases).chain(stops).find(|(_, value, range)| !range.contains(value)) {
             Some((name, value, range)) => {
                 Err(Error::invalid(format!("{name} is {value}, and must be from {} to {}", range.start(), range.end())))
             }

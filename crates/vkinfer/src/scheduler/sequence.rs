@@ -1,11 +1,14 @@
 //! What the stages hold of one sequence, and from where a new prompt can go on with it.
 //!
 //! Pages can be cut anywhere. A window's ring can be cut only as far back as it has not been overwritten. Recurrent
-//! state cannot be cut at all, so it is kept at a few checkpoints.
+//! state cannot be cut at all, so it is kept at a few checkpoints. Rings and states belong to one sequence, so only a
+//! model that has neither shares its pages.
 
 use std::ops::Range;
 
 use vkinfer_model::{Capacity, Model, PAGE_TOKENS, STATE_SLOTS, Step, Window};
+
+use super::pages::{Pages, Prefix};
 
 /// A checkpoint costs a pass of its own, so where prompts part it is made only if it saves this many tokens.
 const MIN_SAVING: usize = 64;
@@ -17,11 +20,13 @@ struct Slot {
     is_checkpoint: bool,
 }
 
-pub(crate) struct Sequence {
+pub(super) struct Sequence {
     index: usize,
-    /// They outlive a job, for the next one to reuse.
+    /// Unless pages are shared, they outlive a job, for the next one to reuse.
     tokens: Vec<u32>,
     pages: Vec<u32>,
+    /// One for each of the first pages, which are published.
+    prefixes: Vec<Prefix>,
     window: Option<Window>,
     /// The first position that the ring still holds.
     oldest_intact: usize,
@@ -33,11 +38,11 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     pub fn new(index: usize, model: &Model, capacity: Capacity) -> Sequence {
-        let pages = capacity.context.div_ceil(PAGE_TOKENS) as u32;
         Sequence {
             index,
             tokens: Vec::new(),
-            pages: (0..pages).map(|page| index as u32 * pages + page).collect(),
+            pages: Vec::new(),
+            prefixes: Vec::new(),
             window: model.window().map(|tokens| capacity.window(tokens)),
             oldest_intact: 0,
             slots: model.is_recurrent().then(Default::default),
@@ -47,6 +52,59 @@ impl Sequence {
 
     pub fn len(&self) -> usize {
         self.tokens.len()
+    }
+
+    pub fn page_count(&self) -> usize {
+        self.pages.len()
+    }
+
+    fn shares_pages(&self) -> bool {
+        self.window.is_none() && self.slots.is_none()
+    }
+
+    fn truncate(&mut self, length: usize, pool: &mut Pages) {
+        self.tokens.truncate(length);
+        self.prefixes.truncate(length / PAGE_TOKENS);
+        self.pages.drain(length.div_ceil(PAGE_TOKENS)..).rev().for_each(|page| pool.release(page));
+    }
+
+    /// Skips as much of a prompt as others have read, also since the last pass. Returns how many tokens that was.
+    pub fn catch_up(&mut self, prompt: &[u32], pool: &mut Pages) -> usize {
+        let before = self.len();
+        while self.shares_pages() && self.prefixes.len() * PAGE_TOKENS < prompt.len() {
+            let (start, prefix) =
+                (self.prefixes.len() * PAGE_TOKENS, self.prefixes.last().copied().unwrap_or_default());
+            let tokens = &prompt[start..prompt.len().min(start + PAGE_TOKENS)];
+            let Some((page, next)) = pool.share(prefix, tokens) else {
+                if let Some((page, kept)) = (start == self.len()).then(|| pool.take_over(prefix, tokens)).flatten() {
+                    self.pages.push(page);
+                    self.tokens.extend(&tokens[..kept]);
+                }
+                break;
+            };
+            self.truncate(start, pool);
+            self.pages.push(page);
+            self.prefixes.push(next);
+            self.tokens.extend(tokens);
+        }
+        self.len() - before
+    }
+
+    /// Lets others find the pages that start before `end`.
+    fn publish(&mut self, end: usize, pool: &mut Pages) {
+        while self.shares_pages() && self.prefixes.len() * PAGE_TOKENS < end {
+            let (index, before) = (self.prefixes.len(), self.prefixes.last().copied().unwrap_or_default());
+            let tokens = &self.tokens[index * PAGE_TOKENS..self.len().min((index + 1) * PAGE_TOKENS)];
+            self.prefixes.push(pool.publish(self.pages[index], before, tokens));
+        }
+    }
+
+    /// Ends a job. Shared pages go back to the pool, where the next job may find them.
+    pub fn end(&mut self, pool: &mut Pages) {
+        if self.shares_pages() {
+            self.publish(self.len(), pool);
+            self.truncate(0, pool);
+        }
     }
 
     fn shared(&self, prompt: &[u32]) -> usize {
@@ -63,9 +121,9 @@ impl Sequence {
     }
 
     /// Keeps what is reusable of a prompt, whose `landmarks` are the lengths that later prompts are likely to share.
-    pub fn resume(&mut self, prompt: &[u32], landmarks: &[usize]) {
+    pub fn resume(&mut self, prompt: &[u32], landmarks: &[usize], pool: &mut Pages) {
         let (shared, length) = (self.shared(prompt), self.reusable(prompt));
-        self.tokens.truncate(length);
+        self.truncate(length, pool);
         if length == 0 {
             self.oldest_intact = 0;
         }
@@ -85,12 +143,14 @@ impl Sequence {
     }
 
     /// Adds the tokens that follow to a step. The last `picks` of them want logits.
-    pub fn extend(&mut self, step: &mut Step, tokens: &[u32], picks: usize) {
+    pub fn extend(&mut self, step: &mut Step, tokens: &[u32], picks: usize, pool: &mut Pages) {
         let lengths = self.len()..self.len() + tokens.len();
+        self.pages.resize_with(lengths.end.div_ceil(PAGE_TOKENS), || pool.allocate());
         let states = self.advance_state(lengths.clone()).map(|slot| (self.index * STATE_SLOTS + slot) as u32);
         let run = step.push(tokens, lengths.start, &self.pages, picks);
         (run.ring, run.states) = (self.index as u32, states);
         self.tokens.extend(tokens);
+        self.publish(lengths.end / PAGE_TOKENS * PAGE_TOKENS, pool);
         let room = self.window.map_or(usize::MAX, |window| window.pages * PAGE_TOKENS);
         self.oldest_intact = self.oldest_intact.max(lengths.end.saturating_sub(room));
     }
@@ -116,6 +176,41 @@ mod tests {
 
     use super::*;
 
+    /// Plays a stage that remembers the whole text that led to each place of the cache.
+    #[test]
+    fn shared_pages_hold_their_readers_text_and_all_come_back() {
+        let model = Shape::awkward(Format::F32).outline(|_| Format::F32).unwrap();
+        let (capacity, mut rng) = (Capacity::new(512, 400, 4), fastrand::Rng::with_seed(2));
+        let (pool, mut cache, mut skipped) = (&mut Pages::new(capacity.pages(), 20), HashMap::new(), 0);
+        let mut seats = Vec::from_iter((0..4).map(|index| (Sequence::new(index, &model, capacity), vec![0])));
+        for _ in 0..3000 {
+            let (other, mut step) = (seats[rng.usize(..4)].1.clone(), Step::default());
+            for (sequence, prompt) in &mut seats {
+                if sequence.len() == prompt.len() || rng.usize(..10) == 0 {
+                    sequence.end(pool);
+                    *prompt = other[..rng.usize(..=other.len()).max(rng.usize(..=other.len())).min(300)].to_vec();
+                    prompt.extend((0..rng.usize(1..100)).map(|_| rng.u32(..2)));
+                }
+            }
+            for (sequence, prompt) in &mut seats {
+                skipped += sequence.catch_up(&prompt[..prompt.len() - 1], pool);
+                let (start, end) = (sequence.len(), prompt.len().min(sequence.len() + rng.usize(1..100)));
+                sequence.extend(&mut step, &prompt[start..end], 0, pool);
+            }
+            let place = |run: usize, position| step.slot(step.rows[step.runs[run].rows.start], position, None);
+            for row in &step.rows {
+                let (run, position) = (row.run as usize, row.position as usize);
+                cache.insert(place(run, position), seats[run].1[..=position].to_vec());
+            }
+            for (run, (sequence, prompt)) in seats.iter().enumerate() {
+                assert!((0..sequence.len()).all(|position| cache[&place(run, position)] == prompt[..=position]));
+            }
+            assert!(step.fits(capacity));
+        }
+        seats.iter_mut().for_each(|(sequence, _)| sequence.end(pool));
+        assert!(pool.held() == 0 && skipped > 100_000, "{skipped}");
+    }
+
     /// Plays a stage that remembers which tokens went into each state and each place of a ring.
     #[test]
     fn every_run_finds_the_state_and_the_window_that_it_expects() {
@@ -125,6 +220,7 @@ mod tests {
             let (mut sequence, window) =
                 (Sequence::new(0, &model, capacity), model.window().map(|tokens| capacity.window(tokens)));
             let (mut states, mut ring, mut prompt, mut reused) = (HashMap::new(), HashMap::new(), Vec::new(), 0);
+            let pool = &mut Pages::new(capacity.pages(), usize::MAX);
             for _ in 0..500 {
                 prompt.truncate(
                     [prompt.len(), prompt.len().saturating_sub(rng.usize(..150)), rng.usize(..9)][rng.usize(..3)]
@@ -132,13 +228,13 @@ mod tests {
                 );
                 prompt.extend((0..rng.usize(1..200)).map(|_| rng.u32(..)));
                 let landmarks = Vec::from_iter((0..rng.usize(..3)).map(|_| rng.usize(..prompt.len())));
-                sequence.resume(&prompt[..prompt.len() - 1], &landmarks);
+                sequence.resume(&prompt[..prompt.len() - 1], &landmarks, pool);
                 reused += usize::from(sequence.len() > 0);
                 // Some jobs are cancelled midway.
                 while sequence.len() < prompt.len() && rng.usize(..20) > 0 {
                     let (start, mut step) = (sequence.len(), Step::default());
                     let end = sequence.stop_before(prompt.len().min(start + capacity.rows));
-                    sequence.extend(&mut step, &prompt[start..end], 0);
+                    sequence.extend(&mut step, &prompt[start..end], 0, pool);
                     let ([before, after], place) =
                         (step.runs[0].states, |position| step.slot(step.rows[0], position, window));
                     assert!(start == 0 || window.is_some() || states[&before] == prompt[..start]);

@@ -1,0 +1,104 @@
+//! Lists the models that are already on this machine, without asking any server.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use vkinfer_gguf::shards;
+
+use crate::cache::RepoCache;
+use crate::choose::{Choice, choose, is_model};
+use crate::{Settings, convert, ollama};
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+fn of_ollama(store: &Path) -> Vec<(String, PathBuf)> {
+    let deeper = |paths: Vec<String>, _| {
+        let children = |path: &String| {
+            let path = path.clone();
+            names_in(&store.join("manifests").join(&path)).into_iter().map(move |name| format!("{path}{name}/"))
+        };
+        paths.iter().flat_map(children).collect()
+    };
+    let found = |path: String| {
+        let (name, tag) = path.trim_end_matches('/').rsplit_once('/')?;
+        let name = ollama::DEFAULT_PLACE
+            .iter()
+            .try_fold(name, |name, part| name.strip_prefix(part).and_then(|rest| rest.strip_prefix('/')).ok_or(name));
+        let name = format!("{}:{tag}", name.unwrap_or_else(|name| name));
+        ollama::find(&name, &[store.into()], &|_| ()).ok().map(|file| (name, file))
+    };
+    // The host, the owner, the name and the tag.
+    (0..4).fold(vec![String::new()], deeper).into_iter().filter_map(found).collect()
+}
+
+/// What follows the last dash or dot of a file's name, which by custom is its quantisation.
+fn quant(path: &str) -> &str {
+    let stem = path.rsplit_once('.').map_or(path, |(stem, _)| stem);
+    let stem = if shards::names(path).is_some() { stem.rsplitn(4, '-').last().unwrap_or(stem) } else { stem };
+    stem.rsplit(['-', '.', '/']).next().unwrap_or(stem)
+}
+
+fn of_repo(hub_cache: &Path, repo: &str) -> Vec<(String, PathBuf)> {
+    let (cache, mut found) = (RepoCache::new(hub_cache, repo), Vec::new());
+    for listing in cache.listings() {
+        let snapshot = cache.snapshot(&listing.commit);
+        let mut quants: Vec<_> = listing.files.iter().filter(is_model).map(|file| Some(quant(&file.path))).collect();
+        quants.sort();
+        for quant in if quants.is_empty() { vec![None] } else { quants } {
+            let path = match choose(repo, &listing.files, quant) {
+                Ok(Choice::Gguf(files)) => snapshot.join(&files[0].path),
+                Ok(Choice::Safetensors { .. }) if convert::check(&snapshot).is_ok() => snapshot.clone(),
+                _ => continue,
+            };
+            found.push((format!("hf.co/{repo}:{}", quant.unwrap_or("latest")), path));
+        }
+    }
+    found
+}
+
+/// Ollama's models and those in the Hugging Face cache, named as Ollama would name them. Each name comes once.
+pub fn local_models(settings: &Settings) -> Vec<(String, PathBuf)> {
+    let repos = names_in(&settings.hub_cache);
+    let repos = repos.iter().filter_map(|name| Some(name.strip_prefix("models--")?.replacen("--", "/", 1)));
+    let mut seen = std::collections::HashSet::new();
+    let of_ollama = settings.ollama_stores.iter().flat_map(|store| of_ollama(store));
+    let all = of_ollama.chain(repos.flat_map(|repo| of_repo(&settings.hub_cache, &repo)));
+    all.filter(|(name, _)| seen.insert(name.to_lowercase())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_stores_are_listed_and_what_is_incomplete_is_not() {
+        let home = tempfile::tempdir().unwrap();
+        let manifest = r#"{"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:aa"}]}"#;
+        let snapshot = format!("hub/models--a--b/snapshots/{}", "1".repeat(40));
+        for (path, text) in [
+            ("ollama/blobs/sha256-aa".into(), ""),
+            ("ollama/manifests/registry.ollama.ai/library/small/3b".into(), manifest),
+            ("ollama/manifests/registry.ollama.ai/me/own/latest".into(), manifest),
+            ("ollama/manifests/registry.ollama.ai/library/lost/latest".into(), &manifest.replace("aa\"", "bb\"")),
+            (format!("{snapshot}/b-Q4_K_M.gguf"), ""),
+            (format!("{snapshot}/b-F16-00001-of-00002.gguf"), ""),
+            (format!("{snapshot}/b-F16-00002-of-00002.gguf"), ""),
+            (format!("{snapshot}/b-Q8_0-00001-of-00002.gguf"), ""),
+            (format!("{snapshot}/mmproj-BF16.gguf"), ""),
+        ] {
+            let path = home.path().join::<String>(path);
+            crate::cache::create_parent(&path).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let (hub_cache, ollama_stores) = (home.path().join("hub"), vec![home.path().join("ollama")]);
+        let found = local_models(&Settings { hub_cache, ollama_stores, ..Settings::from_environment() });
+        let names: Vec<_> = found.iter().map(|(name, _)| name).collect();
+        assert_eq!(names, ["small:3b", "me/own:latest", "hf.co/a/b:F16", "hf.co/a/b:Q4_K_M"]);
+        assert!(found.iter().all(|(_, path)| path.is_file()));
+    }
+}

@@ -1,0 +1,72 @@
+//! Errors, in the shape of whichever API was asked.
+
+use std::fmt::Display;
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value as Json, json};
+use vkinfer::ErrorKind;
+
+/// A message may quote what it refuses, which can be megabytes.
+const MAX_MESSAGE_CHARS: usize = 2000;
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    status: StatusCode,
+    pub message: String,
+    /// OpenAI's, where clients act on one.
+    code: Option<&'static str>,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl Display) -> Failure {
+        Failure { status, message: message.to_string().chars().take(MAX_MESSAGE_CHARS).collect(), code: None }
+    }
+
+    pub fn bad(message: impl Display) -> Failure {
+        Failure::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn with_code(self, code: &'static str) -> Failure {
+        Failure { code: Some(code), ..self }
+    }
+
+    pub fn for_ollama(&self) -> Json {
+        json!({"error": self.message})
+    }
+
+    pub fn for_openai(&self) -> Json {
+        let kind = if self.status.is_client_error() { "invalid_request_error" } else { "server_error" };
+        json!({"error": {"message": self.message, "type": kind, "param": null, "code": self.code}})
+    }
+
+    pub fn respond(&self, path: &str) -> Response {
+        let body = if path.starts_with("/api/") { self.for_ollama() } else { self.for_openai() };
+        let advice = match self.status {
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            StatusCode::SERVICE_UNAVAILABLE => Some([(header::RETRY_AFTER, "1")]),
+            _ => None,
+        };
+        (self.status, advice, axum::Json(body)).into_response()
+    }
+}
+
+/// For errors of a model that is loaded. Those of its template are the request's doing.
+impl From<vkinfer::Error> for Failure {
+    fn from(error: vkinfer::Error) -> Failure {
+        match error.kind() {
+            ErrorKind::PromptTooLong => Failure::bad(error).with_code("context_length_exceeded"),
+            ErrorKind::InvalidInput | ErrorKind::BadFile => Failure::bad(error),
+            _ => Failure::new(StatusCode::SERVICE_UNAVAILABLE, error),
+        }
+    }
+}
+
+/// The guard, which knows the path, gives it its body.
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.status, axum::Extension(self)).into_response()
+    }
+}

@@ -1,0 +1,114 @@
+//! The HTTP server behind `vkinfer serve`. Internal to vkinfer: its routes are stable, and nothing here is.
+
+mod answers;
+mod failure;
+mod guard;
+mod models;
+mod monitor;
+mod ollama;
+mod openai;
+mod page;
+mod posted;
+mod settings;
+mod wire;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
+use axum::serve::ListenerExt;
+pub use settings::{KeepAlive, Named, Settings};
+use tokio::sync::{Semaphore, watch};
+
+use crate::failure::Failure;
+use crate::models::Models;
+
+/// After a signal, answers in progress get this long to end.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
+struct App {
+    settings: Arc<Settings>,
+    models: Arc<Models>,
+    /// One for each request that is being read, waits or is being answered.
+    places: Arc<Semaphore>,
+    counts: monitor::Counts,
+}
+
+/// Serves until SIGTERM or Ctrl-C. Threads may then still be loading or computing, so the caller should end the process.
+pub fn serve(settings: Settings) -> Result<(), Error> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let outcome = runtime.block_on(run(Arc::new(settings)));
+    std::mem::forget(runtime);
+    outcome
+}
+
+async fn run(settings: Arc<Settings>) -> Result<(), Error> {
+    let (signal, Settings { host, port, .. }) = (signal()?, &*settings);
+    let listener = tokio::net::TcpListener::bind((host.as_str(), *port)).await.map_err(|error| {
+        let hint = if error.kind() == std::io::ErrorKind::AddrInUse {
+            "; stop what is there, such as Ollama, or give --port"
+        } else {
+            ""
+        };
+        format!("cannot listen on {host}:{port}: {error}{hint}")
+    })?;
+    let address = listener.local_addr()?;
+    (settings.tell)(&format!("listening on http://{address}"));
+    if !address.ip().is_loopback() && settings.api_key.is_none() {
+        (settings.tell)("note: anyone who can reach this address can use the models; --api-key prevents that");
+    }
+    let (models, places) = (Models::new(settings.clone()), Arc::new(Semaphore::new(settings.max_queue)));
+    let app = Arc::new(App { settings, models: models.clone(), places, counts: Default::default() });
+    let (stop, mut stopped) = watch::channel(());
+    // Each token is a small write, which must not wait for the last one's acknowledgement.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let server =
+        axum::serve(listener, router(app)).with_graceful_shutdown(async move { drop(stopped.changed().await) });
+    let server = tokio::spawn(server.into_future());
+    tokio::spawn(models.clone().revive());
+    tokio::select! {
+        () = signal => {}
+        Err(error) = models.start() => return Err(error),
+    }
+    drop(stop);
+    drop(tokio::time::timeout(GRACE, server).await);
+    Ok(())
+}
+
+fn router(app: Arc<App>) -> Router {
+    let unknown = async |uri: Uri| Failure::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()));
+    let other_method = async |method: Method, uri: Uri| {
+        Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+    };
+    let routes = openai::routes().merge(ollama::routes()).merge(monitor::routes()).merge(page::routes());
+    let routes = routes.fallback(unknown).method_not_allowed_fallback(other_method);
+    routes.layer(axum::middleware::from_fn_with_state(app.clone(), guard::guard)).with_state(app)
+}
+
+/// Listens from this call on, not only once it is awaited.
+#[cfg(unix)]
+fn signal() -> std::io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    })
+}
+
+#[cfg(not(unix))]
+fn signal() -> std::io::Result<impl Future<Output = ()>> {
+    let mut interrupt = tokio::signal::windows::ctrl_c()?;
+    Ok(async move { _ = interrupt.recv().await })
+}
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// For work that would hold up other connections: reading files, tokenizing, loading.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}

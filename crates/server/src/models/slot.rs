@@ -1,0 +1,131 @@
+//! One offered model: whether it is loaded, who is using it, and until when it stays.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tokio::task::AbortHandle;
+use vkinfer::{Engine, EngineBuilder, Health};
+
+use super::{Details, Models};
+use crate::failure::{Failure, Result};
+use crate::{KeepAlive, lock};
+
+pub(crate) struct Slot {
+    pub name: String,
+    pub details: Details,
+    /// What requests may also call it.
+    pub(super) other_names: Vec<String>,
+    pub(super) path: PathBuf,
+    pub(super) builder: EngineBuilder,
+    pub(super) usual_stay: KeepAlive,
+    /// Each lease reads, and unloading writes. So unloading waits for those that are out, and new ones wait for it.
+    pub(super) gate: Arc<RwLock<()>>,
+    /// Held by the request that loads it, so that those behind find it loaded before another model can evict it.
+    pub(super) loading: tokio::sync::Mutex<()>,
+    pub(super) stay: Mutex<Stay>,
+}
+
+pub(super) struct Stay {
+    pub engine: Option<Engine>,
+    pub keep_alive: KeepAlive,
+    pub last_used: Timestamp,
+    pub timer: Option<AbortHandle>,
+    /// Why it is being loaded again, after its engine failed.
+    pub trouble: Option<String>,
+}
+
+/// Keeps a model loaded.
+pub(crate) struct Lease {
+    pub slot: Arc<Slot>,
+    pub load_time: Duration,
+    models: Arc<Models>,
+    /// Always there until the lease is dropped.
+    held: Option<(Engine, OwnedRwLockReadGuard<()>)>,
+}
+
+impl Slot {
+    pub(super) fn answers_to(&self, name: &str) -> bool {
+        let plain = |name: &str| name.strip_suffix(":latest").unwrap_or(name).to_lowercase();
+        [&self.name].into_iter().chain(&self.other_names).any(|own| plain(own) == plain(name))
+    }
+
+    /// Looks at it if it is loaded. No clone of the engine may outlive a lease, or unloading would not free its memory.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Engine) -> T) -> Option<T> {
+        lock(&self.stay).engine.as_ref().map(look)
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.gate.try_write().is_ok()
+    }
+
+    pub fn expires(&self) -> Timestamp {
+        let stay = lock(&self.stay);
+        (if self.is_idle() { stay.last_used } else { Timestamp::now() }) + stay.keep_alive.0
+    }
+
+    /// Why it cannot answer now, though it should.
+    pub fn trouble(&self) -> Option<String> {
+        match self.inspect(|engine| engine.status().health) {
+            Some(Health::Recovering(error) | Health::Failed(error)) => Some(error.to_string()),
+            _ => lock(&self.stay).trouble.clone(),
+        }
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self.inspect(|engine| engine.status().health), Some(Health::Failed(_)))
+    }
+
+    pub fn check_tools(&self, offers_tools: bool) -> Result<()> {
+        let refusal = || {
+            Failure::bad(format_args!("{} does not support tools: its chat template has no place for them", self.name))
+        };
+        (!offers_tools || self.details.takes_tools()).then_some(()).ok_or_else(refusal)
+    }
+
+    /// Clients know it only by its name.
+    pub(super) fn load_failure(&self, error: &vkinfer::Error) -> Failure {
+        let cause = error.to_string().replace(&*self.path.to_string_lossy(), &self.name);
+        Failure::new(StatusCode::SERVICE_UNAVAILABLE, format!("{} cannot be loaded: {cause}", self.name))
+    }
+}
+
+impl Lease {
+    /// `None` unless the model is loaded and works.
+    pub(super) async fn of(models: &Arc<Models>, slot: &Arc<Slot>) -> Option<Lease> {
+        let guard = slot.gate.clone().read_owned().await;
+        let engine = (!slot.has_failed()).then(|| slot.inspect(Engine::clone))??;
+        Some(Lease::new(models, slot, engine, guard))
+    }
+
+    pub(super) fn new(
+        models: &Arc<Models>,
+        slot: &Arc<Slot>,
+        engine: Engine,
+        guard: OwnedRwLockReadGuard<()>,
+    ) -> Lease {
+        Lease { slot: slot.clone(), load_time: Duration::ZERO, models: models.clone(), held: Some((engine, guard)) }
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.held.as_ref().expect("it is taken only by `drop`").0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (mut stay, models, slot) = (lock(&self.slot.stay), self.models.clone(), self.slot.clone());
+        self.held = None;
+        let (wait, runtime) = (stay.keep_alive.0, models.runtime.clone());
+        let timer = runtime.spawn(async move {
+            tokio::time::sleep(wait).await;
+            // Apart, so that a new timer cannot abort it midway.
+            tokio::spawn(async move { models.expire(&slot).await });
+        });
+        stay.timer.replace(timer.abort_handle()).inspect(AbortHandle::abort);
+        stay.last_used = Timestamp::now();
+    }
+}

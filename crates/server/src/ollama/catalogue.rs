@@ -1,0 +1,79 @@
+//! The routes that describe models.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use vkinfer::{Engine, Stage};
+
+use crate::App;
+use crate::failure::Result;
+use crate::models::{Details, Slot};
+use crate::posted::Posted;
+
+/// The Ollama whose API this follows. Clients decide by it which features to use.
+const OLLAMA_VERSION: &str = "0.24.0";
+
+#[derive(Deserialize)]
+pub(super) struct Show {
+    model: Option<String>,
+    name: Option<String>,
+}
+
+fn details(own: &Details) -> Value {
+    let size = match own.parameters as f64 {
+        count @ 1e9.. => format!("{:.1}B", count / 1e9),
+        count => format!("{:.2}M", count / 1e6),
+    };
+    json!({
+        "parent_model": "", "format": "gguf", "family": own.architecture, "families": [own.architecture],
+        "parameter_size": size, "quantization_level": own.quantisation,
+    })
+}
+
+/// `embedding` is left out, since clients take it to mean that the model cannot chat.
+fn capabilities(own: &Details) -> Value {
+    let all = [("completion", true), ("tools", own.takes_tools()), ("thinking", own.thinks())];
+    all.into_iter().filter(|(_, has)| *has).map(|(name, _)| name).collect()
+}
+
+fn entry(slot: &Arc<Slot>) -> Value {
+    let own = &slot.details;
+    json!({
+        "name": slot.name, "model": slot.name, "modified_at": own.modified.to_string(), "size": own.bytes,
+        "digest": own.digest, "details": details(own), "capabilities": capabilities(own),
+    })
+}
+
+pub(super) async fn tags(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(json!({"models": Vec::from_iter(app.models.list().await.iter().map(entry))}))
+}
+
+pub(super) async fn ps(State(app): State<Arc<App>>) -> Json<Value> {
+    let running = |slot: &Arc<Slot>| {
+        let (plan, mut fields) = (slot.inspect(Engine::plan)?, entry(slot));
+        let bytes = |counts: fn(&&Stage) -> bool| {
+            plan.stages().iter().filter(counts).map(|stage| stage.planned_bytes).sum::<u64>()
+        };
+        (fields["size"], fields["size_vram"]) =
+            (bytes(|_| true).into(), bytes(|stage| !stage.device.starts_with("cpu")).into());
+        (fields["expires_at"], fields["context_length"]) = (slot.expires().to_string().into(), plan.context().into());
+        Some(fields)
+    };
+    Json(json!({"models": Vec::from_iter(app.models.slots().iter().filter_map(running))}))
+}
+
+pub(super) async fn show(State(app): State<Arc<App>>, Posted(show, _): Posted<Show>) -> Result<Json<Value>> {
+    let slot = app.models.find(show.model.filter(|name| !name.is_empty()).or(show.name).as_deref()).await?;
+    let own = &slot.details;
+    Ok(Json(json!({
+        "modelfile": format!("FROM {}\n", slot.name), "parameters": "", "template": own.template.as_deref().unwrap_or_default(),
+        "details": details(own), "model_info": own.metadata, "capabilities": capabilities(own), "modified_at": own.modified.to_string(),
+    })))
+}
+
+pub(super) async fn version() -> Json<Value> {
+    Json(json!({"version": OLLAMA_VERSION, "vkinfer": env!("CARGO_PKG_VERSION")}))
+}

@@ -1,0 +1,49 @@
+//! `/api/embed`, and the older `/api/embeddings`.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Json;
+use axum::extract::State;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use vkinfer::Engine;
+
+use crate::failure::Result;
+use crate::posted::{Posted, Strings};
+use crate::{App, KeepAlive, answers};
+
+#[derive(Deserialize)]
+pub(super) struct Request {
+    model: Option<String>,
+    #[serde(alias = "prompt")]
+    input: Option<Strings>,
+    truncate: Option<bool>,
+    dimensions: Option<usize>,
+    keep_alive: Option<KeepAlive>,
+}
+
+pub(super) async fn embed(
+    State(app): State<Arc<App>>,
+    Posted(request, _place): Posted<Request>,
+) -> Result<Json<Value>> {
+    let (start, slot) = (Instant::now(), app.models.find(request.model.as_deref()).await?);
+    let lease = app.models.lease(&slot, request.keep_alive).await?;
+    // A lone empty input only loads the model.
+    let (inputs, load_time) = (Some(Strings::all(request.input)).filter(|inputs| inputs != &[""]), lease.load_time);
+    let encode = move |engine: &Engine, text: String| {
+        let most = if request.truncate == Some(true) { engine.plan().context() } else { usize::MAX };
+        engine.encode_document(&text).into_iter().take(most).collect()
+    };
+    let dimensions = request.dimensions.filter(|&dimensions| dimensions > 0);
+    let (vectors, tokens) = answers::embed(lease, inputs.unwrap_or_default(), encode, dimensions).await?;
+    Ok(Json(json!({
+        "model": request.model.unwrap_or_else(|| slot.name.clone()), "embeddings": vectors, "prompt_eval_count": tokens,
+        "total_duration": start.elapsed().as_nanos() as u64, "load_duration": load_time.as_nanos() as u64,
+    })))
+}
+
+pub(super) async fn embed_one(app: State<Arc<App>>, posted: Posted<Request>) -> Result<Json<Value>> {
+    let Json(all) = embed(app, posted).await?;
+    Ok(Json(json!({"embedding": all["embeddings"].get(0).unwrap_or(&json!([]))})))
+}

@@ -1,0 +1,151 @@
+//! `/api/chat` and `/api/generate`.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value as Json, json};
+use vkinfer::{Completion, Engine, FinishReason, Generation, Logprob, Message, ToolCall};
+
+use super::request::{self, Request};
+use crate::App;
+use crate::answers::{Answers, Update};
+use crate::failure::Result;
+use crate::posted::{Place, Posted};
+use crate::wire::{logprob, shows};
+
+/// A generation, and the prompt's tokens where the response has a `context`.
+type Started = (Generation, Option<Vec<u32>>);
+
+pub(super) async fn chat(State(app): State<Arc<App>>, Posted(mut request, place): Posted<Request>) -> Result<Response> {
+    let messages = request::messages(std::mem::take(&mut request.messages))?;
+    let (options, sampling) = (request.chat_options()?, request.sampling()?);
+    let start = (!messages.is_empty())
+        .then_some(move |engine: &Engine| Ok((engine.chat_with(&messages, &options, &sampling)?, None)));
+    respond(&app, request, place, true, start).await
+}
+
+pub(super) async fn generate(
+    State(app): State<Arc<App>>,
+    Posted(mut request, place): Posted<Request>,
+) -> Result<Response> {
+    request.refuse_unsupported()?;
+    let (options, sampling, is_raw) = (request.chat_options()?, request.sampling()?, request.raw == Some(true));
+    let ([prompt, system], context) =
+        ([&mut request.prompt, &mut request.system].map(std::mem::take), std::mem::take(&mut request.context));
+    let start = (!prompt.is_empty()).then_some(move |engine: &Engine| {
+        let system = Some(system).filter(|text| !text.is_empty()).map(Message::system);
+        let (messages, is_chat) =
+            (Vec::from_iter(system.into_iter().chain([Message::user(&prompt)])), engine.has_chat_template() && !is_raw);
+        let own = if is_chat { engine.encode_chat(&messages, &options)? } else { engine.encode_raw(&prompt) };
+        // The context already starts with the BOS.
+        let own = own.strip_prefix(&engine.encode("")[..]).filter(|_| !context.is_empty()).unwrap_or(&own);
+        let tokens = [&context, own].concat();
+        let generation = match is_chat && context.is_empty() {
+            true => engine.chat_with(&messages, &options, &sampling)?,
+            false => engine.generate(&tokens, &sampling)?,
+        };
+        Ok((generation, (!is_raw).then_some(tokens)))
+    });
+    respond(&app, request, place, false, start).await
+}
+
+/// With nothing to start, it only loads or unloads the model.
+async fn respond(
+    app: &App,
+    request: Request,
+    place: Place,
+    is_chat: bool,
+    start: Option<impl FnOnce(&Engine) -> Result<Started> + Send + 'static>,
+) -> Result<Response> {
+    let (began, slot) = (Instant::now(), app.models.find(request.model.as_deref()).await?);
+    let model = request.model.filter(|name| !name.is_empty()).unwrap_or_else(|| slot.name.clone());
+    let mut lines = Lines { model, is_chat, began, load_time: Duration::ZERO, prompt: None };
+    let Some(start) = start else {
+        let unloads = request.keep_alive.is_some_and(|keep_alive| keep_alive.0.is_zero());
+        match unloads {
+            true => app.models.unload(&slot).await,
+            false => drop(app.models.lease(&slot, request.keep_alive).await?),
+        }
+        let mut line = lines.line("", "", &[], &[]);
+        (line["done"], line["done_reason"]) = (true.into(), if unloads { "unload" } else { "load" }.into());
+        return Ok(axum::Json(line).into_response());
+    };
+    slot.check_tools(!request.tools.is_empty())?;
+    let lease = app.models.lease(&slot, request.keep_alive).await?;
+    lines.load_time = lease.load_time;
+    let answers;
+    (answers, lines.prompt) =
+        Answers::start(lease, place, |engine| start(engine).map(|(own, prompt)| (vec![own], prompt))).await?;
+    if request.stream == Some(false) {
+        let own = &answers.finish().await?[0];
+        let line = lines.line(&own.answer, &own.reasoning, &own.tool_calls, &own.logprobs);
+        return Ok(axum::Json(lines.ended(line, own)).into_response());
+    }
+    Ok(answers.stream("application/x-ndjson", move |update| {
+        let line = match update {
+            Err(failure) => failure.for_ollama(),
+            Ok((_, Update::Piece(own))) if shows(&own) => {
+                lines.line(&own.answer, &own.reasoning, &own.tool_calls, &own.logprobs)
+            }
+            Ok((_, Update::Piece(_))) => return String::new(),
+            Ok((_, Update::Done(own))) => lines.ended(lines.line("", "", &[], &[]), &own),
+        };
+        format!("{line}\n")
+    }))
+}
+
+struct Lines {
+    model: String,
+    is_chat: bool,
+    began: Instant,
+    load_time: Duration,
+    prompt: Option<Vec<u32>>,
+}
+
+impl Lines {
+    fn line(&self, answer: &str, reasoning: &str, calls: &[ToolCall], logprobs: &[Logprob]) -> Json {
+        let call = |(index, call): (usize, &ToolCall)| {
+            let arguments: Json = serde_json::from_str(&call.arguments).unwrap_or_default();
+            json!({"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}})
+        };
+        let mut line = json!({"model": self.model, "created_at": jiff::Timestamp::now().to_string()});
+        let (own, key) = if self.is_chat { (&mut line["message"], "content") } else { (&mut line, "response") };
+        if self.is_chat {
+            own["role"] = "assistant".into();
+        }
+        own[key] = answer.into();
+        if !reasoning.is_empty() {
+            own["thinking"] = reasoning.into();
+        }
+        if !calls.is_empty() {
+            own["tool_calls"] = calls.iter().enumerate().map(call).collect();
+        }
+        if !logprobs.is_empty() {
+            line["logprobs"] = logprobs.iter().map(logprob).collect();
+        }
+        line["done"] = false.into();
+        line
+    }
+
+    fn ended(&self, mut line: Json, own: &Completion) -> Json {
+        let is_cut = matches!(own.finish_reason, FinishReason::Length | FinishReason::ContextFull);
+        (line["done"], line["done_reason"]) = (true.into(), if is_cut { "length" } else { "stop" }.into());
+        (line["prompt_eval_count"], line["eval_count"]) = (own.prompt_tokens.into(), own.tokens.len().into());
+        if let Some(prompt) = &self.prompt {
+            line["context"] = [&prompt[..], &own.tokens].concat().into();
+        }
+        let times = [
+            ("total", self.began.elapsed()),
+            ("load", self.load_time),
+            ("prompt_eval", own.prefill_time),
+            ("eval", own.decode_time),
+        ];
+        for (name, time) in times {
+            // Clients divide by these.
+            line[format!("{name}_duration")] = (time.as_nanos() as u64).max(1).into();
+        }
+        line
+    }
+}

@@ -1,0 +1,178 @@
+//! The body of a request to `/api/chat` or `/api/generate`. Unknown fields and options are passed over.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value as Json, json};
+use vkinfer::{ChatOptions, Message, Sampling};
+
+use crate::KeepAlive;
+use crate::failure::{Failure, Result};
+use crate::posted::{Strings, or_default, set};
+use crate::wire::{Role, TEXT_ONLY};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Request {
+    pub model: Option<String>,
+    pub stream: Option<bool>,
+    pub keep_alive: Option<KeepAlive>,
+    #[serde(deserialize_with = "or_default")]
+    options: Options,
+    format: Json,
+    think: Option<Think>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<usize>,
+
+    #[serde(deserialize_with = "or_default")]
+    pub messages: Vec<Turn>,
+    #[serde(deserialize_with = "or_default")]
+    pub tools: Vec<Json>,
+
+    #[serde(deserialize_with = "or_default")]
+    pub prompt: String,
+    #[serde(deserialize_with = "or_default")]
+    pub system: String,
+    pub raw: Option<bool>,
+    #[serde(deserialize_with = "or_default")]
+    pub context: Vec<u32>,
+    suffix: Option<String>,
+    template: Option<String>,
+    images: Option<Vec<IgnoredAny>>,
+}
+
+/// Those that size or place a model, such as `num_ctx`, are the server's to set, so they cause no reload.
+#[derive(Default, Deserialize)]
+struct Options {
+    num_predict: Option<i64>,
+    temperature: Option<f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    seed: Option<i64>,
+    stop: Option<Strings>,
+    repeat_penalty: Option<f32>,
+    repeat_last_n: Option<i64>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    #[serde(rename = "num_ctx")]
+    _context: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected true, false or a level such as \"high\"")]
+enum Think {
+    Switch(bool),
+    Level(String),
+}
+
+#[derive(Deserialize)]
+pub(super) struct Turn {
+    role: Role,
+    content: Option<String>,
+    thinking: Option<String>,
+    images: Option<Vec<IgnoredAny>>,
+    tool_calls: Option<Vec<PastCall>>,
+    tool_name: Option<String>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct PastCall {
+    id: Option<String>,
+    function: PastFunction,
+}
+
+#[derive(Deserialize)]
+struct PastFunction {
+    name: String,
+    arguments: Option<Map<String, Json>>,
+}
+
+fn refuse_images(images: Option<&[IgnoredAny]>) -> Result<()> {
+    images.is_none_or(<[_]>::is_empty).then_some(()).ok_or_else(|| Failure::bad(TEXT_ONLY))
+}
+
+/// Calls need no ids here, and templates do. So each gets one, and a result takes that of the call which it answers.
+pub(super) fn messages(turns: Vec<Turn>) -> Result<Vec<Message>> {
+    let (mut unanswered, mut calls) = (Vec::<(String, String)>::new(), 0);
+    let message = |turn: Turn| {
+        refuse_images(turn.images.as_deref())?;
+        let content = turn.content.unwrap_or_default();
+        if turn.role == Role::Tool {
+            let answered = |(id, name): &(_, _)| {
+                turn.tool_call_id.as_ref().map_or(turn.tool_name.as_ref() == Some(name), |own| own == id)
+            };
+            let call = unanswered.iter().position(answered).or((!unanswered.is_empty()).then_some(0));
+            return Ok(Message::tool(
+                &call.map(|at| unanswered.remove(at).0).or(turn.tool_call_id).unwrap_or_default(),
+                content,
+            ));
+        }
+        unanswered.clear();
+        let thinking = turn.thinking.as_deref().filter(|text| !text.is_empty());
+        let mut message = set(Message::new(turn.role.name(), content), thinking, Message::with_reasoning);
+        for PastCall { id, function: PastFunction { name, arguments } } in turn.tool_calls.into_iter().flatten() {
+            calls += 1;
+            let id = id.unwrap_or_else(|| format!("call{calls:05}"));
+            message = message.with_tool_call(&id, &name, &json!(arguments.unwrap_or_default()).to_string())?;
+            unanswered.push((id, name));
+        }
+        Ok(message)
+    };
+    turns.into_iter().map(message).collect()
+}
+
+impl Request {
+    pub fn refuse_unsupported(&self) -> Result<()> {
+        let is_given = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
+        match () {
+            () if is_given(&self.suffix) => {
+                Err(Failure::bad("suffix is not supported; write the model's own fill-in tokens, with raw"))
+            }
+            () if is_given(&self.template) => Err(Failure::bad(
+                "template is not supported; send the whole prompt with raw, or start with --chat-template-file",
+            )),
+            () => refuse_images(self.images.as_deref()),
+        }
+    }
+
+    pub fn chat_options(&self) -> Result<ChatOptions> {
+        let options = ChatOptions::new().tools(&json!(self.tools).to_string())?;
+        Ok(match &self.think {
+            None => options,
+            Some(Think::Switch(is_on)) => options.think(*is_on),
+            Some(Think::Level(level)) => options.think(true).reasoning_effort(level),
+        })
+    }
+
+    pub fn sampling(&mut self) -> Result<Sampling> {
+        let own = &mut self.options;
+        // -1 and -2 both mean as many as there is room for.
+        let count = |name: &str, value: Option<i64>| match value {
+            Some(value @ ..-2) => Err(Failure::bad(format_args!("options.{name} is {value}; use -1 for no limit"))),
+            value => Ok(value.map(|value| usize::try_from(value).unwrap_or(usize::MAX))),
+        };
+        let mut sampling = Strings::all(own.stop.take()).into_iter().fold(Sampling::new(), Sampling::stop);
+        sampling =
+            set(sampling, count("num_predict", own.num_predict.filter(|&count| count != 0))?, Sampling::max_tokens);
+        sampling = set(sampling, count("repeat_last_n", own.repeat_last_n)?, Sampling::repeat_window);
+        sampling = set(sampling, own.temperature, Sampling::temperature);
+        sampling = set(sampling, own.top_k, Sampling::top_k);
+        sampling = set(sampling, own.top_p, Sampling::top_p);
+        sampling = set(sampling, own.min_p, Sampling::min_p);
+        sampling = set(sampling, own.seed.filter(|&seed| seed != -1).map(|seed| seed as u64), Sampling::seed);
+        sampling = set(sampling, own.repeat_penalty, Sampling::repeat_penalty);
+        sampling = set(sampling, own.presence_penalty, Sampling::presence_penalty);
+        sampling = set(sampling, own.frequency_penalty, Sampling::frequency_penalty);
+        sampling =
+            set(sampling, (self.logprobs == Some(true)).then(|| self.top_logprobs.unwrap_or(0)), Sampling::logprobs);
+        sampling.validate()?;
+        Ok(match &self.format {
+            Json::Null => sampling,
+            Json::String(name) if name.is_empty() => sampling,
+            Json::String(name) if name == "json" => sampling.json_schema(r#"{"type": "object"}"#)?,
+            schema @ Json::Object(_) => sampling.json_schema(&schema.to_string())?,
+            _ => return Err(Failure::bad(r#"format should be "json" or a JSON Schema"#)),
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! The envelope around a chat's or a completion's choices, whole or as server-sent events.
+
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value as Json, json};
+use vkinfer::{Completion, FinishReason, Piece};
+
+use super::request::Request;
+use crate::answers::{Answers, Update};
+use crate::failure::Result;
+
+/// What differs between the two routes.
+pub(super) trait Form: Send + 'static {
+    const ID_PREFIX: &str;
+    /// The `object` of a whole response, and of a chunk.
+    const OBJECTS: [&str; 2];
+
+    fn whole(&mut self, index: usize, completion: &Completion) -> Json;
+    /// `None` if it has nothing to show.
+    fn piece(&mut self, index: usize, piece: &Piece) -> Option<Json>;
+    /// A chunk with no content, to carry the reason for ending.
+    fn last(&mut self, index: usize) -> Json;
+}
+
+/// `choices` is how many there are for each of the prompts, and in all.
+pub(super) struct Envelope<'a> {
+    pub request: &'a Request,
+    pub model: String,
+    pub choices: (usize, usize),
+}
+
+fn choice(mut fields: Json, index: usize, ended: Option<&Completion>) -> Json {
+    let reason = |completion: &Completion| match completion.finish_reason {
+        FinishReason::Length | FinishReason::ContextFull => "length",
+        _ if completion.tool_calls.is_empty() => "stop",
+        _ => "tool_calls",
+    };
+    (fields["index"], fields["finish_reason"]) = (index.into(), ended.map(reason).into());
+    fields
+}
+
+/// A prompt counts once, however many choices it has.
+fn usage(all: &[Completion], per_prompt: usize) -> Json {
+    let of_prompts = |count: fn(&Completion) -> usize| all.iter().step_by(per_prompt).map(count).sum::<usize>();
+    let (read, written) = (of_prompts(|own| own.prompt_tokens), all.iter().map(|own| own.tokens.len()).sum::<usize>());
+    json!({
+        "prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": of_prompts(|own| own.cached_tokens)},
+    })
+}
+
+/// As llama.cpp's server gives them.
+fn timings(own: &Completion) -> Json {
+    let milliseconds = |rate: f64| if rate > 0.0 { 1e3 / rate } else { 0.0 };
+    json!({
+        "cache_n": own.cached_tokens,
+        "prompt_n": own.prompt_tokens - own.cached_tokens, "prompt_ms": own.prefill_time.as_secs_f64() * 1e3,
+        "prompt_per_token_ms": milliseconds(own.prefill_tps()), "prompt_per_second": own.prefill_tps(),
+        "predicted_n": own.tokens.len(), "predicted_ms": own.decode_time.as_secs_f64() * 1e3,
+        "predicted_per_token_ms": milliseconds(own.decode_tps()), "predicted_per_second": own.decode_tps(),
+    })
+}
+
+fn event(data: &Json) -> String {
+    format!("data: {data}\n\n")
+}
+
+impl Envelope<'_> {
+    pub async fn respond<F: Form>(self, answers: Answers, mut form: F) -> Result<Response> {
+        let (is_streamed, (per_prompt, total)) = (self.request.stream == Some(true), self.choices);
+        let head = json!({
+            "id": format!("{}{}", F::ID_PREFIX, String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(24))),
+            "object": F::OBJECTS[usize::from(is_streamed)],
+            "created": jiff::Timestamp::now().as_second(),
+            "model": self.model,
+            "system_fingerprint": concat!("vkinfer-", env!("CARGO_PKG_VERSION")),
+        });
+        let with = move |choices: Vec<Json>, more: &[(&str, Json)]| {
+            let mut body = head.clone();
+            body["choices"] = choices.into();
+            more.iter().for_each(|(key, value)| body[key] = value.clone());
+            body
+        };
+        if !is_streamed {
+            let all = answers.finish().await?;
+            let choices =
+                all.iter().enumerate().map(|(index, own)| choice(form.whole(index, own), index, Some(own))).collect();
+            return Ok(axum::Json(with(choices, &[("usage", usage(&all, per_prompt)), ("timings", timings(&all[0]))]))
+                .into_response());
+        }
+        let wants_usage =
+            self.request.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true));
+        let mut ended = std::collections::BTreeMap::new();
+        Ok(answers.stream("text/event-stream", move |update| match update {
+            Err(failure) => event(&failure.for_openai()),
+            Ok((index, Update::Piece(piece))) => form
+                .piece(index, &piece)
+                .map_or(String::new(), |fields| event(&with(vec![choice(fields, index, None)], &[]))),
+            Ok((index, Update::Done(own))) => {
+                let mut text =
+                    event(&with(vec![choice(form.last(index), index, Some(&own))], &[("timings", timings(&own))]));
+                ended.insert(index, own);
+                if ended.len() == total {
+                    let all = Vec::from_iter(std::mem::take(&mut ended).into_values());
+                    text.extend(wants_usage.then(|| event(&with(Vec::new(), &[("usage", usage(&all, per_prompt))]))));
+                    text += "data: [DONE]\n\n";
+                }
+                text
+            }
+        }))
+    }
+}

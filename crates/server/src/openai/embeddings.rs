@@ -1,0 +1,54 @@
+//! `/v1/embeddings`
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use base64::Engine as _;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use vkinfer::Engine;
+
+use super::request::{Input, Inputs};
+use crate::failure::Result;
+use crate::posted::Posted;
+use crate::{App, answers};
+
+#[derive(Deserialize)]
+pub(super) struct Request {
+    model: Option<String>,
+    input: Inputs,
+    encoding_format: Option<Encoding>,
+    dimensions: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    Float,
+    Base64,
+}
+
+pub(super) async fn embed(
+    State(app): State<Arc<App>>,
+    Posted(request, _place): Posted<Request>,
+) -> Result<Json<Value>> {
+    let slot = app.models.find(request.model.as_deref()).await?;
+    let (lease, encode) = (app.models.lease(&slot, None).await?, |engine: &Engine, input: Input| {
+        input.encode(engine, Engine::encode_document)
+    });
+    let (vectors, tokens) = answers::embed(lease, request.input.all(), encode, request.dimensions).await?;
+    let entry = |(index, vector): (usize, Vec<f32>)| {
+        let embedding = match request.encoding_format {
+            Some(Encoding::Base64) => base64::prelude::BASE64_STANDARD
+                .encode(Vec::from_iter(vector.into_iter().flat_map(f32::to_le_bytes)))
+                .into(),
+            Some(Encoding::Float) | None => json!(vector),
+        };
+        json!({"object": "embedding", "index": index, "embedding": embedding})
+    };
+    let data = Vec::from_iter(vectors.into_iter().enumerate().map(entry));
+    Ok(Json(
+        json!({"object": "list", "data": data, "model": slot.name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}),
+    ))
+}

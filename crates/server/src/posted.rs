@@ -1,0 +1,101 @@
+//! A request's JSON body, within limits of size, time and number.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{FromRequest, Request};
+use axum::http::{StatusCode, header};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::App;
+use crate::failure::{Failure, Result};
+
+/// About two million tokens.
+const MAX_BODY_BYTES: usize = 8 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A request's place in the queue, which it keeps until its last byte is sent.
+pub(crate) type Place = OwnedSemaphorePermit;
+
+/// Any content type is taken, since `curl -d` sends a form's.
+pub(crate) struct Posted<T>(pub T, pub Place);
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for Posted<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let place = app.places.clone().try_acquire_owned().map_err(|_| {
+            let message =
+                format!("the server is busy with {} requests; try again, or raise --max-queue", app.settings.max_queue);
+            Failure::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })?;
+        let too_large = || {
+            Failure::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over the limit of {MAX_BODY_BYTES} bytes"))
+        };
+        let length = request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+        if length.is_some_and(|length: u64| length > MAX_BODY_BYTES as u64) {
+            tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, discard(request)));
+            return Err(too_large());
+        }
+        let bytes = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES)).await;
+        let bytes =
+            bytes.map_err(|_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute to arrive"))?;
+        Ok(Posted(parse(&bytes.map_err(|_| too_large())?)?, place))
+    }
+}
+
+/// Most clients read no answer until they have sent everything, and would see only a reset connection.
+async fn discard(request: Request) {
+    let mut chunks = request.into_body().into_data_stream();
+    while let Some(Ok(_)) = futures_util::StreamExt::next(&mut chunks).await {}
+}
+
+/// An error names the field.
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_start();
+    if !bytes.starts_with(b"{") {
+        return Err(Failure::bad("the body is not a JSON object"));
+    }
+    let mut json = serde_json::Deserializer::from_slice(bytes);
+    let body = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner().is_data() {
+        true => Failure::bad(error),
+        false => Failure::bad(format_args!("the body is not valid JSON: {}", error.inner())),
+    })?;
+    json.end().map(|()| body).map_err(|error| Failure::bad(format_args!("the body is not valid JSON: {error}")))
+}
+
+/// For fields where clients send `null` to mean empty.
+pub(crate) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> std::result::Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+/// One string or several.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or an array of strings")]
+pub(crate) enum Strings {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Strings {
+    pub fn all(strings: Option<Strings>) -> Vec<String> {
+        match strings {
+            None => Vec::new(),
+            Some(Strings::One(string)) => vec![string],
+            Some(Strings::Many(strings)) => strings,
+        }
+    }
+}
+
+/// Calls a builder's method only if there is a value for it.
+pub(crate) fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => method(builder, value),
+        None => builder,
+    }
+}

@@ -1,0 +1,40 @@
+//! What the two APIs spell alike.
+
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+use vkinfer::{Logprob, Piece};
+
+pub(crate) const TEXT_ONLY: &str = "vkinfer reads text only, not images or audio";
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Role::System => "system",
+            Role::User => "user",
+            Role::Assistant => "assistant",
+            Role::Tool => "tool",
+        }
+    }
+}
+
+pub(crate) fn logprob(own: &Logprob) -> Json {
+    let plain = |own: &Logprob| json!({"token": String::from_utf8_lossy(&own.bytes), "logprob": own.logprob, "bytes": own.bytes});
+    let mut fields = plain(own);
+    fields["top_logprobs"] = own.alternatives.iter().map(plain).collect();
+    fields
+}
+
+/// Whether a piece has more than marks and text that is still held back.
+pub(crate) fn shows(piece: &Piece) -> bool {
+    !(piece.answer.is_empty() && piece.reasoning.is_empty() && piece.tool_calls.is_empty() && piece.logprobs.is_empty())
+}

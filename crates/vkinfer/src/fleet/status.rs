@@ -1,0 +1,63 @@
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Fleet;
+use crate::{Error, lock};
+
+/// An engine at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Status {
+    /// Whether it can answer.
+    pub health: Health,
+    /// Requests that have a sequence.
+    pub running: usize,
+    /// Requests that wait for one.
+    pub waiting: usize,
+    /// Pages of the cache, of 64 tokens each, in all replicas.
+    pub pages: usize,
+    /// How many of them running requests hold. The others are free, or keep old prompts until they are needed.
+    pub pages_in_use: usize,
+    /// Tokens of prompts that were read, since it was loaded.
+    pub prompt_tokens: u64,
+    /// Tokens of prompts that were found in the cache instead.
+    pub cached_tokens: u64,
+    /// Tokens of answers.
+    pub generated_tokens: u64,
+    /// For each [`Stage::device`](crate::Stage::device), how long it has worked since it was opened.
+    pub busy: BTreeMap<String, Duration>,
+}
+
+/// Whether an engine can answer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Health {
+    /// It can.
+    Ready,
+    /// It has lost a device, and is planning again on the others. New requests wait.
+    Recovering(Error),
+    /// It has lost a device, and the others cannot hold the model. Every request fails.
+    Failed(Error),
+}
+
+impl Fleet {
+    pub fn status(&self) -> Status {
+        let state = lock(&self.state);
+        let (replicas, recovering) = (|| state.replicas.iter(), state.losses.first().cloned().map(Health::Recovering));
+        let stages = replicas().flat_map(|replica| replica.pipeline.plan.stages.iter().zip(&replica.pipeline.stages));
+        Status {
+            health: state.failure.clone().map(Health::Failed).or(recovering).unwrap_or(Health::Ready),
+            running: replicas().map(|replica| replica.tickets.len()).sum(),
+            waiting: state.queue.len(),
+            pages: replicas().map(|replica| replica.pipeline.plan.layout.capacity.pages()).sum(),
+            pages_in_use: replicas().map(|replica| replica.pages_in_use).sum(),
+            prompt_tokens: state.tokens.read,
+            cached_tokens: state.tokens.cached,
+            generated_tokens: state.tokens.generated,
+            busy: stages
+                .map(|(plan, open)| (plan.device.id.clone(), Duration::from_nanos(open.busy_nanos.load(Relaxed))))
+                .collect(),
+        }
+    }
+}
