@@ -1,0 +1,31 @@
+import parrot
+import pytest
+from served import LLAMA, Server
+
+
+@pytest.fixture(scope="session")
+def parrot_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "parrot.gguf"
+    parrot.write(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def server(parrot_file, tmp_path_factory):
+    """For tests that leave it as it was."""
+    own = Server(tmp_path_factory.mktemp("home"), parrot_file, LLAMA, "-c", "1024", "--parallel", "4")
+    yield own
+    own.stop()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Server(tmp_path, *arguments, **options))
+        return started[-1]
+
+    yield start
+    for own in started:
+        own.stop()

@@ -1,0 +1,154 @@
+"""What goes wrong around a server."""
+
+import json
+import signal
+import socket
+
+import openai
+import pytest
+from served import ENDLESS, LLAMA, until, user
+
+# Filling it would take hours.
+VAST = ("-c", str(1 << 20))
+
+
+def complete(server, prompt, **options):
+    request = {"model": "llama", "prompt": prompt, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    return server.openai.completions.create(**request | options)
+
+
+def test_a_long_prompt_is_refused_with_both_numbers_and_a_long_answer_is_cut(server):
+    with pytest.raises(openai.BadRequestError, match="1025 tokens.* 1024") as refusal:
+        complete(server, [5] * 1025)
+    assert refusal.value.code == "context_length_exceeded"
+    for path, body in [("/api/chat", {"messages": user("~" * 2000)}), ("/api/embed", {"input": "~" * 2000})]:
+        response = server.http.post(path, json={"model": "llama"} | body)
+        assert response.status_code == 400 and "1024" in response.json()["error"]
+    cut = complete(server, [5] * 1020, max_tokens=100)
+    assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 5)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_work_stops_when_the_client_leaves_the_queue_a_prompt_or_an_answer(serve, stream):
+    server = serve(LLAMA, *VAST, "--parallel", "1")
+    for prompt, progress in [([1], "generated_tokens_total"), ([7] * 500_000, "prompt_tokens_total")]:
+        before = server.metric(progress)
+        with server.ask_unread("/v1/completions", ENDLESS | {"prompt": prompt, "stream": stream}):
+            until(lambda: server.metric(progress) > before + 1)  # noqa: B023
+            with server.ask_unread("/v1/completions", ENDLESS | {"stream": stream}):
+                until(lambda: server.metric("requests_waiting") == 1)
+            until(lambda: server.metric("requests_waiting") == 0)
+            assert server.metric("cache_pages_in_use") > 0
+        until(server.is_idle)
+
+
+def test_a_client_that_reads_nothing_holds_nobody_up(serve):
+    server = serve(LLAMA, "-c", "4096", "--parallel", "1")
+    # Over 20 MB of events, which is more than the sockets' buffers hold.
+    with server.ask_unread("/v1/completions", ENDLESS | {"max_tokens": 1000, "n": 24, "logprobs": 20}):
+        until(lambda: server.metric("generated_tokens_total") > 0)
+        assert complete(server, [1], max_tokens=3).usage.completion_tokens == 3
+        until(lambda: server.metric("generated_tokens_total") == 24_003)
+
+
+def test_another_num_ctx_between_two_turns_costs_neither_a_load_nor_the_cache(serve, parrot_file):
+    server, messages = serve(parrot_file, "-c", "1024", "--parallel", "1"), user("a long question " * 30)
+    first = server.ollama.chat("parrot", messages)
+    server.ollama.generate("parrot", "Give this chat a title", options={"num_ctx": 128})
+    server.ollama.chat("parrot", [*messages, first.message, *user("more")])
+    assert server.metric("cached_tokens_total") > 440 and server.log().count("runs on") == 1
+
+
+def test_foreign_hosts_and_origins_are_refused_with_the_flag_that_allows_them(server, serve):
+    allowing = serve(LLAMA, "--allow-host", "llm.example", "--allow-origin", "https://*.example")
+    for header, value, flag in [("Host", "llm.example", "--allow-host"), ("Origin", "https://chat.example", "--allow-origin")]:
+        refusal = server.http.get("/api/tags", headers={header: value})
+        assert refusal.status_code == 403 and flag in refusal.json()["error"]
+        assert allowing.http.get("/api/tags", headers={header: value}).is_success
+        assert allowing.http.get("/api/tags", headers={header: value + ".other"}).status_code == 403
+    assert server.http.get("/api/tags", headers={"Origin": "null"}).status_code == 403
+    preflight = server.http.options("/api/chat", headers={"Origin": "http://localhost:3000"})
+    assert preflight.headers["access-control-allow-origin"] == "http://localhost:3000"
+
+
+def test_a_key_guards_all_but_health_and_the_page(serve):
+    server = serve(LLAMA, "--api-key", "secret")
+    for path in "/v1/models", "/api/tags", "/metrics", "/status":
+        statuses = [server.http.get(path, headers={"Authorization": f"Bearer {key}"}).status_code for key in ("secret", "secreT", "s")]
+        assert statuses == [200, 401, 401]
+    assert server.http.get("/").is_success
+
+
+def nested(depth):
+    return '{"type": "array", "items": ' * depth + "{}" + "}" * depth
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "status", "cause"),
+    [
+        ("/v1/chat/completions", '"max_tokens": -5', 400, "max_tokens"),
+        ("/v1/chat/completions", '"temperature": "hot"', 400, "temperature"),
+        ("/v1/chat/completions", '"temperature": -1', 400, "temperature"),
+        ("/v1/chat/completions", '"top_p": 1e99', 400, "top"),
+        ("/v1/chat/completions", '"n": 1000000000000', 400, "choices"),
+        ("/v1/chat/completions", '"logprobs": true, "top_logprobs": 1000000', 400, "1000000"),
+        ("/v1/chat/completions", '"logit_bias": {"99999": 1}', 400, "99999"),
+        ("/v1/chat/completions", '"tools": [1]', 400, "tool"),
+        ("/v1/chat/completions", '"response_format": {"type": "json_object", "schema": {"type": "thing"}}', 400, "thing"),
+        ("/v1/completions", '"prompt": []', 400, "empty"),
+        ("/v1/completions", '"prompt": [4000000000]', 400, "vocabulary"),
+        ("/v1/embeddings", '"input": "x", "dimensions": 0', 400, "dimensions"),
+        ("/api/chat", '"options": {"num_predict": -7}', 400, "num_predict"),
+        ("/api/chat", '"options": {"num_ctx": -1}', 400, "num_ctx"),
+        ("/api/chat", '"keep_alive": "soon"', 400, "keep_alive"),
+        ("/api/chat", "]", 400, "not valid JSON"),
+        pytest.param("/api/chat", f'"format": {nested(100_000)}', 400, "recursion", id="deep"),
+        pytest.param("/api/chat", f'"x": "{" " * 9_000_000}"', 413, "limit", id="large"),
+        ("/api/nothing", '"x": 1', 404, "no route"),
+    ],
+)
+def test_bad_values_get_an_error_in_that_apis_shape(server, path, fields, status, cause):
+    response = server.http.post(path, content=f'{{"model": "llama", "messages": {json.dumps(user("hi"))}, {fields}}}')
+    error = response.json()["error"]
+    assert response.status_code == status and cause in (error if path.startswith("/api") else error["message"])
+
+
+def test_a_full_queue_answers_503(serve):
+    server = serve(LLAMA, *VAST, "--parallel", "1", "--max-queue", "2")
+    with server.ask_unread("/v1/completions", ENDLESS), server.ask_unread("/v1/completions", ENDLESS):
+        until(lambda: server.metric("requests_waiting") == 1)
+        with pytest.raises(openai.InternalServerError, match="503.*--max-queue"):
+            complete(server, [1])
+    until(lambda: server.http.post("/v1/completions", json={"prompt": [1]}).is_success)
+
+
+def test_after_a_lost_device_the_rest_take_over(server, serve):
+    split = serve(LLAMA, "--device", "cpu,cpu", "--split", "2,2", env={"VKINFER_LOSE": "cpu#2:5"})
+    with pytest.raises(openai.APIError, match="cpu#2.*lost"):
+        list(complete(split, [1], stream=True))
+    assert complete(split, [1]).choices[0].text == complete(server, [1]).choices[0].text
+    assert [stage["device"] for stage in split.http.get("/status").json()["models"][0]["stages"]] == ["cpu"]
+    assert "planning again" in split.log() and split.http.get("/health").is_success
+
+
+def test_health_is_not_200_until_a_lone_device_is_back(serve):
+    server = serve(LLAMA, env={"VKINFER_LOSE": "cpu:5"})
+    with pytest.raises(openai.InternalServerError, match="lost"):
+        complete(server, [1])
+    health = server.http.get("/health")
+    assert health.status_code == 503 and "lost" in health.json()["error"]
+    until(lambda: server.http.get("/health").is_success)
+    assert complete(server, [1], max_tokens=2).usage.completion_tokens == 2
+
+
+def test_sigterm_ends_it_while_answering_and_while_loading(serve):
+    busy = serve(LLAMA, *VAST)
+    # A hub that accepts the connection and never answers.
+    hub = socket.create_server(("127.0.0.1", 0))
+    loading = serve("hf:owner/repo", env={"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}, waits=False)
+    with hub, busy.ask_unread("/v1/completions", ENDLESS), loading.ask_unread("/v1/completions", ENDLESS):
+        until(lambda: busy.metric("generated_tokens_total") > 0)
+        assert loading.http.get("/health").json() == {"status": "loading"}
+        for own in busy, loading:
+            own.process.send_signal(signal.SIGTERM)
+            assert own.process.wait(5) == 0
