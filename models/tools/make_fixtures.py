@@ -96,6 +96,7 @@ def write_models(scratch: Path) -> None:
         facts = {"layers": layers, "has_experts": draft.shape.experts > 0}
         models.append(describe(FIXTURES / f"{name}.gguf", tokens, True, scratch) | facts)
     save("models.json", {"tokens": tokens, "models": models})
+    save("embedding.json", oracle.mean_embedding(FIXTURES / "llama.gguf", "A text that takes a few dozen tokens."))
 
 
 def write_tokens(scratch: Path) -> None:

@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-from llama_cpp import GGML_TYPE_Q8_0, Llama
+from llama_cpp import GGML_TYPE_Q8_0, LLAMA_POOLING_TYPE_MEAN, Llama
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
@@ -28,6 +28,11 @@ def logits(model: Path, tokens: list[int], q8_0_cache: bool = False) -> Floats:
     )
     llama.eval(tokens)
     return np.array(llama.scores[: len(tokens)][-POSITIONS:], np.float32)
+
+
+def mean_embedding(model: Path, text: str) -> dict[str, list[float] | list[int]]:
+    llama = Llama(str(model), embedding=True, pooling_type=LLAMA_POOLING_TYPE_MEAN, verbose=False)
+    return {"tokens": llama.tokenize(text.encode()), "mean": llama.embed(text)}
 
 
 def tokenize(model: Path, texts: list[str]) -> list[list[int]]:

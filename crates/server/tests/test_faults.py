@@ -123,7 +123,7 @@ def test_a_full_queue_answers_503(serve):
 
 
 def test_after_a_lost_device_the_rest_take_over(server, serve):
-    split = serve(LLAMA, "--device", "cpu,cpu", "--split", "2,2", env={"VKINFER_LOSE": "cpu#2:5"})
+    split = serve(LLAMA, "--device", "cpu,cpu", "--split", "4,4", env={"VKINFER_LOSE": "cpu#2:5"})
     with pytest.raises(openai.APIError, match="cpu#2.*lost"):
         list(complete(split, [1], stream=True))
     assert complete(split, [1]).choices[0].text == complete(server, [1]).choices[0].text

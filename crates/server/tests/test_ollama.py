@@ -16,7 +16,7 @@ GREETING = "Hello from the parrot."
 def test_the_catalogue_has_what_clients_rely_on(server):
     entry = server.http.get("/api/tags").json()["models"][0]
     assert entry["name"] == entry["model"] == "parrot" and re.fullmatch("[0-9a-f]{64}", entry["digest"])
-    assert [own.details.quantization_level for own in server.ollama.list().models] == ["F16", "F16"]
+    assert [own.details.quantization_level for own in server.ollama.list().models] == ["F16", "F32"]
     shown = server.ollama.show("parrot:latest")
     assert (shown.modelinfo["llama.context_length"], shown.capabilities) == (4096, ["completion", "tools", "thinking"])
     assert server.http.post("/api/show", json={"name": "llama"}).json()["capabilities"] == ["completion"]

@@ -39,7 +39,7 @@ def resident_mb(server):
 @pytest.mark.parametrize(
     ("model", "placement"),
     [
-        ("llama", ["--device", "cpu,cpu", "--split", "2,2"]),
+        ("llama", ["--device", "cpu,cpu", "--split", "4,4"]),
         ("qwen35", ["--device", "cpu,cpu", "--replicas", "2"]),
     ],
 )

@@ -2,6 +2,7 @@ mod exactness;
 mod families;
 mod files;
 mod real_rigs;
+mod replicas;
 
 use vkinfer_gguf::Format;
 use vkinfer_model::synthetic::Shape;
