@@ -14,7 +14,8 @@ fn builder() -> EngineBuilder {
 
 /// All at once.
 fn answers(engine: &Engine, prompts: &[Vec<u32>]) -> Vec<Completion> {
-    let start = |prompt: &Vec<u32>| engine.generate(prompt, &Sampling::greedy().ignore_end(true).max_tokens(20)).unwrap();
+    let start =
+        |prompt: &Vec<u32>| engine.generate(prompt, &Sampling::greedy().ignore_end(true).max_tokens(20)).unwrap();
     Vec::from_iter(prompts.iter().map(start)).into_iter().map(Generation::wait).map(Result::unwrap).collect()
 }
 
@@ -36,7 +37,8 @@ fn prompts_that_start_alike_are_read_once_even_when_they_come_together() {
 #[test]
 fn replicas_and_pipelines_give_the_same_answers_and_every_stage_works() {
     let prompts = Vec::from_iter((0..24).map(|own| (0..20 + 5 * own).map(|index| index * (own + 2) % 280).collect()));
-    let (expected, two) = (tokens(answers(&builder().load().unwrap(), &prompts)), builder().devices(["cpu", "cpu"]).parallel(4));
+    let (expected, two) =
+        (tokens(answers(&builder().load().unwrap(), &prompts)), builder().devices(["cpu", "cpu"]).parallel(4));
     for placed in [two.clone().replicas(2), two.split([4, 4])] {
         let engine = placed.load().unwrap();
         assert_eq!(tokens(answers(&engine, &prompts)), expected);
@@ -50,7 +52,8 @@ fn models_get_cards_of_their_own_until_they_must_share() {
         let one = Engine::builder(models("fixtures/llama.gguf")).rig(models("rigs/pascal-trio.toml")).context(1 << 21);
         plan_together(&vec![one.devices(["0", "1", "2"]); count])
     };
-    let cards = |count| Vec::from_iter(on_cards(count).unwrap().iter().map(|(_, plan)| plan.stages()[0].device.clone()));
+    let cards =
+        |count| Vec::from_iter(on_cards(count).unwrap().iter().map(|(_, plan)| plan.stages()[0].device.clone()));
     let mut apart = cards(3);
     apart.sort();
     assert_eq!(apart, ["GTX 1070", "P104-100", "P106-100"]);

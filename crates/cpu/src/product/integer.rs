@@ -7,6 +7,7 @@
 use vkinfer_gguf::with_block;
 
 use super::input::InputBlock;
+use super::order::{Fetch, Order};
 use super::panels::{Multiplier, MultiplierOfOne, Work, multiplier, multiply_one};
 use super::unpack::{Group, Rows, unpack_panel};
 use super::{Band, Room};
@@ -61,17 +62,23 @@ impl<S: Simd> Kernels<'_, S> {
         (bytemuck::cast_slice(self.band.input), self.band.columns / 32)
     }
 
-    /// Each lane goes through its own run of rows. The processor fetches so many straight streams ahead by itself, and
-    /// half as fast again as one stream.
+    /// A few tokens, for which reading the weights is most of the work.
     fn stream(&self, weights: &[u8], room: &mut Room, sums: &mut [f32], stride: usize) {
         let (row_bytes, (inputs, input_stride), tokens) = (self.band.row_bytes(), self.inputs(), self.band.tokens);
-        let (run, panel) = (weights.len() / row_bytes / S::LANES, room.take(SHALLOW));
-        let mut own = vec![0.0; tokens * S::LANES];
-        for row in 0..run {
-            let rows =
-                |byte: usize| Rows { bytes: &weights[row * row_bytes + byte..], stride: run * row_bytes, ahead: None };
+        let (tile_bytes, panel, mut own) = (S::LANES * row_bytes, room.take(SHALLOW), vec![0.0; tokens * S::LANES]);
+        let (tiles, is_tiled) = (weights.len() / tile_bytes, self.band.order == Order::Tiles);
+        let ahead = |tile: usize| weights.get(tile * tile_bytes..).filter(|_| is_tiled).unwrap_or_default();
+        Fetch { bytes: ahead(0), per_group: tile_bytes }.group(0);
+        for tile in 0..tiles {
+            let (first_row, apart, next) =
+                if is_tiled { (tile * S::LANES, 1, ahead(tile + 1)) } else { (tile, tiles, &[][..]) };
+            let rows = |byte: usize| Rows {
+                bytes: &weights[first_row * row_bytes + byte..],
+                stride: apart * row_bytes,
+                ahead: None,
+            };
             if tokens == 1 {
-                (self.multiply_one)(self.simd, rows(0), inputs, panel, &mut own);
+                (self.multiply_one)(self.simd, rows(0), next, inputs, panel, &mut own);
             } else {
                 own.fill(0.0);
                 for (first, len, byte) in self.cuts(SHALLOW) {
@@ -83,12 +90,16 @@ impl<S: Simd> Kernels<'_, S> {
                         input_stride,
                         tokens,
                         stride: S::LANES,
+                        fetch: Fetch {
+                            bytes: next.get(byte * S::LANES..).unwrap_or_default(),
+                            per_group: tile_bytes / input_stride,
+                        },
                     };
                     (self.multiply)(self.simd, work, &mut own);
                 }
             }
             for (token, own) in own.chunks_exact(S::LANES).enumerate() {
-                own.iter().enumerate().for_each(|(lane, &sum)| sums[token * stride + lane * run + row] = sum);
+                own.iter().enumerate().for_each(|(lane, &sum)| sums[token * stride + first_row + lane * apart] = sum);
             }
         }
     }
@@ -104,7 +115,15 @@ impl<S: Simd> Kernels<'_, S> {
                     let rows = Rows { bytes: &tile[byte..], stride: row_bytes, ahead: Some(PANEL_ROWS * row_bytes) };
                     (self.unpack)(self.simd, rows, panel);
                 }
-                let work = Work { panels, len, inputs: &inputs[first..], input_stride, tokens, stride };
+                let work = Work {
+                    panels,
+                    len,
+                    inputs: &inputs[first..],
+                    input_stride,
+                    tokens,
+                    stride,
+                    fetch: Fetch::default(),
+                };
                 (self.multiply)(self.simd, work, &mut sums[index * PANEL_ROWS..]);
             }
         }

@@ -4,6 +4,7 @@ mod cutter;
 mod float;
 mod input;
 mod integer;
+mod order;
 mod panels;
 mod unpack;
 
@@ -16,6 +17,7 @@ use vkinfer_model::program::{Finish, Product};
 pub(crate) use cutter::Cutter;
 pub(crate) use input::{prepare, prepared_words};
 
+use self::order::Order;
 use crate::columns::Columns;
 use crate::simd::{Simd, activate};
 
@@ -29,6 +31,7 @@ struct Band<'a> {
     weights: &'a [u8],
     input: &'a [u32],
     tokens: usize,
+    order: Order,
 }
 
 impl Band<'_> {
@@ -71,7 +74,14 @@ pub(crate) fn multiply<S: Simd>(
     let (start, tokens, stride) =
         (op.matrix.rows.start + first, output.rows(), output.len().next_multiple_of(TILE_ROWS));
     let weights = op.matrix.sources[0].stored(file, expert, start..start + output.len());
-    let band = Band { format: op.matrix.format(), columns: op.matrix.columns(), weights, input, tokens };
+    let band = Band {
+        format: op.matrix.format(),
+        columns: op.matrix.columns(),
+        weights,
+        input,
+        tokens,
+        order: Order::of_this_processor(),
+    };
     ROOMS.with_borrow_mut(|[room, sums]| {
         let sums = sums.take(tokens * stride);
         sums.fill(0.0);

@@ -3,6 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::input::InputBlock;
+use super::order::Fetch;
 use super::unpack::{Group, Rows, Unpack};
 use crate::simd::{Floats, Simd, Words};
 
@@ -17,9 +18,10 @@ pub(super) struct Work<'a, S: Simd> {
     pub tokens: usize,
     /// Of the sums that are added to, which are `[tokens, stride]`.
     pub stride: usize,
+    pub fetch: Fetch<'a>,
 }
 
-pub(super) type MultiplierOfOne<S> = fn(S, Rows, &[InputBlock], &mut [Group<S>], &mut [f32]);
+pub(super) type MultiplierOfOne<S> = fn(S, Rows, &[u8], &[InputBlock], &mut [Group<S>], &mut [f32]);
 pub(super) type Multiplier<S> = fn(S, Work<S>, &mut [f32]);
 
 /// Formats share their loops, which differ only in how many products 16 bits can hold and in the scales of a group.
@@ -36,10 +38,11 @@ pub(super) fn multiplier<S: Simd, B: Unpack>() -> Multiplier<S> {
 }
 
 /// Whole rows times one token. Each block is multiplied as it is unpacked, which lets the two overlap. `room` holds a
-/// block's groups.
+/// block's groups, and `next` is fetched meanwhile.
 pub(super) fn multiply_one<S: Simd, B: Unpack>(
     simd: S,
     rows: Rows,
+    next: &[u8],
     inputs: &[InputBlock],
     room: &mut [Group<S>],
     sums: &mut [f32],
@@ -53,6 +56,8 @@ pub(super) fn multiply_one<S: Simd, B: Unpack>(
             for (block, inputs) in inputs.chunks_exact(B::LEN / 32).enumerate() {
                 rows.unpack::<S, B>(simd, block, groups);
                 for index in 0..B::LEN / 32 {
+                    Fetch { bytes: next, per_group: S::LANES * B::BYTES * 32 / B::LEN }
+                        .group(block * B::LEN / 32 + index);
                     if B::GROUP == 16 {
                         add::<S, 4, 1, 1>(simd, B::QUANT_BITS, &[groups], &[inputs], [index, 0], &mut totals);
                         add::<S, 4, 1, 1>(simd, B::QUANT_BITS, &[groups], &[inputs], [index, 1], &mut totals);
@@ -74,7 +79,8 @@ fn multiply<S: Simd, const BITS: u32, const HALVES: bool>(simd: S, work: Work<S>
             // Sums, as integers and as floats, take up to three quarters of the registers.
             let (mut token, in_pairs) = (0, work.panels.len().is_multiple_of(2 * work.len));
             while token < work.tokens {
-                let rest = Work { inputs: &work.inputs[token * work.input_stride..], ..work };
+                let fetch = if token == 0 { work.fetch } else { Fetch::default() };
+                let rest = Work { inputs: &work.inputs[token * work.input_stride..], fetch, ..work };
                 let sums = &mut sums[token * work.stride..];
                 token += match work.tokens - token {
                     6.. if const { S::REGISTERS == 32 } && in_pairs => tiles::<S, BITS, HALVES, 2, 6>(simd, rest, sums),
@@ -93,7 +99,7 @@ fn multiply<S: Simd, const BITS: u32, const HALVES: bool>(simd: S, work: Work<S>
 #[inline(always)]
 fn tiles<S: Simd, const BITS: u32, const HALVES: bool, const R: usize, const T: usize>(
     simd: S,
-    Work { panels, len, inputs, input_stride, stride, .. }: Work<S>,
+    Work { panels, len, inputs, input_stride, stride, fetch, .. }: Work<S>,
     sums: &mut [f32],
 ) -> usize {
     let mut tokens = [&inputs[..len]; T];
@@ -109,6 +115,10 @@ fn tiles<S: Simd, const BITS: u32, const HALVES: bool, const R: usize, const T: 
             }
         }
         for index in 0..len {
+            // Only a lone tile has any.
+            if R == 1 {
+                fetch.group(index);
+            }
             if HALVES {
                 add::<S, 4, R, T>(simd, BITS, &rows, &tokens, [index, 0], &mut totals);
                 add::<S, 4, R, T>(simd, BITS, &rows, &tokens, [index, 1], &mut totals);

@@ -21,10 +21,15 @@ fn check<S: Simd>(simd: S, name: &str) {
             let values = Vec::from_iter((0..tokens * columns).map(value));
             let mut input = vec![0; tokens * prepared_words(columns, false)];
             prepare(simd, &values, false, &mut input);
-            let (mut decoded, mut sums) = (vec![0.0; rows * columns], vec![0.0; tokens * 96]);
+            let mut decoded = vec![0.0; rows * columns];
             format.decode(&weights, &mut decoded);
-            let band = Band { format, columns, weights: &weights, input: &input, tokens };
-            integer::multiply(simd, &band, &mut Room::default(), &mut sums, 96);
+            let [sums, other] = [Order::Lanes, Order::Tiles].map(|order| {
+                let (band, mut sums) =
+                    (Band { format, columns, weights: &weights, input: &input, tokens, order }, vec![0.0; tokens * 96]);
+                integer::multiply(simd, &band, &mut Room::default(), &mut sums, 96);
+                sums
+            });
+            assert!(sums == other, "{name}, {format}: the order of reading changes a sum");
             for (values, sums) in values.chunks(columns).zip(sums.chunks(96)) {
                 for (row, &found) in decoded.chunks(columns).zip(sums) {
                     let terms = row.iter().zip(values).map(|(&weight, &value)| f64::from(weight) * f64::from(value));

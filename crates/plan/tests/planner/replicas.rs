@@ -30,7 +30,8 @@ fn a_model_that_fits_each_card_is_copied_and_one_that_does_not_is_split() {
 
 #[test]
 fn only_throughput_makes_copies_unasked() {
-    let (model, devices, request) = (qwen_7b(), rig("mi50x8-rated"), Request { objective: Objective::Prefill, ..busy() });
+    let (model, devices, request) =
+        (qwen_7b(), rig("mi50x8-rated"), Request { objective: Objective::Prefill, ..busy() });
     assert_eq!(replicas(&model, &devices, &request).len(), 1);
     assert_eq!(replicas(&model, &devices, &Request { replicas: Some(3), ..request.clone() }).len(), 3);
     let too_many = Request { replicas: Some(10), ..request };

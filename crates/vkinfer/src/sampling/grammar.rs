@@ -110,7 +110,11 @@ impl Grammars {
             known.filter(|&token| token < self.vocabulary).collect()
         };
         let escapes = tokens(if may_call_instead { &CALL_MARKS } else { &[] });
-        let mut grammar = Grammar { matcher, ends: ends.clone(), openings: tokens(&OPENING_TOKENS), escapes };
+        // A model that has such a token and was never taught to reason would not close it.
+        let template = self.tokenizer.template.as_deref().unwrap_or_default().to_lowercase();
+        let reasons = ["think", "channel", "reasoning"].iter().any(|word| template.contains(word));
+        let openings = tokens(if reasons { &OPENING_TOKENS } else { &[] });
+        let mut grammar = Grammar { matcher, ends: ends.clone(), openings, escapes };
         grammar.mask(false).map(|_| grammar)
     }
 }

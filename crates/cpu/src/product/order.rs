@@ -1,0 +1,52 @@
+//! The order in which a few tokens read a band, which decides how near decoding comes to the memory's bandwidth.
+
+use crate::simd::{LINE, prefetch};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Order {
+    /// Each lane goes through a run of rows of its own. Intel's processors fetch so many streams ahead by themselves,
+    /// and half as fast again as one.
+    Lanes,
+    /// Tiles of adjacent rows, each fetched in one stream while the one before is multiplied. AMD's processors read
+    /// that up to twice as fast as sixteen streams.
+    Tiles,
+}
+
+impl Order {
+    pub fn of_this_processor() -> Order {
+        static IS_INTEL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(is_intel);
+        if *IS_INTEL { Order::Lanes } else { Order::Tiles }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn is_intel() -> bool {
+    // SAFETY: every x86-64 processor has the instruction. Newer compilers know that.
+    #[allow(unused_unsafe)]
+    let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+    vendor.ebx.to_le_bytes() == *b"Genu"
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn is_intel() -> bool {
+    false
+}
+
+/// Bytes to fetch a few at a time, between the groups of a product. In a burst they would fill the processor's queue
+/// and stall it, and then leave the memory idle.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Fetch<'a> {
+    pub bytes: &'a [u8],
+    pub per_group: usize,
+}
+
+impl Fetch<'_> {
+    #[inline(always)]
+    pub fn group(self, index: usize) {
+        if !self.bytes.is_empty() {
+            for line in 0..self.per_group.div_ceil(LINE) {
+                prefetch(self.bytes.as_ptr().wrapping_add(index * self.per_group + line * LINE));
+            }
+        }
+    }
+}
