@@ -20,6 +20,7 @@ layout(push_constant) uniform Shape {
     uint sum_norm;
     uint factor_place;
     uint emit;
+    uint replaces;
     float epsilon;
     float scale;
 };
@@ -83,7 +84,7 @@ void main() {
     if (factor_place != NONE) factor = single_constants[4 * factor_place];
     for (uint vector = gl_LocalInvocationID.x; vector < vectors; vector += gl_WorkGroupSize.x) {
         vec4 change = normalized(sum_values(vector), sum_norm, inverse_sizes.z, vector);
-        residual[token * vectors + vector] = factor * (source(vector) + scale * change);
+        residual[token * vectors + vector] = factor * ((replaces == 0 ? source(vector) : vec4(0)) + scale * change);
     }
     if (emit != 0) prepare_token(vectors, pitch);
 }

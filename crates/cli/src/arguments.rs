@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 
 /// llama.cpp's flags of one dash and several letters.
-const SPELLINGS: [(&str, &str); 12] = [
+const SPELLINGS: [(&str, &str); 13] = [
+    ("-md", "--draft"),
     ("-rea", "--think"),
     ("-ncmoe", "--n-cpu-moe"),
     ("-cmoe", "--cpu-moe"),

@@ -17,6 +17,17 @@ pub fn tell(text: impl Display) {
     let _ = writeln!(io::stderr().lock(), "{text}");
 }
 
+/// Threads may still be inside a driver or MPI, whose exit handlers would then wait for them or crash.
+pub fn leave_at_once(status: i32) -> ! {
+    #[cfg(unix)]
+    // SAFETY: it takes no pointer and never returns. Files are written under temporary names, so none is left torn.
+    unsafe {
+        libc::_exit(status)
+    }
+    #[cfg(not(unix))]
+    std::process::exit(status)
+}
+
 /// Finds a mistyped folder before a long run rather than after it.
 pub fn check_folders<'a>(outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
     let missing =

@@ -7,9 +7,13 @@ mod console;
 mod placement;
 mod timing;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Parser, Subcommand};
+use placement::{Model, Placement};
+use vkinfer::support::Ranks;
 
 /// LLM inference on any mix of Vulkan GPUs and the CPU
 #[derive(Parser)]
@@ -51,20 +55,57 @@ enum Command {
     Convert(commands::files::Convert),
 }
 
+impl Command {
+    fn execute(self) -> Result<()> {
+        match self {
+            Command::Run(command) => command.execute(),
+            Command::Serve(command) => command.execute(),
+            Command::Plan(command) => command.execute(),
+            Command::Devices(command) => command.execute(),
+            Command::Doctor(command) => command.execute(),
+            Command::Bench(command) => command.execute(),
+            Command::Sweep(command) => command.execute(),
+            Command::Eval(command) => command.execute(),
+            Command::Tokenize(command) => command.execute(),
+            Command::Inspect(command) => command.execute(),
+            Command::Convert(command) => command.execute(),
+        }
+    }
+
+    /// For the commands that several ranks run together. Under mpirun each rank runs any other by itself.
+    fn shared_models(&self) -> Option<(&Placement, &[PathBuf])> {
+        let (placement, model) = match self {
+            Command::Serve(own) => return Some((&own.placement, &own.models)),
+            Command::Run(own) => (&own.placement, &own.model),
+            Command::Plan(own) => (&own.placement, &own.model),
+            Command::Bench(own) => (&own.placement, &own.model),
+            Command::Eval(own) => (&own.placement, &own.model),
+            _ => return None,
+        };
+        Some((placement, std::slice::from_ref(&model.model)))
+    }
+
+    fn take_part(self) -> Result<()> {
+        let Some((placement, models)) = self.shared_models() else { return self.execute() };
+        let Some(ranks) = Ranks::join(lose_a_rank)? else { return self.execute() };
+        if models.is_empty() {
+            return Err(arguments::Usage("under mpirun, name the models to serve".into()).into());
+        }
+        if ranks.is_leader() {
+            return self.execute();
+        }
+        let builder = |model: &PathBuf| placement.builder(&Model { model: model.clone() }, &Default::default());
+        Ok(ranks.work(&models.iter().map(builder).collect::<Result<Vec<_>>>()?)?)
+    }
+}
+
+fn lose_a_rank(cause: &str) -> ! {
+    console::tell(format_args!("error: {cause}"));
+    console::leave_at_once(1)
+}
+
 fn main() -> ExitCode {
-    let outcome = match Cli::parse_from(arguments::respell(std::env::args_os())).command {
-        Command::Run(command) => command.execute(),
-        Command::Serve(command) => command.execute(),
-        Command::Plan(command) => command.execute(),
-        Command::Devices(command) => command.execute(),
-        Command::Doctor(command) => command.execute(),
-        Command::Bench(command) => command.execute(),
-        Command::Sweep(command) => command.execute(),
-        Command::Eval(command) => command.execute(),
-        Command::Tokenize(command) => command.execute(),
-        Command::Inspect(command) => command.execute(),
-        Command::Convert(command) => command.execute(),
-    };
+    let outcome = Cli::parse_from(arguments::respell(std::env::args_os())).command.take_part();
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever was reading, such as `head`, has all that they wanted.
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {

@@ -21,8 +21,10 @@ enum SplitMode {
     Auto,
     /// At most one card
     None,
+    /// By layers only
     Layer,
-    #[value(alias = "row", hide = true)]
+    /// All the devices share every layer
+    #[value(alias = "row")]
     Tensor,
 }
 
@@ -100,7 +102,7 @@ pub struct Placement {
     /// Exact layer counts, in the order of the devices
     #[arg(long, value_parser = parse_split, value_name = "COUNTS")]
     pub split: Vec<Split>,
-    /// The cards' shares of the layers, as in 3,1 (-ts)
+    /// The cards' shares of the layers, or with --split-mode tensor of each layer, as in 3,1 (-ts)
     #[arg(long, value_parser = parse_shares, value_name = "SHARES")]
     tensor_split: Option<Shares>,
     /// Layers on the cards; the rest run on the CPU. Also `all` (-ngl)
@@ -121,6 +123,12 @@ pub struct Placement {
     /// Copies of the model, each on devices of its own [default: 1, or the planner's choice for throughput]
     #[arg(long, value_name = "N")]
     pub replicas: Option<usize>,
+    /// Guess the next tokens with a smaller model of the same family, or with `ngram` from the context (-md)
+    #[arg(long, alias = "model-draft", value_name = "MODEL|ngram")]
+    draft: Option<PathBuf>,
+    /// Always guess this many tokens, from 1 to 7 [default: as many as prove to pay]
+    #[arg(long, requires = "draft", value_name = "N")]
+    draft_tokens: Option<usize>,
     /// Follow a plan saved by `plan --save`
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
@@ -180,7 +188,7 @@ impl Placement {
             SplitMode::Auto => vkinfer::SplitMode::Auto,
             SplitMode::None => vkinfer::SplitMode::None,
             SplitMode::Layer => vkinfer::SplitMode::Layer,
-            SplitMode::Tensor => anyhow::bail!("this version splits models only by layers; use --split-mode layer"),
+            SplitMode::Tensor => vkinfer::SplitMode::Tensor,
         };
         if self.kv.iter().any(|format| *format != self.kv[0]) {
             return Err(Usage("keys and values share one format, so give --kv, -ctk and -ctv the same".into()).into());
@@ -204,6 +212,12 @@ impl Placement {
         builder = set(builder, self.tensor_split.clone().map(|shares| shares.0), EngineBuilder::tensor_split);
         builder = set(builder, self.n_gpu_layers, EngineBuilder::gpu_layers);
         builder = set(builder, self.n_cpu_moe.or(self.cpu_moe.then_some(usize::MAX)), EngineBuilder::cpu_expert_layers);
+        builder =
+            set(builder, self.draft.as_ref(), |builder, draft| match draft.as_os_str().eq_ignore_ascii_case("ngram") {
+                true => builder.draft_from_context(),
+                false => builder.draft(draft),
+            });
+        builder = set(builder, self.draft_tokens, EngineBuilder::draft_tokens);
         builder = set(builder, self.plan.clone(), EngineBuilder::saved_plan);
         builder = set(builder, self.context(), EngineBuilder::context);
         builder = set(builder, self.ubatch_size, EngineBuilder::ubatch_size);

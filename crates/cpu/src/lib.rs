@@ -8,6 +8,7 @@ mod columns;
 pub mod conformance;
 mod delta_net;
 mod experts;
+mod join;
 mod memory;
 mod pass;
 mod pool;
@@ -17,6 +18,8 @@ mod rotation;
 mod simd;
 mod stage;
 
+pub use join::Join;
+pub use pool::Pool;
 pub use reference::Reference;
 pub use simd::Isa;
 pub use stage::{CpuStage, Helper};

@@ -1,10 +1,12 @@
+use std::ops::Range;
+
 use bytemuck::Pod;
 use memmap2::MmapMut;
 use vkinfer_gguf::Gguf;
 use vkinfer_model::Fault;
-use vkinfer_model::program::{BufferId, Content, Program};
+use vkinfer_model::program::{BufferId, Content, Matrix, Product, Program};
 
-/// A program's buffers in host memory. Matrices are absent: they are read from the mapped file.
+/// A program's buffers in host memory. Matrices of whole rows are absent: they are read from the mapped file.
 pub(crate) struct Memory {
     buffers: Vec<Buffer>,
     mapped_bytes: u64,
@@ -25,26 +27,40 @@ impl Buffer {
     }
 }
 
+/// Copies a member's columns of every row, and lets go of the pages that they came from.
+fn gather(file: &Gguf, matrix: &Matrix, mut rest: &mut [u8]) {
+    let rows = (0..matrix.experts()).flat_map(|expert| matrix.rows.clone().map(move |row| (expert, row)));
+    for run in rows.flat_map(|(expert, row)| matrix.sources[0].runs(file, expert, row)) {
+        rest.split_off_mut(..run.len()).unwrap_or_default().copy_from_slice(run);
+    }
+    file.release();
+}
+
 impl Memory {
     pub fn new(program: &Program, file: &Gguf) -> Result<Memory, Fault> {
         let mut memory = Memory { buffers: Vec::new(), mapped_bytes: 0 };
         for buffer in &program.buffers {
-            memory.buffers.push(if let Content::Matrix(matrix) = &buffer.content {
-                memory.mapped_bytes += (0..matrix.experts())
-                    .map(|expert| matrix.sources[0].stored(file, expert, matrix.rows.clone()).len() as u64)
-                    .sum::<u64>();
-                Buffer::Constant(Vec::new())
-            } else if let Some(words) = buffer.content.words(file) {
-                Buffer::Constant(words)
-            } else {
-                let pages = MmapMut::map_anon(buffer.bytes as usize);
-                let pages = pages.map_err(|_| Fault::OutOfMemory { doing: "allocating" })?;
-                // Prefill writes a little to each row in turn. Where this fails it is only slower.
-                #[cfg(target_os = "linux")]
-                if matches!(buffer.content, Content::Scratch) {
-                    let _ = pages.advise(memmap2::Advice::HugePage);
+            memory.buffers.push(match (&buffer.content, buffer.content.words(file)) {
+                (Content::Matrix(matrix), _) if matrix.sources[0].has_whole_rows() => {
+                    memory.mapped_bytes += (0..matrix.experts())
+                        .map(|expert| matrix.sources[0].stored(file, expert, matrix.rows.clone()).len() as u64)
+                        .sum::<u64>();
+                    Buffer::Constant(Vec::new())
                 }
-                Buffer::Pages(pages)
+                (_, Some(words)) => Buffer::Constant(words),
+                (content, None) => {
+                    let pages = MmapMut::map_anon(buffer.bytes as usize);
+                    let mut pages = pages.map_err(|_| Fault::OutOfMemory { doing: "allocating" })?;
+                    // Prefill writes a little to each row in turn. Where this fails it is only slower.
+                    #[cfg(target_os = "linux")]
+                    if !matches!(content, Content::Cache) {
+                        let _ = pages.advise(memmap2::Advice::HugePage);
+                    }
+                    if let Content::Matrix(matrix) = content {
+                        gather(file, matrix, &mut pages);
+                    }
+                    Buffer::Pages(pages)
+                }
             });
         }
         Ok(memory)
@@ -56,6 +72,16 @@ impl Memory {
 
     pub fn get<T: Pod>(&self, id: BufferId) -> &[T] {
         bytemuck::cast_slice(self.buffers[id.0].bytes())
+    }
+
+    /// Some rows of an expert's matrix, counted from the product's first.
+    pub fn rows<'a>(&'a self, file: &'a Gguf, op: &Product, expert: usize, rows: Range<usize>) -> &'a [u8] {
+        let (Matrix { sources, rows: own, .. }, row_bytes) =
+            (&op.matrix, op.matrix.format().bytes(op.matrix.columns()));
+        match self.get(op.weights) {
+            [] => sources[0].stored(file, expert, own.start + rows.start..own.start + rows.end),
+            copy => &copy[(expert * own.len() + rows.start) * row_bytes..][..rows.len() * row_bytes],
+        }
     }
 
     /// Lends scratch or cache for writing, beside the other buffers for reading.

@@ -164,7 +164,7 @@ impl<S: Simd> Pass<'_, S> {
         let groups = routes.map_or(&all[..], |routes| &routes.groups);
         let words = prepared_words(first.matrix.columns(), first.exact || self.helper.is_some());
         let output = match first.finish {
-            Finish::Add(_) => scratch.residual,
+            Finish::Add(_) | Finish::Replace => scratch.residual,
             Finish::Aside => scratch.side,
             _ => scratch.wide,
         };
@@ -191,9 +191,10 @@ impl<S: Simd> Pass<'_, S> {
             }
             let Some(helper) = self.helper else {
                 self.pool.for_each(bands, |(chain, expert, start, input, mut output)| {
-                    chain
-                        .iter()
-                        .for_each(|op| multiply(simd, file, (op, expert, start), bias(op, expert), input, &mut output));
+                    for op in chain {
+                        let weights = memory.rows(file, op, expert, start..start + output.len());
+                        multiply(simd, op, weights, bias(op, expert).map(|bias| &bias[start..]), input, &mut output);
+                    }
                 });
                 return Ok(());
             };
@@ -305,5 +306,8 @@ fn absorb_row(
         sum.iter_mut().zip(side).for_each(|(sum, side)| *sum += side);
     }
     norm(op, constants, 2, &mut sum);
+    if op.replaces {
+        residual.fill(0.0);
+    }
     residual.iter_mut().zip(sum).for_each(|(value, sum)| *value = factor * (*value + op.scale * sum));
 }

@@ -22,7 +22,7 @@ const TASK_VALUES: usize = 16 << 10;
 /// Is given how many tasks were unclaimed before this one.
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
-pub(crate) struct Pool {
+pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     /// Jobs come from one thread at a time.

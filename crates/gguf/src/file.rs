@@ -83,6 +83,15 @@ impl Gguf {
         self.shards.len()
     }
 
+    /// The bytes of each shard that come before its tensors.
+    pub fn headers(&self) -> impl Iterator<Item = &[u8]> {
+        self.shards.iter().enumerate().map(|(index, shard)| {
+            let starts =
+                self.tensors().iter().filter(|tensor| tensor.shard == index).map(|tensor| tensor.offset as usize);
+            &shard.bytes()[..starts.fold(shard.bytes().len(), usize::min)]
+        })
+    }
+
     pub fn version(&self) -> u32 {
         self.header.version
     }

@@ -43,6 +43,12 @@ impl Tensor {
     pub fn row_bytes(&self) -> usize {
         self.format.bytes(self.columns())
     }
+
+    /// A run of its values, as one row. Both ends are between blocks.
+    pub fn part(&self, values: std::ops::Range<usize>) -> Tensor {
+        let [skipped, bytes] = [values.start, values.len()].map(|count| self.format.bytes(count) as u64);
+        Tensor { shape: vec![values.len()], offset: self.offset + skipped, bytes, ..self.clone() }
+    }
 }
 
 /// Where a metadata value starts.

@@ -11,6 +11,7 @@ mod rope;
 mod stage;
 mod step;
 pub mod synthetic;
+pub mod tensor;
 mod weights;
 
 pub use error::Error;

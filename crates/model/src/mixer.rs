@@ -68,11 +68,12 @@ pub struct DeltaNet {
     /// Side by side they give queries, keys, values, the output's gates, and for each value head the rate of correction
     /// and then the rate of decay.
     pub projections: Vec<Linear>,
-    /// `[channels, taps]`, over the latest tokens' queries, keys and values, oldest first.
-    pub convolution: Tensor,
+    /// `[channels, taps]`, over the latest tokens' queries, keys and values, oldest first. It and the next two are
+    /// tensors joined end to end.
+    pub convolution: Vec<Tensor>,
     /// A head decays by `exp(decay * softplus(its rate + decay_bias))`.
-    pub decay_bias: Tensor,
-    pub decay: Tensor,
+    pub decay_bias: Vec<Tensor>,
+    pub decay: Vec<Tensor>,
     pub head_norm: Norm,
     pub output: Linear,
 }

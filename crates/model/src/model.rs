@@ -19,6 +19,8 @@ pub struct Model {
     pub residual_scale: f32,
     pub layers: Vec<Layer>,
     pub head: Head,
+    /// Whether it is one member's share of a model. Its branches then give their sums, and add nothing to the residual.
+    pub is_member: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -98,6 +100,7 @@ impl Model {
             residual_scale: 1.0,
             layers,
             head: Head { norm, output, scale: 1.0, cap: None },
+            is_member: false,
         }
     }
 

@@ -3,6 +3,7 @@ use std::time::{Duration, Instant};
 
 use crate::Step;
 use crate::program::Matrix;
+use crate::tensor::Trays;
 
 /// A device's failure. The caller adds the device's name.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -29,6 +30,15 @@ pub trait Stage: Send {
     /// Given [`Step::top`], a stage may instead leave the logits out and return a shortlist for each pick. That holds
     /// at least so many of the largest logits, all that tie with them, and one that is not finite if there is any.
     fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault>;
+
+    /// Runs a branch of a tensor group's member, from `len` floats in one tray to as many in the other. A pass runs all
+    /// of a member's branches, in order.
+    fn contribute(&mut self, segment: usize, step: &Step, trays: &Trays, len: usize) -> Result<(), Fault> {
+        let mut values = trays.input.get(len);
+        self.run(segment, step, &mut values)?;
+        trays.output.put(&values);
+        Ok(())
+    }
 
     /// Counted where memory is taken, not read from the program.
     fn allocated_bytes(&self) -> u64;

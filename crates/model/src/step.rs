@@ -1,10 +1,12 @@
+use serde::{Deserialize, Serialize};
+
 /// Tokens in one page of the cache.
 pub const PAGE_TOKENS: usize = 64;
 /// Recurrent states for each sequence: the latest, and two checkpoints.
 pub const STATE_SLOTS: usize = 3;
 
 /// How keys and values are stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub enum CacheFormat {
     #[default]
     F16,
@@ -28,7 +30,7 @@ impl CacheFormat {
 }
 
 /// The most that a loaded model can be asked to do. Every buffer is sized from this.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct Capacity {
     /// Tokens in one pass.
     pub rows: usize,
@@ -80,7 +82,7 @@ impl Window {
 }
 
 /// All that varies from one pass to the next.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Step {
     pub tokens: Vec<u32>,
     /// One per token. The rows of a sequence are adjacent and in order of position.
@@ -88,6 +90,7 @@ pub struct Step {
     /// One per sequence.
     pub runs: Vec<Run>,
     /// For models whose layers have inputs of their own: each row's embedding, then its embedding for each layer.
+    #[serde(skip)]
     pub extras: Vec<f32>,
     /// The page tables of the step's sequences, one after another.
     pub pages: Vec<u32>,
@@ -99,7 +102,7 @@ pub struct Step {
     pub keeps_states: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Row {
     pub position: u32,
     /// Where the sequence's table starts in [`Step::pages`].
@@ -109,7 +112,7 @@ pub struct Row {
 }
 
 /// The rows of one sequence, and its state apart from its pages.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Run {
     pub rows: std::ops::Range<usize>,
     /// Which of each windowed layer's rings is the sequence's.

@@ -10,6 +10,8 @@ pub struct Linear {
     pub bias: Option<Tensor>,
     /// Which rows of the tensor, or of each expert's share of it.
     pub rows: Range<usize>,
+    /// Which of its columns, in whole blocks. All of them, except in a member of a tensor group.
+    pub columns: Vec<Range<usize>>,
     /// 1 for a dense matrix.
     pub experts: usize,
 }
@@ -23,7 +25,7 @@ pub struct Norm {
 
 impl Linear {
     pub fn whole(weight: Tensor, bias: Option<Tensor>, experts: usize) -> Linear {
-        Linear { rows: 0..weight.rows() / experts, weight, bias, experts }
+        Linear { rows: 0..weight.rows() / experts, columns: Vec::from([0..weight.columns(); 1]), weight, bias, experts }
     }
 
     /// Takes the first rows off a fused matrix.
@@ -41,7 +43,11 @@ impl Linear {
     }
 
     pub fn inputs(&self) -> usize {
-        self.weight.columns()
+        self.columns.iter().map(Range::len).sum()
+    }
+
+    pub fn has_whole_rows(&self) -> bool {
+        self.inputs() == self.weight.columns()
     }
 
     pub fn outputs(&self) -> usize {
@@ -50,7 +56,7 @@ impl Linear {
 
     /// In the file, for all experts.
     pub fn bytes(&self) -> u64 {
-        (self.experts * self.outputs()) as u64 * self.weight.row_bytes() as u64
+        (self.experts * self.outputs()) as u64 * self.format().bytes(self.inputs()) as u64
     }
 
     fn in_tensor(&self, expert: usize, outputs: Range<usize>) -> Range<usize> {
@@ -58,8 +64,15 @@ impl Linear {
         first + outputs.start..first + outputs.end
     }
 
+    /// Whole rows of the tensor, whichever columns it has.
     pub fn stored<'a>(&self, file: &'a Gguf, expert: usize, outputs: Range<usize>) -> &'a [u8] {
         file.rows(&self.weight, self.in_tensor(expert, outputs))
+    }
+
+    /// The bytes of its own columns in one row.
+    pub fn runs<'a>(&'a self, file: &'a Gguf, expert: usize, output: usize) -> impl Iterator<Item = &'a [u8]> {
+        let (row, format) = (self.stored(file, expert, output..output + 1), self.format());
+        self.columns.iter().map(move |columns| &row[format.bytes(columns.start)..format.bytes(columns.end)])
     }
 
     /// `[experts, outputs]`, and zeros where it has no bias.

@@ -8,7 +8,7 @@ use vkinfer_model::program::{Blueprint, STREAMED_PIECE_BYTES, Target};
 use vkinfer_model::{CacheFormat, Capacity, Model};
 
 use crate::work::UnitWork;
-use crate::{Device, Layout, Speeds, Streaming};
+use crate::{Device, Group, Layout, Speeds, Streaming};
 
 pub(crate) type Nanos = u64;
 
@@ -18,6 +18,11 @@ const MAX_FIRST_HOP_US: f64 = 100.0;
 const REPACK_SHARE: f64 = 0.4;
 /// Streaming must beat the host by this factor, since it also takes memory on the card.
 const STREAMING_MARGIN: f64 = 1.25;
+
+/// What an exchange adds to a card's hop: waking the members' threads, waiting for the last, and summing.
+const MEETING_US: f64 = 20.0;
+/// Stages on the processor have no hop, and spin while they wait.
+const HOST_MEETING_US: f64 = 5.0;
 
 /// Over an hour for one unit is as good as never, and the cap keeps every sum far from overflow.
 fn nanos(time: f64) -> Nanos {
@@ -155,13 +160,65 @@ impl<'a> Workload<'a> {
         })
     }
 
+    /// Nanoseconds for one sum of so many rows, as far as this member decides it.
+    pub fn exchange(&self, device: &Device, rows: usize) -> f64 {
+        let (speeds, row_bytes) = (&device.speeds, 8.0 * self.model.hidden as f64);
+        let (row, meeting) = match device.is_host() {
+            true => (row_bytes / speeds.weights_gbs, HOST_MEETING_US),
+            false => (row_bytes / speeds.link_gbs, speeds.hop_us + MEETING_US),
+        };
+        speeds.exchange_us.map_or(meeting * 1e3 + row, |us| us * 1e3) + (rows - 1) as f64 * row
+    }
+
+    /// In one unit. The members' logits come back as their sums do.
+    pub fn exchanges(&self, unit: usize) -> usize {
+        self.model.branches(unit).len().max(1)
+    }
+
+    /// A device's times, or its group's: each unit takes as long as its slowest member, and then the exchanges.
+    pub fn of_place(
+        &self,
+        devices: &[Device],
+        first: usize,
+        group: Option<&Group>,
+        rows: usize,
+        alone: impl Fn(&Device) -> Times,
+    ) -> Times {
+        let Some(group) = group else { return alone(&devices[first]) };
+        let (division, members) =
+            (group.division(self.model), Vec::from_iter(group.members.iter().map(|&index| &devices[index])));
+        let (times, mut before) = (Vec::from_iter(members.iter().map(|device| alone(device))), vec![0]);
+        for (unit, work) in self.units.iter().enumerate() {
+            let (mut slowest, mut exchange) = (0.0f64, 0.0f64);
+            for (member, (device, times)) in members.iter().zip(&times).enumerate() {
+                let (share, whole) =
+                    (division.share(unit, member), (times.before[unit + 1] - times.before[unit]) as f64);
+                if share > 0.0 {
+                    // A member starts every kernel however small its share, and one more for the norm.
+                    let starting = |dispatches: f64| dispatches * device.speeds.dispatch_us * 1e3;
+                    slowest =
+                        slowest.max(share * (whole - starting(work.dispatches)) + starting(work.dispatches + 1.0));
+                    exchange = exchange.max(self.exchange(device, rows));
+                }
+            }
+            before.push(before[unit] + nanos(slowest + self.exchanges(unit) as f64 * exchange));
+        }
+        Times { before, hop: 0, first_hop: 0 }
+    }
+
+    /// How many tokens a second it could read the weights and the cache for.
+    pub fn reading_rate(&self, device: &Device) -> f64 {
+        1e9 / self.units.iter().flat_map(|work| self.decoding(work, &device.speeds)).sum::<f64>()
+    }
+
     /// The sequences go round in groups, each a pass. More groups keep more stages busy, and each reads the weights.
     pub fn loaded_tps(&self, devices: &[Device], layout: &Layout) -> f64 {
-        let (stages, Capacity { sequences, rows, .. }) = (layout.stages(self.model), layout.capacity);
+        let (stages, Capacity { sequences, rows, .. }) = (layout.places(self.model), layout.capacity);
         let rate = |groups: usize| {
             let rows = (sequences / groups).min(rows);
             let time = |(device, ranges): &(usize, Vec<_>)| {
-                let times = self.batch(&devices[*device], rows);
+                let group = layout.group_of(*device).map(|(group, _)| group);
+                let times = self.of_place(devices, *device, group, rows, |device| self.batch(device, rows));
                 ranges.iter().map(|units| times.visit(units)).sum::<Nanos>()
             };
             let (sum, most) = stages.iter().map(time).fold((0, 0), |all, time| (all.0 + time, all.1.max(time)));
@@ -229,9 +286,16 @@ impl<'a> Workload<'a> {
         let (chunk, mut known) = (layout.capacity.rows, HashMap::new());
         let helper = layout.streaming.map(|Streaming { device, from_rows }| (&devices[device], from_rows));
         let visit = |(index, units): (usize, _)| {
-            let device = &devices[index];
-            let all_times =
-                || (self.decode(device), self.prefill(device, chunk, helper), self.prompt_terms(device, chunk, helper));
+            let (group, rows) = (layout.group_of(index).map(|(group, _)| group), self.chunking(chunk).0);
+            let all_times = || {
+                let decode = self.of_place(devices, index, group, 1, |device| self.decode(device));
+                let prefill = self.of_place(devices, index, group, rows, |device| self.prefill(device, chunk, helper));
+                let terms = match group {
+                    Some(_) => (prefill.scaled(1.0), prefill.scaled(1.0)),
+                    None => self.prompt_terms(&devices[index], chunk, helper),
+                };
+                (decode, prefill, terms)
+            };
             let (decode, prefill, (cost, load)) = known.entry(index).or_insert_with(all_times);
             let prefill = prefill.visit(&units);
             let prompt_terms = match layout.host_experts {

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use crate::error::Error;
 use crate::layout::{apportion, route_of_layers};
-use crate::planner::CHUNKS;
+use crate::planner::{CHUNKS, longest_context};
 use crate::size::show;
-use crate::{Device, Layout, Objective, Placement, Plan, Planner, Prediction, Request, StagePlan};
+use crate::{Comparison, Device, Layout, Objective, Placement, Plan, Planner, Prediction, Request, StagePlan};
 
 #[derive(Clone, Debug)]
 pub struct Explanation {
@@ -20,12 +20,13 @@ pub struct Explanation {
     pub alternative: Option<(String, Prediction)>,
     /// Where there are replicas, what one copy over all the devices would give under load.
     pub pipeline_tps: Option<f64>,
+    pub groups: Option<Comparison>,
 }
 
 impl Planner<'_> {
     /// `plans` has one for each replica.
     pub fn explain(&self, plans: &[Plan]) -> Explanation {
-        let (plan, stages) = (&plans[0], || plans.iter().flat_map(|plan| &plan.stages));
+        let (plan, stages) = (&plans[0], || plans.iter().flat_map(Plan::all_stages));
         let unused = self.devices.iter().filter(|device| stages().all(|stage| stage.device.id != device.id));
         let why_unused = |device: &Device| match plans.len() {
             _ if device.memory == 0 => "it was lost, or may use no memory".into(),
@@ -39,13 +40,14 @@ impl Planner<'_> {
             unused: unused.map(|device| (device.clone(), why_unused(device))).collect(),
             by_memory: self.by_memory(plan).map(|layout| self.predict(&layout)),
             alternative: self.alternative(plan),
+            groups: (plans.len() == 1).then(|| self.compare_groups(plan)).flatten(),
             pipeline_tps: (plans.len() > 1).then(|| self.plan().ok()).flatten().map(|pipeline| pipeline.loaded_tps),
         }
     }
 
     /// Whole layers if the host keeps experts, and the other way round.
     fn alternative(&self, plan: &Plan) -> Option<(String, Prediction)> {
-        if !self.model.has_experts() || plan.stages.len() == 1 {
+        if !self.model.has_experts() || plan.stages.len() == 1 || !plan.layout.groups.is_empty() {
             return None;
         }
         let request = Request { host_experts: None, ..self.request.clone() };
@@ -76,9 +78,15 @@ impl Planner<'_> {
     fn bottleneck(&self, plan: &Plan) -> String {
         let prefilling = self.request.objective == Objective::Prefill;
         let time = |stage: &StagePlan| if prefilling { stage.prefill_seconds } else { stage.decode_seconds };
-        let Some(slowest) = plan.stages.iter().max_by(|a, b| time(a).total_cmp(&time(b))) else { return String::new() };
+        let Some(slowest) = plan.places().max_by(|a, b| time(a).total_cmp(&time(b))) else { return String::new() };
         let (id, speeds) = (&slowest.device.id, &slowest.device.speeds);
-        let share = 100.0 * time(slowest) / plan.stages.iter().map(time).sum::<f64>();
+        let share = 100.0 * time(slowest) / plan.places().map(time).sum::<f64>();
+        if slowest.share.is_some() {
+            return format!(
+                "the group of {id} takes {share:.0}% of each {}'s time",
+                if prefilling { "chunk" } else { "token" }
+            );
+        }
         if prefilling {
             return format!("{id} takes {share:.0}% of each chunk's time, and every further chunk waits for it");
         }
@@ -121,6 +129,9 @@ impl Planner<'_> {
             _ if ratio >= 1.05 => {
                 format!("it {activity} {ratio:.1} times slower than {}, and the model fits without it", slowest.id)
             }
+            _ if !plan.layout.groups.is_empty() => {
+                "the model fits without it, and it would not speed up the group".into()
+            }
             _ if self.request.one_card && !device.is_host() => "--split-mode none keeps to one card".into(),
             _ => format!(
                 "the model fits without it, and what it could save is less than its hop of {:.0} µs",
@@ -158,8 +169,10 @@ impl Planner<'_> {
             Some(route) => self.check_fit(&self.given_layout(route, capacity)).err().map(|error| error.to_string()),
             None => self.shortfall(context),
         };
-        let mut remedies =
-            Vec::from_iter(self.longest_context(route, context).map(|context| format!("-c {context} would fit")));
+        let mut remedies = Vec::from_iter(
+            longest_context(context, |context| self.fits(route, context))
+                .map(|context| format!("-c {context} would fit")),
+        );
         let with = |request: Request| {
             Planner::new(self.model, self.devices, &request).is_ok_and(|other| other.fits(route, context))
         };

@@ -2,10 +2,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use vkinfer_model::Capacity;
 use vkinfer_model::program::{Blueprint, Target};
+use vkinfer_model::{Capacity, Model};
 
-use crate::Planner;
+use crate::{Group, Planner};
 
 /// The bytes of a model on one kind of device at one capacity.
 pub(crate) struct Footprint {
@@ -41,22 +41,36 @@ impl Footprint {
     }
 }
 
-pub(crate) type Footprints = HashMap<(Capacity, Target), Result<Rc<Footprint>, String>>;
+/// Also by a member's place and its group's weights.
+pub(crate) type Footprints = HashMap<(Capacity, Target, Option<(usize, Vec<u32>)>), Result<Rc<Footprint>, String>>;
+
+fn measure(model: &Model, capacity: Capacity, target: Target) -> Result<Rc<Footprint>, vkinfer_model::Error> {
+    let (blueprint, mut before) = (Blueprint::new(model, capacity, target), vec![0]);
+    for unit in 0..model.unit_count() {
+        before.push(before[unit] + blueprint.unit_bytes(unit)?);
+    }
+    let scratch = |streams, has_head| Blueprint { streams, ..blueprint }.scratch_bytes(has_head);
+    let scratch = [[scratch(false, false)?, scratch(false, true)?], [scratch(true, false)?, scratch(true, true)?]];
+    Ok(Rc::new(Footprint { before, scratch }))
+}
 
 impl Planner<'_> {
     pub(crate) fn footprint(&self, capacity: Capacity, target: Target) -> Result<Rc<Footprint>, String> {
-        let measure = || -> Result<_, vkinfer_model::Error> {
-            let blueprint = Blueprint::new(self.model, capacity, target);
-            let mut before = vec![0];
-            for unit in 0..self.model.unit_count() {
-                before.push(before[unit] + blueprint.unit_bytes(unit)?);
-            }
-            let scratch = |streams, has_head| Blueprint { streams, ..blueprint }.scratch_bytes(has_head);
-            let scratch =
-                [[scratch(false, false)?, scratch(false, true)?], [scratch(true, false)?, scratch(true, true)?]];
-            Ok(Rc::new(Footprint { before, scratch }))
+        self.footprint_of(capacity, target, None)
+    }
+
+    /// Of the whole model, or of a member's share.
+    pub(crate) fn footprint_of(
+        &self,
+        capacity: Capacity,
+        target: Target,
+        member: Option<(&Group, usize)>,
+    ) -> Result<Rc<Footprint>, String> {
+        let measured = || {
+            let share = member.map(|(group, member)| group.division(self.model).member(self.model, member));
+            measure(share.as_ref().unwrap_or(self.model), capacity, target).map_err(|error| error.to_string())
         };
-        let mut footprints = self.footprints.borrow_mut();
-        footprints.entry((capacity, target)).or_insert_with(|| measure().map_err(|error| error.to_string())).clone()
+        let key = (capacity, target, member.map(|(group, member)| (member, group.weights.clone())));
+        self.footprints.borrow_mut().entry(key).or_insert_with(measured).clone()
     }
 }

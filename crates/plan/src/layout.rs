@@ -1,9 +1,7 @@
 use std::ops::Range;
 
-use vkinfer_model::program::Blueprint;
+use vkinfer_model::tensor::Division;
 use vkinfer_model::{Capacity, Model};
-
-use crate::Device;
 
 /// Which device runs which units, in order.
 pub(crate) type Route = Vec<(usize, Range<usize>)>;
@@ -14,8 +12,24 @@ pub struct Layout {
     pub capacity: Capacity,
     /// Each device appears at most once.
     pub route: Route,
+    /// The route names each by its first member. A layout with any has neither of the next two.
+    pub groups: Vec<Group>,
     pub host_experts: Option<HostExperts>,
     pub streaming: Option<Streaming>,
+}
+
+/// Devices that each hold a share of the same units.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Group {
+    pub members: Vec<usize>,
+    /// In proportion to the members' shares, and not all zero.
+    pub weights: Vec<u32>,
+}
+
+impl Group {
+    pub fn division(&self, model: &Model) -> Division {
+        Division::new(model, &self.weights)
+    }
 }
 
 /// A card does the products of the host's layers, for batches of at least `from_rows`.
@@ -42,7 +56,7 @@ impl HostExperts {
 
 impl Layout {
     pub fn new(capacity: Capacity, route: Route) -> Layout {
-        Layout { capacity, route, host_experts: None, streaming: None }
+        Layout { capacity, route, groups: Vec::new(), host_experts: None, streaming: None }
     }
 
     /// For a longer list of devices, in which its own are at these indices.
@@ -50,12 +64,19 @@ impl Layout {
         let on_route = self.route.iter_mut().map(|(device, _)| device);
         let experts = self.host_experts.iter_mut().map(|experts| &mut experts.device);
         let streamer = self.streaming.iter_mut().map(|streaming| &mut streaming.device);
-        on_route.chain(experts).chain(streamer).for_each(|device| *device = indices[*device]);
+        let members = self.groups.iter_mut().flat_map(|group| &mut group.members);
+        on_route.chain(members).chain(experts).chain(streamer).for_each(|device| *device = indices[*device]);
         self
+    }
+
+    /// With its place among the members.
+    pub fn group_of(&self, device: usize) -> Option<(&Group, usize)> {
+        self.groups.iter().find_map(|group| Some((group, group.members.iter().position(|&member| member == device)?)))
     }
 
     /// Its range in the route. A device that only streams, or only holds others' experts, has none.
     pub fn units_of(&self, device: usize) -> Option<&Range<usize>> {
+        let device = self.group_of(device).map_or(device, |(group, _)| group.members[0]);
         self.route.iter().find(|(other, _)| *other == device).map(|(_, units)| units)
     }
 
@@ -73,8 +94,17 @@ impl Layout {
         legs
     }
 
-    /// Each device to open with its ranges, in order of first use. A card that only streams has none.
+    /// Each device to open with its ranges, in order of first use.
     pub fn stages(&self, model: &Model) -> Vec<(usize, Vec<Range<usize>>)> {
+        let members = |(first, ranges): (usize, Vec<_>)| {
+            let members = self.group_of(first).map_or(vec![first], |(group, _)| group.members.clone());
+            members.into_iter().map(move |device| (device, ranges.clone()))
+        };
+        self.places(model).into_iter().flat_map(members).collect()
+    }
+
+    /// As [`Layout::stages`], with one entry for a whole group. A card that only streams has no ranges.
+    pub fn places(&self, model: &Model) -> Vec<(usize, Vec<Range<usize>>)> {
         let mut stages: Vec<(usize, Vec<_>)> = Vec::new();
         let legs = self.legs(model).into_iter().map(|(device, units)| (device, Some(units)));
         for (device, units) in legs.chain(self.streaming.map(|streaming| (streaming.device, None))) {
@@ -86,9 +116,9 @@ impl Layout {
         stages
     }
 
-    pub fn blueprint<'a>(&self, model: &'a Model, devices: &[Device], device: usize) -> Blueprint<'a> {
-        let streams = self.streaming.is_some_and(|streaming| streaming.device == device);
-        Blueprint { streams, ..Blueprint::new(model, self.capacity, devices[device].target) }
+    /// The device's own model, if it is a member of a group.
+    pub fn share_of(&self, model: &Model, device: usize) -> Option<Model> {
+        self.group_of(device).map(|(group, member)| group.division(model).member(model, member))
     }
 }
 

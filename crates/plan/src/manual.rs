@@ -6,7 +6,22 @@ use crate::error::{Error, Result};
 use crate::layout::{Route, apportion, route_of_layers};
 use crate::{HostExperts, Placement, Planner};
 
+pub(crate) fn check_shares(shares: &[f64]) -> Result<()> {
+    if !shares.iter().all(|share| (0.0..=1e15).contains(share)) || shares.iter().all(|&share| share == 0.0) {
+        return Err(Error::Request("--tensor-split needs shares that are not negative, and not all zero".into()));
+    }
+    Ok(())
+}
+
 impl Planner<'_> {
+    pub(crate) fn check_sum(&self, counts: &[usize]) -> Result<()> {
+        let (sum, layers) =
+            (counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count)), self.model.layers.len());
+        (sum == layers)
+            .then_some(())
+            .ok_or_else(|| Error::Request(format!("--split adds up to {sum} layers, but the model has {layers}")))
+    }
+
     /// The layers that the request keeps on the host, if it says.
     pub(crate) fn host_layers(&self) -> Option<usize> {
         match self.request.placement {
@@ -62,10 +77,7 @@ impl Planner<'_> {
                 return Err(Error::Request(format!("{problem}; name one for each with --device")));
             }
             Placement::Layers(counts) => {
-                let sum = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
-                if sum != layers {
-                    return Err(Error::Request(format!("--split adds up to {sum} layers, but the model has {layers}")));
-                }
+                self.check_sum(counts)?;
                 counts.iter().copied().enumerate().collect()
             }
             Placement::Cards { shares: Some(shares), .. } => {
@@ -76,12 +88,7 @@ impl Planner<'_> {
                         cards.len()
                     )));
                 }
-                if !shares.iter().all(|share| (0.0..=1e15).contains(share)) || shares.iter().all(|&share| share == 0.0)
-                {
-                    return Err(Error::Request(
-                        "--tensor-split needs shares that are not negative, and not all zero".into(),
-                    ));
-                }
+                check_shares(shares)?;
                 let on_cards = layers - host.map_or(0, |(_, layers)| layers);
                 host.into_iter().chain(cards.into_iter().zip(apportion(on_cards, shares))).collect()
             }

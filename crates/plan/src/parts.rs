@@ -16,23 +16,29 @@ pub enum PartKind {
 }
 
 /// Units of one kind in adjacent layers. The head counts as one more layer after the last.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Part {
     pub kind: PartKind,
     pub layers: Range<usize>,
+    /// The mean over those layers, where a group shares them.
+    pub share: f64,
 }
 
-pub(crate) fn parts(model: &Model, ranges: &[Range<usize>]) -> Vec<Part> {
+pub(crate) fn parts(model: &Model, ranges: &[Range<usize>], share: impl Fn(usize) -> f64) -> Vec<Part> {
     let kind = |unit| match model.unit(unit) {
         Unit::Mixer(_) => PartKind::Mixer,
         unit if unit.has_experts() => PartKind::Experts,
         Unit::FeedForward(_) => PartKind::FeedForward,
         Unit::Head(_) => PartKind::Head,
     };
-    let mut units: Vec<_> = ranges.iter().cloned().flatten().map(|unit| (kind(unit), unit / 2)).collect();
+    let mut units: Vec<_> = ranges.iter().cloned().flatten().map(|unit| (kind(unit), unit)).collect();
     units.sort();
-    let runs = units.chunk_by(|a, b| (a.0, a.1 + 1) == *b);
-    runs.map(|run| Part { kind: run[0].0, layers: run[0].1..run[0].1 + run.len() }).collect()
+    let part = |run: &[(PartKind, usize)]| Part {
+        kind: run[0].0,
+        layers: run[0].1 / 2..run[0].1 / 2 + run.len(),
+        share: run.iter().map(|(_, unit)| share(*unit)).sum::<f64>() / run.len() as f64,
+    };
+    units.chunk_by(|a, b| (a.0, a.1 + 2) == *b).map(part).filter(|part| part.share > 0.0).collect()
 }
 
 impl StagePlan {
@@ -56,6 +62,11 @@ impl StagePlan {
                 _ => numbers,
             })
         });
-        words.chain(self.streams.then(|| "streaming".into())).collect::<Vec<_>>().join(", ")
+        let whole = words.chain(self.streams.then(|| "streaming".into())).collect::<Vec<_>>().join(", ");
+        match self.share {
+            Some(_) if whole.is_empty() => "none".into(),
+            Some(share) => format!("{whole} ({:.0}% of each)", 100.0 * share),
+            None => whole,
+        }
     }
 }

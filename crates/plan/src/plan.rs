@@ -19,6 +19,8 @@ pub struct Plan {
     /// What the predictions are for.
     pub depth: usize,
     pub prompt: usize,
+    /// Where the model that drafts for it runs.
+    pub draft: Option<Box<Plan>>,
 }
 
 #[derive(Clone, Debug)]
@@ -26,6 +28,10 @@ pub struct StagePlan {
     pub device: Device,
     /// Its index among the planner's devices.
     pub index: usize,
+    /// Its place in the pipeline, which the members of a group have in common.
+    pub place: usize,
+    /// In a group, how much of the group's weights it holds.
+    pub share: Option<f64>,
     pub ranges: Vec<Range<usize>>,
     pub parts: Vec<Part>,
     pub streams: bool,
@@ -33,9 +39,16 @@ pub struct StagePlan {
     /// Of `bytes`. The rest is weights.
     pub cache_bytes: u64,
     pub scratch_bytes: u64,
-    /// For one token, and for one chunk of the prompt.
+    /// For one token, and for one chunk of the prompt. In a group they are the whole group's.
     pub decode_seconds: f64,
     pub prefill_seconds: f64,
+}
+
+impl Plan {
+    /// The first stage at each place.
+    pub fn places(&self) -> impl Iterator<Item = &StagePlan> + Clone {
+        self.stages.chunk_by(|a, b| a.place == b.place).map(|members| &members[0])
+    }
 }
 
 impl StagePlan {
@@ -46,9 +59,9 @@ impl StagePlan {
 
 impl Planner<'_> {
     /// All, and the scratch among them.
-    fn stage_bytes(&self, layout: &Layout, device: usize, ranges: &[Range<usize>]) -> Result<(u64, u64)> {
+    pub(crate) fn stage_bytes(&self, layout: &Layout, device: usize, ranges: &[Range<usize>]) -> Result<(u64, u64)> {
         let streams = layout.streaming.is_some_and(|streaming| streaming.device == device);
-        let footprint = self.footprint(layout.capacity, self.devices[device].target);
+        let footprint = self.footprint_of(layout.capacity, self.devices[device].target, layout.group_of(device));
         let footprint = footprint.map_err(|problem| Error::NoFit(format!("{}: {problem}", self.devices[device].id)))?;
         let scratch = footprint.scratch_bytes(ranges.last().map_or(0, |units| units.end), streams);
         Ok((scratch + ranges.iter().map(|units| footprint.unit_bytes(units)).sum::<u64>(), scratch))
@@ -99,29 +112,41 @@ impl Planner<'_> {
 
     pub fn describe(&self, layout: Layout) -> Result<Plan> {
         let visits = self.workload.visits(self.devices, &layout);
-        let mut stages = Vec::new();
+        let (mut stages, places) = (Vec::new(), layout.places(self.model));
         for (index, ranges) in layout.stages(self.model) {
             let (bytes, scratch_bytes) = self.stage_bytes(&layout, index, &ranges)?;
+            let (group, own) = (layout.group_of(index), layout.share_of(self.model, index));
+            let (first, division) = group.map_or((index, None), |(group, member)| {
+                (group.members[0], Some((group.division(self.model), member)))
+            });
             let seconds = |time: fn(&Visit) -> Nanos| {
-                visits.iter().filter(|visit| visit.device == index).map(time).sum::<Nanos>() as f64 / 1e9
+                visits.iter().filter(|visit| visit.device == first).map(time).sum::<Nanos>() as f64 / 1e9
             };
+            let units = ranges.iter().cloned().flatten();
             stages.push(StagePlan {
                 device: self.devices[index].clone(),
                 index,
-                parts: parts(self.model, &ranges),
+                place: places.iter().position(|(device, _)| *device == first).unwrap_or(0),
+                share: group.map(|_| 0.0),
+                parts: parts(self.model, &ranges, |unit| {
+                    division.as_ref().map_or(1.0, |(division, member)| division.share(unit, *member))
+                }),
                 streams: layout.streaming.is_some_and(|streaming| streaming.device == index),
                 bytes,
-                cache_bytes: ranges
-                    .iter()
-                    .cloned()
-                    .flatten()
-                    .map(|unit| self.model.unit(unit).cache_bytes(layout.capacity))
+                cache_bytes: units
+                    .map(|unit| own.as_ref().unwrap_or(self.model).unit(unit).cache_bytes(layout.capacity))
                     .sum(),
                 scratch_bytes,
                 decode_seconds: seconds(|visit| visit.decode),
                 prefill_seconds: seconds(|visit| visit.prefill),
                 ranges,
             });
+        }
+        for members in stages.chunk_by_mut(|a, b| a.place == b.place) {
+            let total: u64 = members.iter().map(StagePlan::weight_bytes).sum();
+            members
+                .iter_mut()
+                .for_each(|stage| stage.share = stage.share.map(|_| stage.weight_bytes() as f64 / total as f64));
         }
         Ok(Plan {
             predicted: self.predict(&layout),
@@ -130,6 +155,7 @@ impl Planner<'_> {
             stages,
             depth: self.request.depth,
             prompt: self.request.prompt,
+            draft: None,
         })
     }
 }

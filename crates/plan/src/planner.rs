@@ -9,7 +9,8 @@ use vkinfer_model::{CacheFormat, Capacity, Model};
 use crate::cost::{Nanos, Workload, pipelined};
 use crate::error::{Error, Result};
 use crate::footprint::Footprints;
-use crate::{Device, Layout, Objective, Placement, Plan, Prediction, Request};
+use crate::groups::GROUP_MARGIN;
+use crate::{Device, Grouping, Layout, Objective, Placement, Plan, Prediction, Request};
 
 /// Without `-c`, the planner plans for the first of these that fits at all,
 const USEFUL_CONTEXTS: [usize; 4] = [4096, 2048, 1024, 512];
@@ -46,6 +47,12 @@ pub(crate) fn check_capacity(context: Option<usize>, chunk: Option<usize>, seque
     check_range("the number of parallel sequences", Some(sequences), MAX_SEQUENCES)
 }
 
+/// The longest context up to `limit` that fits.
+pub(crate) fn longest_context(limit: usize, fits: impl Fn(usize) -> bool) -> Option<usize> {
+    let contexts: Vec<_> = (1..=limit.div_ceil(CONTEXT_STEP)).map(|steps| limit.min(steps * CONTEXT_STEP)).collect();
+    contexts[..contexts.partition_point(|&context| fits(context))].last().copied()
+}
+
 impl<'a> Planner<'a> {
     pub fn new(model: &'a Model, devices: &'a [Device], request: &'a Request) -> Result<Self> {
         check_capacity(request.context, request.chunk, request.sequences)?;
@@ -76,8 +83,18 @@ impl<'a> Planner<'a> {
 
     /// One copy of the model, with no regard to a saved plan.
     pub fn plan(&self) -> Result<Plan> {
+        if self.request.grouping == Grouping::Always && self.devices.len() > 1 {
+            return self.describe(self.forced_groups()?);
+        }
         let route = self.fixed_route()?;
-        self.describe(self.choose(route.as_deref()).ok_or_else(|| self.refusal(route.as_deref()))?)
+        let route = route.as_deref();
+        self.describe(
+            self.choose(
+                |context, to_beat| self.best_of_all(route, context, to_beat),
+                |context| self.fits(route, context),
+            )
+            .ok_or_else(|| self.refusal(route))?,
+        )
     }
 
     pub fn predict(&self, layout: &Layout) -> Prediction {
@@ -87,14 +104,19 @@ impl<'a> Planner<'a> {
     /// What the objective minimises, in nanoseconds.
     pub fn score(&self, layout: &Layout) -> f64 {
         let visits = self.workload.visits(self.devices, layout);
-        match self.request.objective {
-            Objective::Prefill => self.workload.prompt_time(&visits, layout.capacity.rows),
-            _ if layout.host_experts.is_some() => {
-                visits.iter().map(|visit| visit.decode).sum::<Nanos>() as f64
-                    * (1.0 + self.more_passes(layout.capacity))
+        let margin = if layout.groups.is_empty() { 1.0 } else { GROUP_MARGIN };
+        margin
+            * match self.request.objective {
+                Objective::Prefill => self.workload.prompt_time(&visits, layout.capacity.rows),
+                _ if layout.host_experts.is_some() => {
+                    visits.iter().map(|visit| visit.decode).sum::<Nanos>() as f64
+                        * (1.0 + self.more_passes(layout.capacity))
+                }
+                _ => pipelined(
+                    visits.iter().map(|visit| (visit.decode, visit.decode)),
+                    self.more_passes(layout.capacity),
+                ),
             }
-            _ => pipelined(visits.iter().map(|visit| (visit.decode, visit.decode)), self.more_passes(layout.capacity)),
-        }
     }
 
     pub(crate) fn more_passes(&self, capacity: Capacity) -> f64 {
@@ -117,12 +139,15 @@ impl<'a> Planner<'a> {
         self.request.context.unwrap_or(USEFUL_CONTEXTS[USEFUL_CONTEXTS.len() - 1].min(self.model.context))
     }
 
-    /// Chooses the context, and the best layout for it.
-    fn choose(&self, route: Option<&[(usize, Range<usize>)]>) -> Option<Layout> {
+    /// Chooses the context, and the best layout for it. `best` is given a context and a score to beat.
+    pub(crate) fn choose(
+        &self,
+        best: impl Fn(usize, f64) -> Option<Layout>,
+        fits: impl Fn(usize) -> bool,
+    ) -> Option<Layout> {
         let trained = self.model.context.min(MAX_CONTEXT);
-        let best = |context, to_beat| self.best(route, context, self.expert_counts(), to_beat);
         let context = match self.request.context {
-            None if self.request.objective == Objective::Context => Some(self.longest_context(route, trained)?),
+            None if self.request.objective == Objective::Context => Some(longest_context(trained, fits)?),
             context => context,
         };
         if let Some(context) = context {
@@ -146,16 +171,16 @@ impl<'a> Planner<'a> {
         Some(layout)
     }
 
-    /// The longest context up to `limit` at which anything fits.
-    pub(crate) fn longest_context(&self, route: Option<&[(usize, Range<usize>)]>, limit: usize) -> Option<usize> {
-        let contexts: Vec<_> =
-            (1..=limit.div_ceil(CONTEXT_STEP)).map(|steps| limit.min(steps * CONTEXT_STEP)).collect();
-        contexts[..contexts.partition_point(|&context| self.fits(route, context))].last().copied()
-    }
-
     pub(crate) fn capacity(&self, context: usize, chunk: usize) -> Capacity {
         let Request { sequences, cache, .. } = *self.request;
         Capacity { rows: self.request.chunk.unwrap_or(chunk).min(context), context, sequences, cache }
+    }
+
+    /// For each chunk size, largest first.
+    pub(crate) fn capacities(&self, context: usize) -> Vec<Capacity> {
+        let mut capacities = CHUNKS.map(|chunk| self.capacity(context, chunk)).to_vec();
+        capacities.dedup();
+        capacities
     }
 
     /// With the smallest chunk: if this does not fit, nothing at this context does.
@@ -181,7 +206,16 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// The best layout at this context, if its score is at most `to_beat`. Faster prefill breaks ties.
+    /// As [`Planner::best`], or else with tensor groups where those pay.
+    fn best_of_all(&self, route: Option<&[(usize, Range<usize>)]>, context: usize, to_beat: f64) -> Option<Layout> {
+        let by_layers = self.best(route, context, self.expert_counts(), to_beat);
+        let to_beat = by_layers.as_ref().map_or(to_beat, |layout| self.score(layout));
+        let is_worth_it =
+            |grouped: &Layout| by_layers.as_ref().is_none_or(|other| !self.delays_requests(grouped, other));
+        self.best_grouped(context, to_beat, is_worth_it).or(by_layers)
+    }
+
+    /// The best layout without groups at this context, if its score is at most `to_beat`. Faster prefill breaks ties.
     pub(crate) fn best(
         &self,
         route: Option<&[(usize, Range<usize>)]>,
@@ -189,8 +223,7 @@ impl<'a> Planner<'a> {
         expert_counts: RangeInclusive<usize>,
         to_beat: f64,
     ) -> Option<Layout> {
-        let mut capacities = CHUNKS.map(|chunk| self.capacity(context, chunk)).to_vec();
-        capacities.dedup();
+        let capacities = self.capacities(context);
         let mut best: Option<(f64, f64, Layout)> = None;
         let offer = |best: &mut Option<(f64, f64, Layout)>, layout: Layout| {
             let rank = (self.score(&layout), -self.predict(&layout).prefill_tps);

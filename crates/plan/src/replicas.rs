@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::planner::FREE_CONTEXTS;
-use crate::{Device, DeviceKind, Layout, Objective, Placement, Plan, Planner, Request};
+use crate::{Device, DeviceKind, Grouping, Layout, Objective, Placement, Plan, Planner, Request};
 
 /// A copy on the processor takes the cores that feed the cards, so it must add this share to their throughput.
 const MIN_HOST_GAIN: f64 = 0.1;
@@ -15,6 +15,7 @@ impl Planner<'_> {
     /// One plan for each copy of the model. They have the same capacity, and no device in common.
     pub fn replicas(&self) -> Result<Vec<Plan>> {
         let Request { placement, replicas, objective, .. } = self.request;
+        let is_one_group = self.request.grouping == Grouping::Always;
         match (placement, *replicas) {
             (Placement::Saved(layouts), _) => {
                 return layouts
@@ -22,8 +23,14 @@ impl Planner<'_> {
                     .map(|layout| self.check_fit(layout).and(self.describe(layout.clone())))
                     .collect();
             }
+            (_, Some(2..)) if is_one_group => {
+                return Err(Error::Request(
+                    "--split-mode tensor makes one copy over all the devices; leave out --replicas".into(),
+                ));
+            }
             (Placement::Auto, Some(2..)) => {}
-            (Placement::Auto, None) if *objective == Objective::Throughput && !self.request.one_card => {}
+            (Placement::Auto, None)
+                if *objective == Objective::Throughput && !self.request.one_card && !is_one_group => {}
             (_, Some(2..)) => return Err(Error::Request("--replicas places the layers itself; give no split".into())),
             _ => return Ok(vec![self.plan()?]),
         }

@@ -14,6 +14,15 @@ pub enum Objective {
     Context,
 }
 
+/// Whether devices work on the same layers, as tensor groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grouping {
+    Never,
+    IfFaster,
+    /// All the devices, in one group unless the placement gives layers for several.
+    Always,
+}
+
 /// How much of the placement the user has fixed.
 #[derive(Clone, Debug)]
 pub enum Placement {
@@ -34,6 +43,7 @@ pub struct Request {
     pub objective: Objective,
     pub placement: Placement,
     pub one_card: bool,
+    pub grouping: Grouping,
     /// How many of the first layers keep their experts on the host, if the user says.
     pub host_experts: Option<usize>,
     /// False where the host is there only because the user put something on it.
@@ -58,6 +68,7 @@ impl Default for Request {
             objective: Objective::Latency,
             placement: Placement::Auto,
             one_card: false,
+            grouping: Grouping::Never,
             host_experts: None,
             may_spill: true,
             context: None,

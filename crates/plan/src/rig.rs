@@ -22,6 +22,8 @@ pub struct Device {
     pub pci_address: Option<String>,
     pub driver: Option<String>,
     pub kind: DeviceKind,
+    /// The machine that it is in. Those other than 0 are reached over a network, and their processors count as cards.
+    pub rank: usize,
     pub memory: u64,
     /// Left to the driver, the desktop and other programs.
     pub reserve: u64,
@@ -80,6 +82,8 @@ pub struct Speeds {
     pub dispatch_us: f64,
     /// Handing one token to this device from another, apart from its bytes' time on the link.
     pub hop_us: f64,
+    /// One token's sum across a tensor group, if that is known. Otherwise it follows from the hop and the link.
+    pub exchange_us: Option<f64>,
     pub link_gbs: f64,
 }
 
@@ -103,6 +107,7 @@ impl Rated {
             prefill_tflops: (0.5 * self.tflops).max(0.3 * self.int8_tops.unwrap_or(0.0)),
             dispatch_us: if is_host { 2.0 } else { 4.0 },
             hop_us: if is_host { 20.0 } else { 80.0 },
+            exchange_us: None,
             link_gbs: 0.8 * self.link_gbs,
         }
     }
@@ -128,6 +133,7 @@ impl Speeds {
             prefill_tflops: self.prefill_tflops.min(other.prefill_tflops),
             dispatch_us: self.dispatch_us.max(other.dispatch_us),
             hop_us: self.hop_us.max(other.hop_us),
+            exchange_us: None,
             link_gbs: self.link_gbs.min(other.link_gbs),
         }
     }

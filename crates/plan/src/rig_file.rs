@@ -52,7 +52,6 @@ struct Measured {
     prefill_tflops: Option<f64>,
     dispatch_us: Option<f64>,
     hop_us: Option<f64>,
-    /// Accepted and not used: it prices a tensor split.
     exchange_us: Option<f64>,
     link_gbs: Option<f64>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -98,7 +97,9 @@ impl Entry {
                 return Err(format!("{field} is {rate}, and must be from 0.000001 to 1000000"));
             }
         }
-        for (field, time) in [("dispatch_us", measured.dispatch_us), ("hop_us", measured.hop_us)] {
+        for (field, time) in
+            [("dispatch_us", measured.dispatch_us), ("hop_us", measured.hop_us), ("exchange_us", measured.exchange_us)]
+        {
             if let Some(time) = time.filter(|time| !(0.0..=1e7).contains(time)) {
                 return Err(format!("{field} is {time}, and must be from 0 to 10000000"));
             }
@@ -121,6 +122,7 @@ impl Entry {
             pci_address: self.pci_address.clone().filter(|_| self.count.unwrap_or(1) == 1),
             driver: None,
             pool: None,
+            rank: 0,
             kind,
             memory: self.memory.0,
             reserve: self.reserve.map_or(Device::default_reserve(kind, self.display == Some(true)), |size| size.0),
@@ -132,6 +134,7 @@ impl Entry {
                 prefill_tflops: measured.prefill_tflops.unwrap_or(derated.prefill_tflops),
                 dispatch_us: measured.dispatch_us.unwrap_or(derated.dispatch_us),
                 hop_us: measured.hop_us.unwrap_or(derated.hop_us),
+                exchange_us: measured.exchange_us,
                 link_gbs: measured.link_gbs.unwrap_or(derated.link_gbs),
             },
         })
@@ -160,7 +163,7 @@ impl Entry {
                 prefill_tflops: Some(round(speeds.prefill_tflops)),
                 dispatch_us: Some(round(speeds.dispatch_us)),
                 hop_us: Some(round(speeds.hop_us)),
-                exchange_us: None,
+                exchange_us: speeds.exchange_us.map(round),
                 link_gbs: Some(round(speeds.link_gbs)),
                 format_gbs: speeds.format_gbs.iter().map(|(format, &rate)| (format.to_string(), round(rate))).collect(),
             }),

@@ -5,7 +5,7 @@ use vkinfer_model::{CacheFormat, Capacity, Model};
 
 use crate::error::{Error, Result};
 use crate::planner::check_capacity;
-use crate::{Device, HostExperts, Layout, Plan, Streaming};
+use crate::{Device, Group, HostExperts, Layout, Plan, Streaming};
 
 const VERSION: u64 = 1;
 
@@ -55,6 +55,9 @@ pub struct SavedStage {
     /// The host also runs the experts of this many of the first layers, whichever stage's units they are among.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     experts_of_layers: Option<usize>,
+    /// Stages with the same units and one of these form a tensor group, whose shares they are in proportion to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    tensor_weight: Option<u16>,
 }
 
 impl Shape {
@@ -94,6 +97,7 @@ impl SavedPlan {
                 .host_experts
                 .filter(|experts| experts.device == stage.index)
                 .map(|experts| experts.layers),
+            tensor_weight: plan.layout.group_of(stage.index).map(|(group, member)| group.weights[member] as u16),
             streams_from_rows: plan.layout.streaming.filter(|_| stage.streams).map(|streaming| streaming.from_rows),
         });
         SavedPlan {
@@ -182,6 +186,19 @@ impl SavedPlan {
             {
                 return Err(Error::File("only one stage may stream, and it must be a card".into()));
             }
+            if let Some(weight) = stage.tensor_weight.map(u32::from) {
+                let (first, units) = layout.route.last().cloned().unwrap_or_default();
+                if let Some(group) = layout
+                    .groups
+                    .last_mut()
+                    .filter(|group| group.members[0] == first && stage.units == [units.start, units.end])
+                {
+                    group.members.push(device);
+                    group.weights.push(weight);
+                    continue;
+                }
+                layout.groups.push(Group { members: vec![device], weights: vec![weight] });
+            }
             match stage.units {
                 [0, 0] if stage.streams_from_rows.or(stage.experts_of_layers).is_some() => {}
                 [start, next] if start == end && next > start => {
@@ -190,6 +207,12 @@ impl SavedPlan {
                 }
                 _ => return Err(Error::File(format!("the units of {} do not follow those before", stage.device))),
             }
+        }
+        let is_plain = layout.streaming.is_none() && layout.host_experts.is_none();
+        if !layout.groups.iter().all(|group| is_plain && group.weights.iter().any(|&weight| weight > 0)) {
+            return Err(Error::File(
+                "a tensor group needs a weight above 0, and a plan without streaming or host experts".into(),
+            ));
         }
         if end != model.unit_count() {
             return Err(Error::File(format!("its stages hold {end} units, and the model has {}", model.unit_count())));

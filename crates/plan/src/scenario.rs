@@ -4,7 +4,7 @@ use vkinfer_model::Capacity;
 
 use crate::cost::Nanos;
 use crate::search::{Class, Cut, Search};
-use crate::{Device, DeviceKind, HostExperts, Layout, Objective, Planner, Streaming};
+use crate::{Device, DeviceKind, Group, HostExperts, Layout, Objective, Planner, Streaming};
 
 /// The search is exact for this many different cards. Any more are taken to be as bad as the worst of them.
 const EXACT_CLASSES: usize = 8;
@@ -50,7 +50,7 @@ impl Planner<'_> {
     pub(crate) fn streaming(&self, capacity: Capacity, candidates: &[usize]) -> Option<Streaming> {
         let host = &self.devices[self.host()?];
         let usable = candidates.iter().filter_map(|&device| {
-            let card = Some(&self.devices[device]).filter(|card| card.kind == DeviceKind::Card)?;
+            let card = Some(&self.devices[device]).filter(|card| card.kind == DeviceKind::Card && card.rank == 0)?;
             let fits = self.footprint(capacity, card.target).ok()?.bytes(&(0..0), true) <= card.budget();
             let from_rows = self.workload.streaming_pays_from(capacity.rows, host, card).filter(|_| fits)?;
             Some((
@@ -165,7 +165,18 @@ impl Planner<'_> {
     }
 
     pub(crate) fn solve(&self, scenario: Scenario, streaming: Option<Streaming>, to_beat: f64) -> Option<Layout> {
-        let (search, mut members) = self.search(scenario, streaming);
+        self.solve_with(self.search(scenario, streaming), scenario, streaming, Vec::new(), to_beat)
+    }
+
+    /// Each of `groups` is a class of the search, under its first member.
+    pub(crate) fn solve_with(
+        &self,
+        (search, mut members): (Search, Vec<Vec<usize>>),
+        scenario: Scenario,
+        streaming: Option<Streaming>,
+        mut groups: Vec<Group>,
+        to_beat: f64,
+    ) -> Option<Layout> {
         let found = match (scenario.host_experts, self.request.objective) {
             // Nothing overlaps, so only the sum counts.
             (Some(_), _) => search.cheapest(Nanos::MAX)?,
@@ -175,12 +186,9 @@ impl Planner<'_> {
         let on_host = self.host().filter(|_| search.units.start > 0).map(|host| (host, 0..search.units.start));
         let route =
             on_host.into_iter().chain(found.route.into_iter().map(|(class, units)| (members[class].remove(0), units)));
-        let layout = self.simplified(Layout {
-            capacity: scenario.capacity,
-            route: route.collect(),
-            host_experts: scenario.host_experts,
-            streaming,
-        });
+        let (route, Scenario { capacity, host_experts, .. }) = (Vec::from_iter(route), scenario);
+        groups.retain(|group| route.iter().any(|(device, _)| *device == group.members[0]));
+        let layout = self.simplified(Layout { capacity, route, groups, host_experts, streaming });
         self.check_fit(&layout).ok().map(|()| layout)
     }
 }

@@ -1,7 +1,7 @@
 //! A plan as text.
 
 use crate::size::show;
-use crate::{Explanation, Plan, Prediction, StagePlan};
+use crate::{Comparison, Explanation, Plan, Prediction, StagePlan};
 
 const BAR_CELLS: usize = 20;
 
@@ -35,6 +35,18 @@ impl Plan {
     }
 }
 
+fn comparison(own: &Comparison, is_chosen: bool) -> String {
+    let other = match own.by_layers {
+        Some(other) if is_chosen => format!("a split by layers would get {}", speeds(other)),
+        None => "a split by layers would not fit".into(),
+        Some(_) => format!("grouping {} cards would get {}", own.members, speeds(own.grouped)),
+    };
+    let break_even = own.break_even_us.map_or(String::new(), |us| format!(", and the break-even is {us:.0} µs"));
+    let gains = own.break_even_us > Some(own.exchange_us);
+    let delay = if gains && own.delays_requests { "; the prompt loses more than an answer gains" } else { "" };
+    format!("{other}; an exchange takes {:.0} µs{break_even}{delay}", own.exchange_us)
+}
+
 /// Without `has_speeds`, whatever rests on the devices' speeds is left out.
 pub fn table(plans: &[Plan], explanation: &Explanation, has_speeds: bool) -> String {
     let plan = &plans[0];
@@ -42,18 +54,22 @@ pub fn table(plans: &[Plan], explanation: &Explanation, has_speeds: bool) -> Str
         ["device", "layers", "█ weights ▒ cache ░ scratch", "planned", "may use", "reserve", "ms/token"]
             .map(String::from),
     ];
-    rows.extend(plans.iter().flat_map(|plan| &plan.stages).map(|stage| {
-        let (device, time) = (&stage.device, format!("{:.1}", stage.decode_seconds * 1e3));
-        [
-            device.id.clone(),
-            stage.holdings(),
-            bar(stage),
-            show(stage.bytes),
-            show(device.budget()),
-            show(device.reserve),
-            time,
-        ]
-    }));
+    let drafts =
+        plans.iter().flat_map(|plan| &plan.draft).flat_map(|draft| &draft.stages).map(|stage| ("draft: ", stage));
+    rows.extend(plans.iter().flat_map(|plan| &plan.stages).map(|stage| ("", stage)).chain(drafts).map(
+        |(role, stage)| {
+            let (device, time) = (&stage.device, format!("{:.1}", stage.decode_seconds * 1e3));
+            [
+                device.id.clone(),
+                format!("{role}{}", stage.holdings()),
+                bar(stage),
+                show(stage.bytes),
+                show(device.budget()),
+                show(device.reserve),
+                time,
+            ]
+        },
+    ));
     let widths: [usize; 7] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let cell = |(column, (text, width)): (usize, (&String, usize))| {
@@ -96,6 +112,8 @@ pub fn table(plans: &[Plan], explanation: &Explanation, has_speeds: bool) -> Str
         let fact = format!("{} tokens/s in all for {answers} answers at once", speed(total));
         facts.push(("under load", fact + &pipeline.unwrap_or_default()));
     }
+    facts
+        .extend(explanation.groups.iter().map(|groups| ("tensor", comparison(groups, !plan.layout.groups.is_empty()))));
     facts.extend(explanation.unused.chunk_by(|a, b| a.0.name == b.0.name && a.1 == b.1).map(|alike| {
         let others = if alike.len() > 1 { format!(" and {} more like it", alike.len() - 1) } else { String::new() };
         ("not used", format!("{}{others}: {}", alike[0].0.id, alike[0].1))
@@ -107,7 +125,7 @@ pub fn table(plans: &[Plan], explanation: &Explanation, has_speeds: bool) -> Str
         explanation.by_memory.map(|other| ("by memory", format!("a split by memory would get {}", speeds(other)))),
     );
     facts.retain(|(label, _)| {
-        has_speeds || !["predicted", "bottleneck", "under load", "instead", "by memory"].contains(label)
+        has_speeds || !["predicted", "bottleneck", "under load", "tensor", "instead", "by memory"].contains(label)
     });
     lines.push(String::new());
     lines.extend(facts.iter().map(|(label, fact)| format!("{label:10}  {fact}")));

@@ -50,7 +50,7 @@ impl Answers {
         let ((generations, more), (sender, receiver)) = (started?, unbounded_channel());
         tokio::spawn(async move {
             let all = stream::select_all(generations.into_iter().enumerate().map(updates));
-            all.take_until(sender.closed()).for_each(|update| std::future::ready(drop(sender.send(update)))).await;
+            all.take_until(sender.closed()).for_each(async |update| _ = sender.send(update)).await;
             drop(lease);
         });
         Ok((Answers { updates: receiver, _place: place }, more))

@@ -41,6 +41,7 @@ def resident_mb(server):
     [
         ("llama", ["--device", "cpu,cpu", "--split", "4,4"]),
         ("qwen35", ["--device", "cpu,cpu", "--replicas", "2"]),
+        ("gemma3", ["--draft", "ngram", "--draft-tokens", "3"]),
     ],
 )
 def test_soak(serve, model, placement):

@@ -1,8 +1,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use vkinfer_plan::{Placement, Request};
+use vkinfer_plan::{Grouping, Placement, Request};
 
+use crate::draft::{Draft, MAX_DRAFT_TOKENS};
 use crate::machine::{Neighbour, is_cpu};
 use crate::progress::Reporter;
 use crate::{Engine, Error, ModelFile, Plan, Progress, Result};
@@ -36,6 +37,8 @@ pub enum SplitMode {
     None,
     /// By layers only.
     Layer,
+    /// As one tensor group, whose devices each hold a share of every layer.
+    Tensor,
 }
 
 /// The arithmetic of Vulkan devices' products. A family that is named is used wherever it has a kernel.
@@ -82,7 +85,9 @@ pub struct EngineBuilder {
     tensor_split: Option<Vec<f64>>,
     pub(crate) gpu_layers: Option<usize>,
     pub(crate) cpu_expert_layers: Option<usize>,
-    split_mode: SplitMode,
+    pub(crate) split_mode: SplitMode,
+    pub(crate) draft: Option<Draft>,
+    pub(crate) draft_tokens: Option<usize>,
     pub(crate) objective: Objective,
     replicas: Option<usize>,
     pub(crate) neighbours: Vec<Neighbour>,
@@ -128,7 +133,7 @@ impl EngineBuilder {
         EngineBuilder { split: Some(layers.into_iter().collect()), ..self }
     }
 
-    /// Shares the layers among the cards in these proportions.
+    /// Shares the layers among the cards in these proportions, or with [`SplitMode::Tensor`] each layer.
     pub fn tensor_split(self, shares: impl IntoIterator<Item = f64>) -> Self {
         EngineBuilder { tensor_split: Some(shares.into_iter().collect()), ..self }
     }
@@ -146,6 +151,22 @@ impl EngineBuilder {
     /// Limits how the model is divided.
     pub fn split_mode(self, split_mode: SplitMode) -> Self {
         EngineBuilder { split_mode, ..self }
+    }
+
+    /// Has a smaller model with the same vocabulary guess the next tokens, whenever that proves faster. The planner
+    /// places it. Answers are those that the model would give without it.
+    pub fn draft(self, model: impl AsRef<Path>) -> Self {
+        EngineBuilder { draft: Some(Draft::Model(model.as_ref().into())), ..self }
+    }
+
+    /// As [`EngineBuilder::draft`], but guesses that the prompt and the answer will repeat themselves.
+    pub fn draft_from_context(self) -> Self {
+        EngineBuilder { draft: Some(Draft::Context), ..self }
+    }
+
+    /// Guesses this many tokens at a time, from 1 to 7, whether or not that pays.
+    pub fn draft_tokens(self, tokens: usize) -> Self {
+        EngineBuilder { draft_tokens: Some(tokens), ..self }
     }
 
     /// What the planner maximises.
@@ -237,7 +258,16 @@ impl EngineBuilder {
         crate::load::load(self)
     }
 
+    pub(crate) fn draft_model(&self) -> Option<&Path> {
+        if let Some(Draft::Model(name)) = &self.draft { Some(name) } else { None }
+    }
+
     pub(crate) fn request(&self) -> Result<Request> {
+        if self.draft_tokens.is_some_and(|tokens| self.draft.is_none() || !(1..=MAX_DRAFT_TOKENS).contains(&tokens)) {
+            return Err(Error::invalid(format!(
+                "--draft-tokens needs --draft, and must be from 1 to {MAX_DRAFT_TOKENS}"
+            )));
+        }
         let by_cards = self.tensor_split.is_some() || self.gpu_layers.is_some();
         let placed = by_cards || self.split.is_some() || self.cpu_expert_layers.is_some() || !self.devices.is_empty();
         let sized = self.context.or(self.ubatch_size).or(self.parallel).or(self.replicas).is_some()
@@ -266,6 +296,11 @@ impl EngineBuilder {
             objective,
             placement,
             one_card: self.split_mode == SplitMode::None,
+            grouping: match self.split_mode {
+                SplitMode::Auto => Grouping::IfFaster,
+                SplitMode::None | SplitMode::Layer => Grouping::Never,
+                SplitMode::Tensor => Grouping::Always,
+            },
             host_experts: self.cpu_expert_layers,
             may_spill: self.devices.is_empty() || self.devices.iter().any(|name| is_cpu(name)),
             context: self.context,

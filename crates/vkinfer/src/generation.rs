@@ -94,6 +94,10 @@ pub struct Completion {
     pub prompt_tokens: usize,
     /// How much of the prompt was already in the cache.
     pub cached_tokens: usize,
+    /// How many tokens a draft guessed for the model to check.
+    pub drafted_tokens: usize,
+    /// How many of those were right.
+    pub accepted_tokens: usize,
     /// From the start of work on the prompt to the first token.
     pub prefill_time: Duration,
     /// From the first token to the last.
@@ -135,6 +139,8 @@ impl Completion {
             finish_reason: FinishReason::Stop,
             prompt_tokens,
             cached_tokens: 0,
+            drafted_tokens: 0,
+            accepted_tokens: 0,
             prefill_time: Duration::ZERO,
             decode_time: Duration::ZERO,
             decoded: 0,

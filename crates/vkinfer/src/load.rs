@@ -1,36 +1,32 @@
 //! From a builder's settings to a running engine.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use vkinfer_cpu::Helper;
 use vkinfer_gguf::Gguf;
-use vkinfer_model::program::{Content, Program, Target};
-use vkinfer_model::{Fault, Model};
+use vkinfer_model::Model;
 use vkinfer_plan::size::show;
-use vkinfer_plan::{Placement, Planner, Request, StagePlan};
+use vkinfer_plan::{Placement, Planner, Request};
 
-use crate::backend::{Backend, Opened};
+use crate::draft;
 use crate::machine::Situation;
-use crate::pipeline::{OpenStage, Pipeline};
+use crate::opening::{Opener, Refusal};
+use crate::pipeline::Pipeline;
 use crate::plan::Replica;
 use crate::trace::Trace;
-use crate::{Engine, EngineBuilder, Error, ErrorKind, ModelFile, Plan, Progress, Result};
+use crate::{Engine, EngineBuilder, Error, ErrorKind, ModelFile, Plan, Result};
 
 /// After a driver refuses memory that it advertised, the device is offered this share of what was asked,
 const RETREAT: f64 = 0.85;
 /// up to this many times in all.
 const MAX_RETREATS: usize = 12;
 
-/// Which of the planner's devices failed to open, and how.
-type Refusal = (usize, Fault);
-
 /// Opens plans of one model: the first, and those that follow the loss of a device.
 pub(crate) struct Loader {
     pub file: Arc<Gguf>,
     pub model: Arc<Model>,
     pub trace: Option<Arc<Trace>>,
-    settings: EngineBuilder,
+    pub settings: EngineBuilder,
+    draft_file: Option<Arc<Gguf>>,
 }
 
 pub(crate) fn load(settings: &EngineBuilder) -> Result<Engine> {
@@ -51,9 +47,10 @@ pub(crate) fn load(settings: &EngineBuilder) -> Result<Engine> {
             format_args!("it has {tokens} tokens, but embeddings for only {rows}"),
         ));
     }
+    let draft_file = settings.draft_model().map(|name| draft::open(name, &file, &settings.reporter)).transpose()?;
     let mut situation = settings.situation(&model, false)?.beside(&settings.neighbours);
     let (model, trace) = (Arc::new(model), settings.trace.then(|| Arc::new(Trace::new())));
-    let loader = Loader { file: file.gguf.clone(), model, trace, settings: settings.clone() };
+    let loader = Loader { file: file.gguf.clone(), model, trace, settings: settings.clone(), draft_file };
     let place = |situation: &mut Situation| situation.place(&loader.model);
     let pipelines = loader.plan_and_open(&mut situation, place, |situation, plans| loader.open(situation, plans))?;
     let plan = Plan::of(&settings.model, &loader.model, situation, pipelines.iter().map(Pipeline::replica).collect())?;
@@ -79,7 +76,7 @@ impl Loader {
             cache: capacity.cache,
             ..situation.request
         };
-        let is_taken = |index| survivors.iter().flat_map(|own| &own.plan.stages).any(|stage| stage.index == index);
+        let is_taken = |index| survivors.iter().flat_map(|own| own.plan.all_stages()).any(|stage| stage.index == index);
         // Beside replicas that work, one that leans on the processor would only take their cores.
         let is_free = |(index, device): &(usize, &vkinfer_plan::Device)| {
             device.memory > 0 && !is_taken(*index) && (is_alone || !device.is_host())
@@ -91,7 +88,9 @@ impl Loader {
             let smaller = Request { context: None, chunk: None, sequences: 1, ..situation.request.clone() };
             let planned =
                 attempt(&situation.request).or_else(|error| if is_alone { attempt(&smaller) } else { Err(error) });
-            planned.map_err(Error::plan)
+            let plans = planned.map_err(Error::plan)?;
+            // Answers matter more than their speed.
+            Ok(situation.with_drafts(&self.model, plans.clone()).unwrap_or(plans))
         };
         let opened = self.plan_and_open(&mut situation, place, |situation, plans| self.open(situation, plans));
         let pipelines = if is_alone { opened? } else { opened.unwrap_or_default() };
@@ -113,7 +112,7 @@ impl Loader {
                 Ok(opened) => return Ok(opened),
                 Err(refusal) => refusal,
             };
-            let stages = plans.iter().flat_map(|plan| &plan.stages).filter(|stage| stage.index == index);
+            let stages = plans.iter().flat_map(vkinfer_plan::Plan::all_stages).filter(|stage| stage.index == index);
             let (asked, device) = (stages.map(|stage| stage.bytes).sum(), &mut situation.devices[index]);
             let error = Error::fault(device, &fault);
             if error.kind() != ErrorKind::OutOfMemory || retreats == MAX_RETREATS {
@@ -129,55 +128,17 @@ impl Loader {
         }
     }
 
-    /// Opens every stage on a thread of its own, so that cards on slow links load side by side.
     fn open(&self, situation: &Situation, plans: &[vkinfer_plan::Plan]) -> std::result::Result<Vec<Pipeline>, Refusal> {
-        let mut tasks = Vec::new();
-        for (plan, stage) in plans.iter().flat_map(|plan| plan.stages.iter().map(move |stage| (plan, stage))) {
-            let blueprint = plan.layout.blueprint(&self.model, &situation.devices, stage.index);
-            let program =
-                blueprint.program(&stage.ranges).map_err(|error| (stage.index, Fault::Device(error.to_string())))?;
-            tasks.push((stage, blueprint, program));
+        let Loader { file, model, trace, settings, draft_file } = self;
+        let opener =
+            Opener { file, model, backends: &situation.backends, trace: trace.as_ref(), reporter: &settings.reporter };
+        let mut pipelines = opener.open(&Vec::from_iter(plans))?;
+        if let Some((file, model)) = draft_file.as_ref().zip(situation.draft.as_ref()) {
+            let drafts = Opener { file, model, ..opener }
+                .open(&Vec::from_iter(plans.iter().filter_map(|plan| plan.draft.as_deref())))?;
+            pipelines.iter_mut().zip(drafts).for_each(|(pipeline, draft)| pipeline.draft = Some(draft.into()));
         }
-        let on_cards = tasks.iter().filter(|(stage, ..)| stage.device.target != Target::Host);
-        let buffers = on_cards.flat_map(|(.., program)| &program.buffers);
-        let uploaded = buffers.filter(|buffer| !matches!(buffer.content, Content::Cache | Content::Scratch));
-        let (total, done, reporter) =
-            (uploaded.map(|buffer| buffer.bytes).sum(), AtomicU64::new(0), &self.settings.reporter);
-        let progress =
-            |bytes| reporter.0(Progress::Load { done: done.fetch_add(bytes, Ordering::Relaxed) + bytes, total });
-        let open = |(stage, blueprint, program): (&StagePlan, _, Program)| {
-            let mut backend = situation.backends[stage.index].clone();
-            let proven = if let Backend::Vulkan(card) = &mut backend {
-                card.prove(blueprint, &stage.ranges, reporter)
-            } else {
-                Ok(())
-            };
-            let opened = proven.and_then(|()| backend.open(&self.file, program, self.trace.is_some(), &progress));
-            opened.map_err(|fault| (stage.index, fault))
-        };
-        let opened = std::thread::scope(|scope| {
-            let threads = Vec::from_iter(tasks.into_iter().map(|task| scope.spawn(|| open(task))));
-            let outcomes = threads
-                .into_iter()
-                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            outcomes.collect::<std::result::Result<Vec<_>, _>>()
-        });
-        let mut opened = opened?.into_iter();
-        Ok(plans.iter().map(|plan| self.join(plan, opened.by_ref().take(plan.stages.len()).collect())).collect())
-    }
-
-    fn join(&self, plan: &vkinfer_plan::Plan, opened: Vec<Opened>) -> Pipeline {
-        let streamer = opened.iter().zip(&plan.stages).find(|(_, stage)| stage.streams);
-        let helper = streamer
-            .and_then(|(opened, stage)| opened.multiplier(&self.file, &stage.device.id))
-            .zip(plan.layout.streaming);
-        let finish = |(opened, stage): (Opened, &StagePlan)| {
-            let helper =
-                helper.clone().map(|(multiplier, streaming)| Helper { multiplier, from_rows: streaming.from_rows });
-            OpenStage::new(stage, opened.into_stage(helper), self.trace.as_ref())
-        };
-        let stages = opened.into_iter().zip(&plan.stages).map(finish).collect();
-        Pipeline::new(self.file.clone(), self.model.clone(), plan.clone(), stages)
+        Ok(pipelines)
     }
 }
 
@@ -186,6 +147,7 @@ mod tests {
     use std::sync::Mutex;
 
     use vkinfer_gguf::Format;
+    use vkinfer_model::Fault;
     use vkinfer_model::synthetic::Shape;
 
     use super::*;
@@ -203,7 +165,13 @@ mod tests {
         let situation =
             || Situation::described(vkinfer_plan::rig_file::parse(rig).unwrap(), settings.request().unwrap());
         let (file, model) = Shape { layers: 8, ..Shape::awkward(Format::Q4_K) }.build(0).unwrap();
-        let loader = Loader { file: file.into(), model: model.into(), trace: None, settings: settings.clone() };
+        let loader = Loader {
+            file: file.into(),
+            model: model.into(),
+            trace: None,
+            settings: settings.clone(),
+            draft_file: None,
+        };
         let place = |situation: &mut Situation| situation.place(&loader.model);
 
         let refusing = |_: &Situation, plans: &[vkinfer_plan::Plan]| {

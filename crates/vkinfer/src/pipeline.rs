@@ -1,5 +1,6 @@
 //! Carries a step through the stages of one replica.
 
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,6 +11,7 @@ use vkinfer_gguf::Gguf;
 use vkinfer_model::{Activity, Fault, Model, Shortlist, Span, Stage, Step};
 use vkinfer_plan::StagePlan;
 
+use crate::group::{Group, StageFault};
 use crate::plan::Replica;
 use crate::trace::Trace;
 use crate::{Error, lock};
@@ -26,8 +28,9 @@ pub(crate) struct OpenStage {
     rehearsed_loss: Option<u64>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 struct Leg {
+    /// For a group, its first member.
     stage: usize,
     segment: usize,
 }
@@ -37,6 +40,10 @@ pub(crate) struct Pipeline {
     pub model: Arc<Model>,
     /// One for each of the plan's.
     pub stages: Vec<OpenStage>,
+    /// The model that drafts for it.
+    pub draft: Option<Arc<Pipeline>>,
+    /// By their first members.
+    pub groups: HashMap<usize, Group>,
     file: Arc<Gguf>,
     /// The way that a step takes, in stretches that can each work on another step. A stage that only streams is not on it.
     stations: Vec<Vec<Leg>>,
@@ -75,38 +82,50 @@ impl OpenStage {
         }
     }
 
-    fn run(&self, segment: usize, Pass { step, values, shortlists, .. }: &mut Pass) -> Result<(), Fault> {
+    /// Times and traces a call to the stage, and turns its panic into a fault.
+    pub fn work<T>(&self, step: &Step, call: impl FnOnce(&mut dyn Stage) -> Result<T, Fault>) -> Result<T, Fault> {
         if Some(self.passes.fetch_add(1, Relaxed)) == self.rehearsed_loss {
             return Err(Fault::Device("the device was lost, as VKINFER_LOSE asked".into()));
         }
         let (mut stage, start) = (lock(&self.stage), Instant::now());
-        let outcome = catch_unwind(AssertUnwindSafe(|| stage.run(segment, step, values)));
-        *shortlists = outcome.unwrap_or_else(|_| Err(Fault::Device("it stopped after an internal error".into())))?;
+        let outcome = catch_unwind(AssertUnwindSafe(|| call(&mut *stage)));
+        let result = outcome.unwrap_or_else(|_| Err(Fault::Device("it stopped after an internal error".into())))?;
         self.busy_nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
         if let Some((trace, index)) = &self.trace {
             let name = format!("{} tokens from {}", step.rows.len(), step.rows[0].position);
             trace.add(*index, [Span::since(start, Activity::Pass, name)].into_iter().chain(stage.take_spans()));
         }
-        Ok(())
+        Ok(result)
     }
 }
 
 impl Pipeline {
     pub fn new(file: Arc<Gguf>, model: Arc<Model>, plan: vkinfer_plan::Plan, stages: Vec<OpenStage>) -> Pipeline {
+        let firsts = plan
+            .stages
+            .iter()
+            .enumerate()
+            .filter(|(index, own)| *index == 0 || plan.stages[index - 1].place != own.place);
         let own_legs =
             |(stage, own): (usize, &StagePlan)| (0..own.ranges.len()).map(move |segment| Leg { stage, segment });
-        let mut legs = Vec::from_iter(plan.stages.iter().enumerate().flat_map(own_legs));
+        let mut legs = Vec::from_iter(firsts.flat_map(own_legs));
         legs.sort_by_key(|leg| plan.stages[leg.stage].ranges[leg.segment].start);
         let comes_back = legs.iter().any(|leg| leg.segment > 0);
         let stations = legs.chunks(if comes_back { legs.len() } else { 1 }).map(Vec::from).collect();
-        Pipeline { plan, model, stages, file, stations, loss: OnceLock::new() }
+        Pipeline { plan, model, stages, draft: None, groups: HashMap::new(), file, stations, loss: OnceLock::new() }
     }
 
     /// Its plan, with the bytes that were allocated.
     pub fn replica(&self) -> Replica {
         Replica {
             plan: self.plan.clone(),
-            allocated: Some(self.stages.iter().map(|open| open.allocated_bytes).collect()),
+            allocated: Some(
+                self.stages
+                    .iter()
+                    .chain(self.draft.iter().flat_map(|draft| &draft.stages))
+                    .map(|open| open.allocated_bytes)
+                    .collect(),
+            ),
         }
     }
 
@@ -130,10 +149,8 @@ impl Pipeline {
     pub fn carry(&self, station: usize, pass: &mut Pass) {
         let start = Instant::now();
         pass.failure = pass.failure.take().or_else(|| self.loss.get().cloned()).or_else(|| {
-            let run = |&Leg { stage, segment }| {
-                self.stages[stage].run(segment, pass).map_err(|fault| self.blame(stage, &fault))
-            };
-            self.stations[station].iter().try_for_each(run).err()
+            let failed = self.stations[station].iter().try_for_each(|&leg| self.take(leg, pass)).err();
+            failed.map(|(stage, fault)| self.blame(stage, &fault))
         });
         if pass.failure.is_none() && station + 1 == self.stations() {
             let states = if pass.step.keeps_states { pass.step.rows.len() * self.model.hidden } else { 0 };
@@ -141,6 +158,16 @@ impl Pipeline {
             self.model.head.finish(pass.values[states..].iter_mut().chain(shortlisted));
         }
         pass.seconds.push(start.elapsed().as_secs_f64());
+    }
+
+    fn take(&self, Leg { stage, segment }: Leg, pass: &mut Pass) -> Result<(), StageFault> {
+        if let Some(group) = self.groups.get(&stage) {
+            return group.run(&self.stages, pass);
+        }
+        let Pass { step, values, shortlists, .. } = pass;
+        *shortlists =
+            self.stages[stage].work(step, |own| own.run(segment, step, values)).map_err(|fault| (stage, fault))?;
+        Ok(())
     }
 
     fn blame(&self, stage: usize, fault: &Fault) -> Failure {

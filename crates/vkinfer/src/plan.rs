@@ -2,6 +2,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
+use vkinfer_model::program::Target;
 use vkinfer_model::{Capacity, Model};
 use vkinfer_plan::saved::SavedPlan;
 use vkinfer_plan::{Explanation, PartKind, Placement, Planner, Request};
@@ -19,13 +20,14 @@ pub struct Plan {
     pub(crate) model: Arc<Model>,
     title: String,
     stages: Vec<Stage>,
+    draft_stages: Vec<Stage>,
 }
 
 /// One copy of the model.
 #[derive(Clone)]
 pub(crate) struct Replica {
     pub plan: vkinfer_plan::Plan,
-    /// The bytes of each stage, once it is loaded.
+    /// The bytes of each stage and then of each of its draft's, once it is loaded.
     pub allocated: Option<Vec<u64>>,
 }
 
@@ -39,9 +41,9 @@ pub struct Stage {
     pub name: String,
     /// Which copy of the model it belongs to, from 0.
     pub replica: usize,
-    /// Its place in the pipeline.
+    /// Its place in the pipeline. The members of a tensor group have the same.
     pub group: usize,
-    /// How many layers' attention it holds.
+    /// How many layers' attention it holds, or has a share of.
     pub layers: usize,
     /// What it holds.
     pub parts: Vec<Part>,
@@ -68,7 +70,7 @@ pub struct Part {
     pub kind: &'static str,
     /// The first layer, and the one after the last. The head counts as one more layer.
     pub layers: [usize; 2],
-    /// How much of each such piece it holds.
+    /// How much of them it holds: 1, or in a tensor group the mean over these layers.
     pub share: f64,
 }
 
@@ -86,8 +88,8 @@ fn prediction(vkinfer_plan::Prediction { decode_tps, prefill_tps }: vkinfer_plan
     Prediction { decode_tps, prefill_tps }
 }
 
-fn stages((replica, Replica { plan, allocated }): (usize, &Replica)) -> Vec<Stage> {
-    let stage = |(group, stage): (usize, &vkinfer_plan::StagePlan)| {
+fn stages(replica: usize, plan: &vkinfer_plan::Plan, allocated: Option<&[u64]>) -> Vec<Stage> {
+    let stage = |(index, stage): (usize, &vkinfer_plan::StagePlan)| {
         let parts = &stage.parts;
         let part = |part: &vkinfer_plan::Part| {
             let kind = match part.kind {
@@ -96,13 +98,13 @@ fn stages((replica, Replica { plan, allocated }): (usize, &Replica)) -> Vec<Stag
                 PartKind::Experts => "experts",
                 PartKind::Head => "head",
             };
-            Part { kind, layers: [part.layers.start, part.layers.end], share: 1.0 }
+            Part { kind, layers: [part.layers.start, part.layers.end], share: part.share }
         };
         Stage {
             device: stage.device.id.clone(),
             name: stage.device.name.clone(),
             replica,
-            group,
+            group: stage.place,
             layers: parts.iter().filter(|part| part.kind == PartKind::Mixer).map(|part| part.layers.len()).sum(),
             parts: parts.iter().map(part).collect(),
             holdings: stage.holdings(),
@@ -110,7 +112,7 @@ fn stages((replica, Replica { plan, allocated }): (usize, &Replica)) -> Vec<Stag
             planned_bytes: stage.bytes,
             cache_bytes: stage.cache_bytes,
             budget_bytes: stage.device.budget(),
-            allocated_bytes: allocated.as_ref().map(|bytes| bytes[group]),
+            allocated_bytes: allocated.map(|bytes| bytes[index]),
         }
     };
     plan.stages.iter().enumerate().map(stage).collect()
@@ -123,29 +125,39 @@ impl Plan {
     }
 
     pub(crate) fn of(name: &Path, model: &Arc<Model>, situation: Situation, replicas: Vec<Replica>) -> Result<Plan> {
-        let stages = replicas.iter().enumerate().flat_map(stages).collect();
+        let (mut own, mut draft_stages) = (Vec::new(), Vec::new());
+        for (index, Replica { plan, allocated }) in replicas.iter().enumerate() {
+            let (allocated, by_draft) = allocated.as_ref().map(|bytes| bytes.split_at(plan.stages.len())).unzip();
+            own.extend(stages(index, plan, allocated));
+            draft_stages.extend(plan.draft.iter().flat_map(|draft| stages(index, draft, by_draft)));
+        }
         let replicas = Vec::from_iter(replicas.into_iter().map(|replica| replica.plan));
         let explanation =
             Planner::new(model, &situation.devices, &situation.request).map_err(Error::plan)?.explain(&replicas);
         let title = name.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Plan { replicas, situation, explanation, model: model.clone(), title, stages })
+        Ok(Plan { replicas, situation, explanation, model: model.clone(), title, stages: own, draft_stages })
     }
 
     pub(crate) fn capacity(&self) -> Capacity {
         self.replicas[0].layout.capacity
     }
 
-    /// As `vk0 (20 layers), cpu (12 layers)`, with a semicolon between replicas.
+    /// As `vk0 (20 layers), cpu (12 layers)`, with a plus within a tensor group and a semicolon between replicas.
     pub fn summary(&self) -> String {
-        let stage = |stage: &Stage| {
+        let stage = |members: &[Stage]| {
+            let (stage, devices) = (
+                members.iter().max_by_key(|own| own.layers).unwrap_or(&members[0]),
+                Vec::from_iter(members.iter().map(|own| &*own.device)),
+            );
             let parts = stage.parts.iter().filter(|part| part.kind == "experts");
             let (prefix, layers) = match (stage.layers, parts.map(|part| part.layers[1] - part.layers[0]).sum()) {
                 (0, experts @ 1..) => ("experts of ", experts),
                 (layers, _) => ("", layers),
             };
-            format!("{} ({prefix}{layers} layer{})", stage.device, if layers == 1 { "" } else { "s" })
+            format!("{} ({prefix}{layers} layer{})", devices.join(" + "), if layers == 1 { "" } else { "s" })
         };
-        let replica = |stages: &[Stage]| Vec::from_iter(stages.iter().map(stage)).join(", ");
+        let replica =
+            |stages: &[Stage]| Vec::from_iter(stages.chunk_by(|a, b| a.group == b.group).map(stage)).join(", ");
         Vec::from_iter(self.stages.chunk_by(|a, b| a.replica == b.replica).map(replica)).join("; ")
     }
 
@@ -153,7 +165,8 @@ impl Plan {
     pub(crate) fn notes(&self) -> Vec<String> {
         let (mut notes, plan) = (self.situation.notes.clone(), &self.replicas[0]);
         let host = plan.stages.iter().find(|stage| stage.device.is_host() && self.replicas.len() == 1);
-        let had_cards = self.situation.devices.iter().any(|device| !device.is_host());
+        let had_cards =
+            self.situation.devices.iter().any(|device| device.target != Target::Host) && plan.layout.groups.is_empty();
         let Request { placement, host_experts, .. } = &self.situation.request;
         let is_on_route = host.is_some_and(|host| plan.layout.units_of(host.index).is_some());
         let is_chosen = matches!(placement, Placement::Auto) && (host_experts.is_none() || is_on_route);
@@ -195,6 +208,11 @@ impl Plan {
         &self.stages
     }
 
+    /// Where the model that drafts runs, for each replica that has one.
+    pub fn draft_stages(&self) -> &[Stage] {
+        &self.draft_stages
+    }
+
     /// Each card that the planner could choose from, used or not: its id, and the bytes that it may use.
     pub fn cards(&self) -> impl Iterator<Item = (&str, u64)> {
         self.situation
@@ -217,7 +235,7 @@ impl Plan {
 
     /// The JSON object that `vkinfer plan --json` prints.
     pub fn to_json(&self) -> String {
-        let Explanation { bottleneck, unused, by_memory, alternative, pipeline_tps, .. } = &self.explanation;
+        let Explanation { bottleneck, unused, by_memory, alternative, pipeline_tps, groups, .. } = &self.explanation;
         let (depth, prompt, has_speeds) = (self.replicas[0].depth, self.replicas[0].prompt, self.situation.has_speeds);
         let unused: Json =
             unused.iter().map(|(device, reason)| json!({"device": device.id, "reason": reason})).collect();
@@ -227,6 +245,11 @@ impl Plan {
             "parallel": self.capacity().sequences,
             "kv": format!("{:?}", self.capacity().cache).to_lowercase(),
             "stages": self.stages,
+            "draft_stages": self.draft_stages,
+            "tensor": groups.as_ref().filter(|_| has_speeds).map(|own| json!({
+                "members": own.members, "grouped": prediction(own.grouped), "by_layers": own.by_layers.map(prediction),
+                "exchange_us": own.exchange_us, "break_even_us": own.break_even_us,
+            })),
             "predicted": self.predict(depth, prompt),
             "loaded_tps": has_speeds.then(|| self.replicas.iter().map(|replica| replica.loaded_tps).sum::<f64>()),
             "pipeline_loaded_tps": pipeline_tps,
@@ -248,6 +271,9 @@ impl Plan {
 
     /// Writes a file for [`EngineBuilder::saved_plan`](crate::EngineBuilder::saved_plan).
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        if self.replicas.iter().flat_map(|replica| &replica.stages).any(|stage| stage.device.rank > 0) {
+            return Err(Error::invalid("a saved plan is for one machine, and this one uses several"));
+        }
         write_text_file(path.as_ref(), &SavedPlan::of(&self.replicas, &self.model).write().map_err(Error::plan)?)
     }
 }

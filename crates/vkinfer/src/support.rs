@@ -6,6 +6,7 @@ use std::path::Path;
 pub use vkinfer_hub::write_atomically;
 pub use vkinfer_plan::size;
 
+pub use crate::ranks::Ranks;
 use crate::{Error, Result};
 
 /// Hundreds of times any context, or any rig or plan.

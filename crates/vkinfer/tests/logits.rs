@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use libtest_mimic::{Arguments, Trial};
 use serde_json::{Value as Json, json};
-use vkinfer::{CacheFormat, Engine, EngineBuilder, Kernels, Machine, Objective, Sampling};
+use vkinfer::{CacheFormat, Engine, EngineBuilder, Kernels, Machine, Objective, Sampling, SplitMode};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)
@@ -76,6 +76,38 @@ fn a_split_matches(device: &str, name: &str) {
         assert_eq!((host.device.as_str(), host.parts[0].kind, host.parts[0].layers), ("cpu", "experts", [0, 2]));
         assert_matches(name, &logits(settings));
     }
+}
+
+/// Uneven shares over two, three and four devices, so that some get no head or no columns.
+fn tensor_groups_match(devices: &[&str], name: &str) {
+    for (shares, rows) in [(&[1.0, 1.0][..], 1), (&[3.0, 1.0, 2.0], 40), (&[2.0, 3.0, 2.0, 3.0], 1)] {
+        let members = devices.iter().copied().cycle().take(shares.len());
+        let settings = builder(name).devices(members).threads(1).context(128).ubatch_size(rows).parallel(2);
+        assert_matches(name, &logits(settings.split_mode(SplitMode::Tensor).tensor_split(shares.iter().copied())));
+    }
+}
+
+/// Shortlists, prompts of several chunks, embeddings and saved plans, none of which `logits` exercises.
+fn a_pipeline_of_groups_answers_alike(device: &str) {
+    let (plain, file) =
+        (builder("llama").threads(1).context(256).ubatch_size(16), tempfile::NamedTempFile::new().unwrap());
+    let grouped =
+        load(plain.clone().devices([device, "cpu", "cpu", device]).split_mode(SplitMode::Tensor).split([5, 3]));
+    assert_eq!(
+        Vec::from_iter(grouped.plan().stages().iter().map(|own| (own.group, own.layers))),
+        [(0, 5), (0, 5), (1, 3), (1, 3)]
+    );
+    grouped.plan().save(file.path()).unwrap();
+    let results = |engine: Engine| {
+        let (prompt, sampling) = (Vec::from_iter(0..100), Sampling::greedy().ignore_end(true).max_tokens(20));
+        (
+            engine.generate(&prompt, &sampling).unwrap().wait().unwrap().tokens,
+            engine.embed(&prompt).unwrap().wait().unwrap(),
+        )
+    };
+    let (expected, found) = (results(load(plain.devices(["cpu"]))), results(grouped));
+    assert!(found.0 == expected.0 && found.1.iter().zip(&expected.1).all(|(a, b)| (a - b).abs() < 1e-3));
+    assert_eq!(results(load(builder("llama").saved_plan(file.path()).threads(1))), found);
 }
 
 fn splits_change_no_bit(device: &str) {
@@ -205,6 +237,13 @@ fn main() {
             if is_family {
                 add(format!("{device}::{name}::split"), present, Box::new(|| a_split_matches(device, name)));
             }
+            if !is_card || is_family || ["linear", "qwen2", "q4_0"].contains(&name) {
+                add(
+                    format!("{device}::{name}::tensor"),
+                    present,
+                    Box::new(move || tensor_groups_match(&[device, "cpu"], name)),
+                );
+            }
             let families = [
                 (Kernels::Fp32, true),
                 (Kernels::Int8, is_quantised),
@@ -234,6 +273,11 @@ fn main() {
                 add(format!("{device}::{name}{family}"), runs(device, kernels), Box::new(test));
             }
         }
+        add(
+            format!("{device}::a_pipeline_of_groups_answers_alike"),
+            present,
+            Box::new(|| a_pipeline_of_groups_answers_alike(device)),
+        );
         add(format!("{device}::splits_change_no_bit"), present, Box::new(|| splits_change_no_bit(device)));
         add(
             format!("{device}::overlapped_prefill_changes_nothing"),
@@ -269,6 +313,9 @@ fn main() {
         }
     }
     let mixed: Vec<_> = cards.iter().take(7).map(|card| card.id.clone()).chain(["cpu".into()]).collect();
+    let members = mixed.clone();
+    let test = move || tensor_groups_match(&Vec::from_iter(members.iter().map(String::as_str)), "linear");
+    add("a_tensor_group_of_every_driver_matches".into(), !cards.is_empty(), Box::new(test));
     let test = move || {
         let layers: Vec<_> = (0..mixed.len()).map(|index| (8 + index) / mixed.len()).collect();
         assert_matches("llama", &logits(builder("llama").devices(&mixed).split(layers).context(128).ubatch_size(40)));

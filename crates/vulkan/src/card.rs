@@ -13,12 +13,13 @@ const AMD: u32 = 0x1002;
 
 /// What can be hidden, to rehearse another card or to avoid a driver's bug, with its extension if it has one.
 /// Hiding that a driver is software gives it a card's tile sizes.
-const OPTIONAL: [(&str, Option<&CStr>); 7] = [
+const OPTIONAL: [(&str, Option<&CStr>); 8] = [
     ("int8", Some(khr::shader_integer_dot_product::NAME)),
     ("fp16", Some(khr::shader_float16_int8::NAME)),
     ("coopmat", Some(khr::cooperative_matrix::NAME)),
     ("subgroups", Some(ext::subgroup_size_control::NAME)),
     ("memory-budget", Some(ext::memory_budget::NAME)),
+    ("host-import", Some(ext::external_memory_host::NAME)),
     ("timestamps", None),
     ("software", None),
 ];
@@ -156,6 +157,15 @@ impl Card {
             self.query_extensions();
         }
         Ok(self)
+    }
+
+    /// What host memory must be aligned to, if it can be imported for copies.
+    pub(crate) fn import_alignment(&self) -> Option<u64> {
+        let mut import = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
+        let mut chain = vk::PhysicalDeviceProperties2::default().push_next(&mut import);
+        // SAFETY: the device has Vulkan 1.1, and the chained structure belongs to an extension that it offers.
+        let ask = || unsafe { self.instance.raw.get_physical_device_properties2(self.handle, &mut chain) };
+        self.has(ext::external_memory_host::NAME).then(ask).map(|()| import.min_imported_host_pointer_alignment)
     }
 
     pub fn has_timestamps(&self) -> bool {

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use ash::{khr, vk};
+use ash::{ext, khr, vk};
 use vkinfer_model::Fault;
 
 use crate::Card;
@@ -41,7 +41,9 @@ impl Device {
         }
         let mut switches = Switches::default();
         let (mut extensions, mut features) = switches.enable(&card.features, statistics);
-        extensions.extend(Some(khr::portability_subset::NAME).filter(|name| card.has(name)));
+        extensions.extend(
+            [khr::portability_subset::NAME, ext::external_memory_host::NAME].into_iter().filter(|name| card.has(name)),
+        );
         let extensions: Vec<_> = extensions.iter().map(|name| name.as_ptr()).collect();
         let info = vk::DeviceCreateInfo::default().queue_create_infos(&queues).enabled_extension_names(&extensions);
         // SAFETY: the card offers this queue family, these extensions and these features.

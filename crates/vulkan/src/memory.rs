@@ -1,9 +1,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ash::vk::{self, MemoryPropertyFlags as Flags};
+use ash::ext;
+use ash::vk::{self, BufferUsageFlags as Usage, MemoryPropertyFlags as Flags};
 use vkinfer_model::Fault;
 use vkinfer_model::program::{Allocation, BufferId, Home, Program};
+use vkinfer_model::tensor::{Tray, Trays};
 
 use crate::device::{Device, fault};
 
@@ -13,8 +15,10 @@ pub(crate) struct Block {
     pub buffer: vk::Buffer,
     memory: vk::DeviceMemory,
     pub bytes: u64,
-    /// Null unless the block is in host memory.
+    /// Null unless the block is host memory of the driver's own.
     mapped: *mut u8,
+    /// The memory behind it, if that was imported.
+    pub tray: Option<Arc<Tray>>,
 }
 
 // SAFETY: the mapping is reached only through `&mut self`, and Vulkan's handles may move between threads.
@@ -26,7 +30,7 @@ fn memory_type(types: &[vk::MemoryType], allowed: u32, heap: u32, home: Home) ->
     let usable =
         (0..).zip(types).filter(|(index, kind)| allowed >> index & 1 == 1 && plain.contains(kind.property_flags));
     let has = |kind: &vk::MemoryType, flags| kind.property_flags.contains(flags);
-    let best = if home == Home::Transfer {
+    let best = if home != Home::Local {
         // Reading uncached memory is about a hundred times slower.
         (usable.filter(|(_, kind)| has(kind, Flags::HOST_VISIBLE | Flags::HOST_COHERENT)))
             .min_by_key(|(_, kind)| (!has(kind, Flags::HOST_CACHED), has(kind, Flags::DEVICE_LOCAL)))
@@ -37,17 +41,53 @@ fn memory_type(types: &[vk::MemoryType], allowed: u32, heap: u32, home: Home) ->
     best.map(|(index, _)| index)
 }
 
-impl Block {
-    pub fn new(device: &Arc<Device>, Allocation { home, bytes }: Allocation) -> Result<Block, Fault> {
-        use vk::BufferUsageFlags as Usage;
-        let refused = &fault("allocating");
-        let (raw, card) = (&device.raw, &device.card);
-        let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
-        // SAFETY: the size is not zero.
-        let buffer = unsafe { raw.create_buffer(&vk::BufferCreateInfo::default().size(bytes).usage(usage), None) };
-        let (buffer, memory, mapped) = (buffer.map_err(refused)?, vk::DeviceMemory::null(), std::ptr::null_mut());
-        let mut block = Block { device: device.clone(), buffer, memory, bytes, mapped };
+const IMPORTED: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
+impl Block {
+    /// With no memory yet.
+    fn unbound(device: &Arc<Device>, info: vk::BufferCreateInfo) -> Result<Block, Fault> {
+        // SAFETY: the size is not zero.
+        let buffer = unsafe { device.raw.create_buffer(&info, None) }.map_err(fault("allocating"))?;
+        let (memory, mapped) = (vk::DeviceMemory::null(), std::ptr::null_mut());
+        Ok(Block { device: device.clone(), buffer, memory, bytes: info.size, mapped, tray: None })
+    }
+
+    /// `None` wherever the driver cannot, or will not.
+    fn import(device: &Arc<Device>, Allocation { home, bytes }: Allocation, tray: &Arc<Tray>) -> Option<Block> {
+        let (raw, card, mut pages) = (&device.raw, &device.card, tray.write());
+        let (address, alignment) = (pages.as_mut_ptr().cast::<std::ffi::c_void>(), card.import_alignment()?);
+        if bytes > pages.len() as u64 || !(address.addr() as u64 | bytes).is_multiple_of(alignment) {
+            return None;
+        }
+        let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(IMPORTED);
+        let info = vk::BufferCreateInfo::default().size(bytes).usage(Usage::TRANSFER_SRC | Usage::TRANSFER_DST);
+        let (mut block, mut offered) =
+            (Block::unbound(device, info.push_next(&mut external)).ok()?, Default::default());
+        let functions = ext::external_memory_host::Device::new(&card.instance.raw, raw);
+        // SAFETY: the device has the extension, and the address is that of whole, aligned pages of at least `bytes`.
+        // The block keeps them until its memory has been freed. The memory is bound once, to a buffer that it suits.
+        unsafe {
+            (functions.fp().get_memory_host_pointer_properties_ext)(raw.handle(), IMPORTED, address, &mut offered)
+                .result()
+                .ok()?;
+            let needs = Some(raw.get_buffer_memory_requirements(block.buffer)).filter(|needs| needs.size <= bytes)?;
+            let kind =
+                memory_type(&card.memory_types, needs.memory_type_bits & offered.memory_type_bits, card.heap, home)?;
+            let mut source = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(IMPORTED).host_pointer(address);
+            let info = vk::MemoryAllocateInfo::default().allocation_size(bytes).memory_type_index(kind);
+            (block.memory, block.tray) =
+                (raw.allocate_memory(&info.push_next(&mut source), None).ok()?, Some(tray.clone()));
+            raw.bind_buffer_memory(block.buffer, block.memory, 0).ok()?;
+        }
+        device.allocated_bytes.fetch_add(bytes, Ordering::Relaxed);
+        Some(block)
+    }
+
+    pub fn new(device: &Arc<Device>, Allocation { home, bytes }: Allocation) -> Result<Block, Fault> {
+        let (raw, card, refused) = (&device.raw, &device.card, &fault("allocating"));
+        let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
+        let mut block = Block::unbound(device, vk::BufferCreateInfo::default().size(bytes).usage(usage))?;
+        let buffer = block.buffer;
         // SAFETY: the buffer is this device's.
         let needs = unsafe { raw.get_buffer_memory_requirements(buffer) };
         let kind = memory_type(&card.memory_types, needs.memory_type_bits, card.heap, home)
@@ -59,7 +99,7 @@ impl Block {
             device.allocated_bytes.fetch_add(info.allocation_size, Ordering::Relaxed);
             raw.bind_buffer_memory(buffer, block.memory, 0).map_err(refused)?;
         }
-        if home == Home::Transfer {
+        if home != Home::Local {
             // SAFETY: the memory is host-visible and not yet mapped. Zeroing it makes every later read defined.
             unsafe {
                 block.mapped =
@@ -102,9 +142,17 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub fn new(device: &Arc<Device>, program: &Program) -> Result<Memory, Fault> {
+    pub fn new(device: &Arc<Device>, program: &Program, trays: Option<&Trays>) -> Result<Memory, Fault> {
         let transfer = program.scratch.transfer.ok_or_else(|| Fault::Device("the program is for the host".into()))?;
-        let blocks = program.allocations.iter().map(|&each| Block::new(device, each)).collect::<Result<Vec<_>, _>>()?;
+        let block = |&own: &Allocation| {
+            let tray = trays.and_then(|trays| match own.home {
+                Home::InputTray => Some(&trays.input),
+                Home::OutputTray => Some(&trays.output),
+                Home::Local | Home::Transfer | Home::File => None,
+            });
+            tray.and_then(|tray| Block::import(device, own, tray)).map_or_else(|| Block::new(device, own), Ok)
+        };
+        let blocks = program.allocations.iter().map(block).collect::<Result<Vec<_>, _>>()?;
         let regions = (program.buffers.iter())
             .map(|buffer| Region {
                 buffer: blocks[buffer.allocation].buffer,

@@ -39,6 +39,10 @@ pub(crate) enum Output {
     Nothing,
     /// The layers, and their activations.
     Activations,
+    /// A member's branch, from one tray to the other. Only the first of a pass fetches the step.
+    Branch {
+        is_first: bool,
+    },
     Logits,
     Shortlists,
 }
@@ -69,12 +73,17 @@ impl Workbench {
         let decoding = bucket.rows <= MAX_DECODING_ROWS;
 
         let (mut finished, mut recorder, mut work) = (Vec::new(), self.recorder(dispatches.len())?, 0);
+        let trays = scratch.trays.filter(|_| matches!(output, Output::Branch { .. }));
+        let [input, results] = trays.map_or([values; 2], |trays| trays.map(|id| memory.region(id)));
         if bucket.picked {
             recorder.copy(&[whole(mailbox.picks, scratch.picks)]);
         } else {
-            let mut copies = vec![whole(0, scratch.step), (values, memory.region(scratch.residual), row_bytes(hidden))];
-            let extras = memory.transfer_region(mailbox.extras);
-            copies.extend(scratch.extras.map(|id| (extras, memory.region(id), row_bytes(extras_width))));
+            let mut copies = vec![(input, memory.region(scratch.residual), row_bytes(hidden))];
+            if output != (Output::Branch { is_first: false }) {
+                let extras = memory.transfer_region(mailbox.extras);
+                copies.push(whole(0, scratch.step));
+                copies.extend(scratch.extras.map(|id| (extras, memory.region(id), row_bytes(extras_width))));
+            }
             recorder.copy(&copies);
         }
         for dispatch in &dispatches {
@@ -87,12 +96,12 @@ impl Workbench {
         }
         let (source, width) = match output {
             Output::Nothing => (None, 0),
-            Output::Activations => (Some(scratch.residual), hidden),
+            Output::Activations | Output::Branch { .. } => (Some(scratch.residual), hidden),
             Output::Logits => (Some(scratch.wide), vocabulary),
             Output::Shortlists => (scratch.shortlists, SHORTLIST_WORDS),
         };
         if let Some(source) = source {
-            recorder.copy(&[(memory.region(source), values, row_bytes(width))]);
+            recorder.copy(&[(memory.region(source), results, row_bytes(width))]);
         }
         finished.push(recorder.finish()?);
         Ok(finished)

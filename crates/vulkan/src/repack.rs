@@ -21,17 +21,22 @@ pub(crate) fn repack(file: &Gguf, matrix: &Matrix, pieces: Range<usize>, out: &m
     let write_row: fn(&[u8], Planes) = with_block!(matrix.format(), B => quantised::<B>, float => floats);
     out.par_chunks_exact_mut(span.piece_bytes()).zip(pieces).with_min_len(16).for_each(|(out, piece)| {
         for lane in 0..TILE_ROWS {
-            let row = matrix.row(file, piece / spans, lane);
-            let rest = row.get(piece % spans * span.bytes..).unwrap_or_default();
-            let planes = Planes { out, lane };
-            if let Some(whole) = rest.get(..span.bytes) {
-                write_row(whole, planes);
-            } else {
-                // Zero bytes are zero scales, so padding adds nothing to a sum.
-                let mut padded = [0; MAX_SPAN_BYTES];
-                padded[..rest.len()].copy_from_slice(rest);
-                write_row(&padded[..span.bytes], planes);
+            let (mut skipped, mut padded, mut len) = (piece % spans * span.bytes, None, 0);
+            let runs = matrix.row(file, piece / spans, lane).into_iter().flatten();
+            let mut whole = None;
+            for run in runs {
+                let rest = run.get(skipped..).unwrap_or_default();
+                let own = &rest[..rest.len().min(span.bytes - len)];
+                if own.len() == span.bytes {
+                    whole = Some(own);
+                    break;
+                }
+                padded.get_or_insert([0; MAX_SPAN_BYTES])[len..][..own.len()].copy_from_slice(own);
+                (skipped, len) = (skipped.saturating_sub(run.len()), len + own.len());
             }
+            // Zero bytes are zero scales, so padding adds nothing to a sum.
+            let bytes = whole.unwrap_or_else(|| &padded.get_or_insert([0; MAX_SPAN_BYTES])[..span.bytes]);
+            write_row(bytes, Planes { out, lane });
         }
     });
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use vkinfer_gguf::Gguf;
 use vkinfer_model::layout::{MAX_TOP, SHORTLIST_WORDS};
 use vkinfer_model::program::Program;
+use vkinfer_model::tensor::Trays;
 use vkinfer_model::{Fault, Shortlist, Span, Stage, Step};
 
 use crate::commands::{Commands, Queue, Recorder};
@@ -26,11 +27,13 @@ pub struct Options<'a> {
     pub pipeline_cache: &'a [u8],
     /// Told the bytes of each batch of weights as it arrives.
     pub progress: &'a dyn Fn(u64),
+    /// For a member of a tensor group. They are imported if the driver allows.
+    pub trays: Option<&'a Trays>,
 }
 
 impl Options<'_> {
     pub fn new(tuning: Tuning) -> Self {
-        Options { tuning, poison: false, trace: false, pipeline_cache: &[], progress: &|_| () }
+        Options { tuning, poison: false, trace: false, pipeline_cache: &[], progress: &|_| (), trays: None }
     }
 }
 
@@ -54,8 +57,8 @@ pub struct VulkanStage {
     pub(crate) program: Program,
     pub(crate) tuning: Tuning,
     recordings: HashMap<Part, Vec<Commands>>,
-    /// How long the last submit took, and what it ran: the best guess for the next.
-    last_submit: Option<(Vec<Part>, Duration)>,
+    /// How long each submit last took: the best guess for its next time.
+    durations: HashMap<Vec<Part>, Duration>,
     pub(crate) queue: Queue,
     pub(crate) bench: Workbench,
 }
@@ -64,10 +67,10 @@ impl VulkanStage {
     /// `program` is for [`Card::target`].
     pub fn new(card: &Card, file: &Gguf, program: Program, options: Options) -> Result<VulkanStage, Fault> {
         let device = Device::open(card, false)?;
-        let (mut memory, mut queue) = (Memory::new(&device, &program)?, Queue::new(&device)?);
+        let (mut memory, mut queue) = (Memory::new(&device, &program, options.trays)?, Queue::new(&device)?);
         if options.poison {
             let mut recorder = Recorder::new(&device)?;
-            for block in &memory.blocks {
+            for block in memory.blocks.iter().filter(|block| block.tray.is_none()) {
                 recorder.fill(Region { buffer: block.buffer, offset: 0, range: block.bytes }, u32::MAX);
             }
             queue.run(&[&recorder.finish()?], None, || ())?;
@@ -79,14 +82,26 @@ impl VulkanStage {
             device,
             trace: options.trace,
         };
-        Ok(VulkanStage { program, tuning: options.tuning, recordings: HashMap::new(), last_submit: None, queue, bench })
+        Ok(VulkanStage {
+            program,
+            tuning: options.tuning,
+            recordings: HashMap::new(),
+            durations: HashMap::new(),
+            queue,
+            bench,
+        })
     }
 
     /// Records what one token needs, so that the first does not wait for it.
     pub fn get_ready(&mut self) -> Result<(), Fault> {
         for segment in 0..self.program.segments.len() {
             let has_head = !self.program.segments[segment].head.is_empty();
-            self.part(segment, 1, if has_head { Output::Nothing } else { Output::Activations })?;
+            let output = match self.program.segments[segment].branch {
+                Some(_) => Output::Branch { is_first: segment == 0 },
+                None if has_head => Output::Nothing,
+                None => Output::Activations,
+            };
+            self.part(segment, 1, output)?;
             if has_head {
                 self.part(segment, 1, Output::Logits)?;
                 if self.has_shortlists() {
@@ -99,7 +114,8 @@ impl VulkanStage {
 
     /// Weights and cache are laid out the same for every tuning, so they stay.
     pub fn retune(&mut self, tuning: Tuning) {
-        (self.tuning, self.last_submit) = (tuning, None);
+        self.tuning = tuning;
+        self.durations.clear();
         self.recordings.clear();
     }
 
@@ -155,7 +171,7 @@ impl VulkanStage {
 
     /// Runs parts in order. Where one ends and the next begins, they share a submit.
     fn submit(&mut self, parts: Vec<Part>) -> Result<(), Fault> {
-        let expected = self.last_submit.take().filter(|(last, _)| *last == parts).map(|(_, time)| time);
+        let expected = self.durations.get(&parts).copied();
         let (mut start, mut batch) = (Instant::now(), Vec::new());
         for part in &parts {
             for (index, commands) in self.recordings[part].iter().enumerate() {
@@ -167,8 +183,31 @@ impl VulkanStage {
             }
         }
         self.queue.run(&batch, expected, || ())?;
-        self.last_submit = Some((parts, start.elapsed()));
+        self.durations.insert(parts, start.elapsed());
         Ok(())
+    }
+
+    /// `len` is that of the activations which come with it.
+    fn post_step(&mut self, step: &Step, len: usize) -> Result<(), Fault> {
+        let (Program { capacity, hidden, extras_width, .. }, rows) = (&self.program, step.rows.len());
+        if !step.fits(*capacity) || len != rows * hidden || step.extras.len() != rows * extras_width {
+            return Err(Fault::Device("a step does not fit the buffers that were planned".into()));
+        }
+        self.post(0, &step.words());
+        self.post(Mailbox::of(&self.program).extras, &step.extras);
+        Ok(())
+    }
+
+    /// The first bytes of the block that stands in for a member's input (0) or output (1), unless the tray was imported.
+    fn staged(&mut self, tray: usize, bytes: usize) -> Option<&mut [u8]> {
+        let block = &mut self.bench.memory.blocks[self.program.buffer(self.program.scratch.trays?[tray]).allocation];
+        // SAFETY: the queue waits for all that it submits, so the device is idle.
+        block.tray.is_none().then(|| unsafe { block.host(0..bytes) })
+    }
+
+    /// Whether it reads and writes its group's trays directly.
+    pub fn has_imported_trays(&self) -> bool {
+        self.bench.memory.blocks.iter().any(|block| block.tray.is_some())
     }
 
     pub(crate) fn mail<T: bytemuck::Pod>(&mut self, offset: usize, len: usize) -> &mut [T] {
@@ -183,13 +222,9 @@ impl VulkanStage {
 
 impl Stage for VulkanStage {
     fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault> {
-        let Program { capacity, hidden, vocabulary, extras_width, .. } = self.program;
+        let Program { capacity, hidden, vocabulary, .. } = self.program;
         let (mailbox, rows) = (Mailbox::of(&self.program), step.rows.len());
-        if !step.fits(capacity) || values.len() != rows * hidden || step.extras.len() != rows * extras_width {
-            return Err(Fault::Device("a step does not fit the buffers that were planned".into()));
-        }
-        self.post(0, &step.words());
-        self.post(mailbox.extras, &step.extras);
+        self.post_step(step, values.len())?;
         self.post(mailbox.values, values);
         values.clear();
 
@@ -220,6 +255,19 @@ impl Stage for VulkanStage {
             )?));
         }
         Ok(Vec::new())
+    }
+
+    fn contribute(&mut self, segment: usize, step: &Step, trays: &Trays, len: usize) -> Result<(), Fault> {
+        if segment == 0 {
+            self.post_step(step, len)?;
+        }
+        // Held until the submit has ended, since the device may be using both.
+        let (input, mut output, bytes) = (trays.input.read(), trays.output.write(), 4 * len);
+        self.staged(0, bytes).into_iter().for_each(|staged| staged.copy_from_slice(&input[..bytes]));
+        let part = self.part(segment, step.rows.len(), Output::Branch { is_first: segment == 0 })?;
+        self.submit(vec![part])?;
+        self.staged(1, bytes).into_iter().for_each(|staged| output[..bytes].copy_from_slice(staged));
+        Ok(())
     }
 
     fn allocated_bytes(&self) -> u64 {

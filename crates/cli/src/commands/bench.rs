@@ -14,7 +14,7 @@ use crate::timing::Timer;
 #[derive(Args)]
 pub struct Bench {
     #[command(flatten)]
-    model: Model,
+    pub model: Model,
     /// Prompt lengths to time; 0 for none
     #[arg(short = 'p', long, value_delimiter = ',', default_value = "512", value_name = "LIST")]
     n_prompt: Vec<u32>,
@@ -37,7 +37,7 @@ pub struct Bench {
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     #[command(flatten)]
-    placement: Placement,
+    pub placement: Placement,
 }
 
 #[derive(Serialize)]

@@ -15,7 +15,7 @@ use crate::placement::{Model, Placement};
 #[command(group(ArgGroup::new("input").required(true)))]
 pub struct Eval {
     #[command(flatten)]
-    model: Model,
+    pub model: Model,
     /// A text. One longer than the context is scored in windows of that length
     #[arg(short, long, group = "input", value_name = "TEXT")]
     file: Option<PathBuf>,
@@ -29,7 +29,7 @@ pub struct Eval {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    placement: Placement,
+    pub placement: Placement,
 }
 
 fn write_npy_header(out: &mut dyn Write, rows: usize, columns: usize) -> io::Result<()> {

@@ -11,7 +11,7 @@ use crate::placement::{Model, Placement, set};
 #[derive(Args)]
 pub struct Plan {
     #[command(flatten)]
-    model: Model,
+    pub model: Model,
     /// Plan for the machine that this file describes
     #[arg(long, value_name = "RIG.toml")]
     rig: Option<PathBuf>,
@@ -31,7 +31,7 @@ pub struct Plan {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    placement: Placement,
+    pub placement: Placement,
 }
 
 impl Plan {

@@ -16,7 +16,7 @@ use crate::placement::{Model, Placement, set};
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
-    model: Model,
+    pub model: Model,
     /// What to answer. Without it, piped input is answered, or else a chat opens
     #[arg(group = "input")]
     prompt: Option<String>,
@@ -42,7 +42,7 @@ pub struct Run {
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
-    placement: Placement,
+    pub placement: Placement,
 }
 
 #[derive(Args)]
@@ -175,6 +175,7 @@ impl<'a> Answerer<'a> {
                 "text": completion.text, "tokens": completion.tokens, "finish_reason": finish_reason,
                 "prompt_tokens": completion.prompt_tokens, "cached_tokens": completion.cached_tokens,
                 "prefill_tps": completion.prefill_tps(), "decode_tps": completion.decode_tps(),
+                "drafted_tokens": completion.drafted_tokens, "accepted_tokens": completion.accepted_tokens,
                 "context": plan.context(), "stages": plan.stages(),
             });
             writeln!(out, "{report}")?;
@@ -187,8 +188,12 @@ impl<'a> Answerer<'a> {
                 plan.context()
             ));
         }
+        let drafts = match completion.drafted_tokens {
+            0 => String::new(),
+            drafted => format!(", {} of {drafted} guesses right", completion.accepted_tokens),
+        };
         console::tell(format_args!(
-            "[{} | prefill {} tokens, {:.1}/s | decode {} tokens, {:.1}/s | context {}/{}]",
+            "[{} | prefill {} tokens, {:.1}/s | decode {} tokens, {:.1}/s{drafts} | context {}/{}]",
             plan.summary(),
             completion.prompt_tokens - completion.cached_tokens,
             completion.prefill_tps(),

@@ -16,7 +16,7 @@ const OLLAMA_PORT: u16 = 11434;
 pub struct Serve {
     /// The models to load and keep. With none, those in Ollama's folder and the Hugging Face cache are offered
     #[arg(value_name = "MODEL")]
-    models: Vec<PathBuf>,
+    pub models: Vec<PathBuf>,
     /// The address to listen on; 0.0.0.0 lets other machines in
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -48,7 +48,7 @@ pub struct Serve {
     #[arg(long, alias = "metrics", hide = true, overrides_with = "jinja")]
     jinja: bool,
     #[command(flatten)]
-    placement: Placement,
+    pub placement: Placement,
 }
 
 /// Its host is not taken: on a client's machine it names another one, and only --host should open a server to others.
@@ -82,17 +82,6 @@ impl Serve {
         outcome.map_err(|error| {
             error.downcast::<vkinfer::Error>().map_or_else(anyhow::Error::from_boxed, |error| (*error).into())
         })?;
-        leave_at_once()
+        console::leave_at_once(0)
     }
-}
-
-/// Threads may still be inside a driver, whose exit handlers would then wait for them or crash.
-fn leave_at_once() -> ! {
-    #[cfg(unix)]
-    // SAFETY: it takes no pointer and never returns. Files are written under temporary names, so none is left torn.
-    unsafe {
-        libc::_exit(0)
-    }
-    #[cfg(not(unix))]
-    std::process::exit(0)
 }

@@ -11,7 +11,7 @@ mod unpack;
 use std::cell::RefCell;
 
 use bytemuck::{Pod, Zeroable};
-use vkinfer_gguf::{Format, Gguf};
+use vkinfer_gguf::Format;
 use vkinfer_model::program::{Finish, Product};
 
 pub(crate) use cutter::Cutter;
@@ -62,18 +62,16 @@ thread_local! {
     static ROOMS: RefCell<[Room; 2]> = RefCell::default();
 }
 
-/// The rows of an expert's matrix from `first` on, as many as `output` has columns. `bias` is the expert's.
+/// `weights` and `bias` are for as many rows as `output` has columns.
 pub(crate) fn multiply<S: Simd>(
     simd: S,
-    file: &Gguf,
-    (op, expert, first): (&Product, usize, usize),
+    op: &Product,
+    weights: &[u8],
     bias: Option<&[f32]>,
     input: &[u32],
     output: &mut Columns<f32>,
 ) {
-    let (start, tokens, stride) =
-        (op.matrix.rows.start + first, output.rows(), output.len().next_multiple_of(TILE_ROWS));
-    let weights = op.matrix.sources[0].stored(file, expert, start..start + output.len());
+    let (tokens, stride) = (output.rows(), output.len().next_multiple_of(TILE_ROWS));
     let band = Band {
         format: op.matrix.format(),
         columns: op.matrix.columns(),
@@ -91,7 +89,7 @@ pub(crate) fn multiply<S: Simd>(
             integer::multiply(simd, &band, room, sums, stride);
         }
         for (token, sums) in sums.chunks_exact_mut(stride).enumerate() {
-            finish(simd, op.finish, sums, bias.map(|bias| &bias[first..]), output.row(token));
+            finish(simd, op.finish, sums, bias, output.row(token));
         }
     });
 }
@@ -105,7 +103,7 @@ pub(crate) fn finish<S: Simd>(simd: S, finish: Finish, sums: &mut [f32], bias: O
                 *sum += bias;
             }
             match finish {
-                Finish::Store | Finish::Aside => {
+                Finish::Store | Finish::Aside | Finish::Replace => {
                     for (value, sum) in output.iter_mut().zip(sums) {
                         *value = *sum;
                     }

@@ -116,8 +116,8 @@ impl Reference<'_> {
 
     fn advance(&self, net: &DeltaNet, state: &mut State, projected: &[f32]) -> Vec<f32> {
         let DeltaHeads { key: key_heads, value: value_heads, size, taps } = net.heads;
-        let [weights, biases, decays] =
-            [&net.convolution, &net.decay_bias, &net.decay].map(|tensor| self.file.decode(tensor));
+        let [weights, biases, decays] = [&net.convolution, &net.decay_bias, &net.decay]
+            .map(|parts| Vec::from_iter(parts.iter().flat_map(|part| self.file.decode(part))));
         state.inputs.push(projected.into());
         let convolve = |channel: usize| {
             (0..taps).map(|tap| weights[channel * taps + tap] * state.inputs[tap][channel]).sum::<f32>()

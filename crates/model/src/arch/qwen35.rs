@@ -58,9 +58,9 @@ fn delta_net(loader: &mut Loader) -> Result<DeltaNet> {
         norm: loader.norm("attn_norm", loader.hidden)?,
         heads,
         projections: [wide, rates].concat(),
-        convolution: loader.tensor("ssm_conv1d.weight", &[heads.taps, heads.channels()])?,
-        decay_bias: loader.tensor("ssm_dt.bias", &[value])?,
-        decay: loader.tensor("ssm_a", &[value])?,
+        convolution: vec![loader.tensor("ssm_conv1d.weight", &[heads.taps, heads.channels()])?],
+        decay_bias: vec![loader.tensor("ssm_dt.bias", &[value])?],
+        decay: vec![loader.tensor("ssm_a", &[value])?],
         head_norm: loader.norm("ssm_norm", heads.size)?,
         output: loader.linear("ssm_out", heads.value_width(), loader.hidden)?,
     })

@@ -7,10 +7,11 @@ use vkinfer_gguf::Tensor;
 use super::memory::Table;
 use super::{
     Absorb, Attend, Blueprint, BufferId, Cache, Content, Finish, Home, Matrix, Modulate, Normalize, Op, Origin,
-    Product, Recur, Rotate, Route, Target,
+    Product, Recur, Rotate, Route, Segment, Target,
 };
 use crate::error::Result;
 use crate::layout::{TILE_ROWS, tile_bytes};
+use crate::tensor::BranchKind;
 use crate::{Activation, Attention, DeltaNet, FeedForward, LayerInput, Linear, Mixer, Mlp, Norm, Unit};
 
 /// Larger matrices are cut into several buffers, which keeps each allocation modest.
@@ -59,6 +60,31 @@ impl<'a> Lowering<'a> {
         Ok(std::mem::take(&mut self.ops))
     }
 
+    /// What a member of a tensor group has of a unit.
+    pub fn shares(&mut self, unit: usize) -> Result<Vec<Segment>> {
+        let (model, empty, mut segments) = (self.blueprint.model, Segment::empty(unit..unit + 1), Vec::new());
+        if matches!(model.unit(unit), Unit::Head(_)) && model.vocabulary > 0 {
+            return Ok(vec![Segment { head: self.unit(unit)?, ..empty }]);
+        }
+        self.table.seal();
+        for kind in model.branches(unit).into_iter().map(|branch| branch.kind) {
+            let whole = &model.layers[unit / 2].feed_forward;
+            let mut part = FeedForward::default();
+            match kind {
+                BranchKind::Mixer => self.ops = self.unit(unit)?,
+                BranchKind::Dense => part.dense = whole.dense.clone(),
+                BranchKind::Experts => {
+                    (part.dense, part.experts) =
+                        (whole.dense.clone().filter(|_| whole.is_one_sum()), whole.experts.clone());
+                }
+                BranchKind::LayerInput => part.layer_input = whole.layer_input.clone(),
+            }
+            self.feed_forward(&part, unit / 2)?;
+            segments.push(Segment { branch: Some(kind), layers: std::mem::take(&mut self.ops), ..empty.clone() });
+        }
+        Ok(segments)
+    }
+
     fn cache(&mut self, mixer: &Mixer) -> Result<[BufferId; 2]> {
         let [first, second] = mixer.cache_bytes(self.blueprint.capacity);
         let mut add =
@@ -91,7 +117,8 @@ impl<'a> Lowering<'a> {
     fn delta_net(&mut self, delta_net: &DeltaNet, [state, history]: [BufferId; 2]) -> Result<()> {
         let (heads, epsilon) = (delta_net.heads, delta_net.head_norm.epsilon);
         self.project(&delta_net.norm, &Vec::from_iter(&delta_net.projections))?;
-        let constants = self.floats([&delta_net.convolution, &delta_net.decay_bias, &delta_net.decay]);
+        let constants =
+            self.floats([&delta_net.convolution, &delta_net.decay_bias, &delta_net.decay].into_iter().flatten());
         self.ops.push(Op::Recur(Recur { heads, constants, epsilon, state, history }));
         let modulate = self.modulation(&delta_net.head_norm, Activation::Silu, &delta_net.output);
         self.ops.push(Op::Modulate(Modulate { stride: heads.projected_width(), column: heads.channels(), ..modulate }));
@@ -172,6 +199,9 @@ impl<'a> Lowering<'a> {
 
     /// The last product of a branch, and its way into the residual.
     fn add(&mut self, linear: &Linear, post_norm: Option<&Norm>, factor: Option<&Tensor>) -> Result<()> {
+        if self.blueprint.model.is_member {
+            return self.whole(linear, Finish::Replace);
+        }
         if post_norm.is_none() && factor.is_none() {
             return self.whole(linear, Finish::Add(self.blueprint.model.residual_scale));
         }
@@ -182,6 +212,8 @@ impl<'a> Lowering<'a> {
 
     fn absorb(&mut self, has_side: bool, norms: [Option<&Norm>; 3], factor: Option<&Tensor>) {
         let (model, mut tensors) = (self.blueprint.model, Vec::new());
+        let (replaces, norms) = (model.is_member, norms.map(|norm| norm.filter(|_| !model.is_member)));
+        let scale = if replaces { 1.0 } else { model.residual_scale };
         let epsilon = norms.iter().flatten().next().map_or(0.0, |norm| norm.epsilon);
         let mut place = |tensor| {
             tensors.push(tensor);
@@ -189,7 +221,7 @@ impl<'a> Lowering<'a> {
         };
         let (norms, factor) = (norms.map(|norm| norm.map(|norm| place(&norm.weight))), factor.map(&mut place));
         let constants = (!tensors.is_empty()).then(|| self.floats(tensors));
-        self.ops.push(Op::Absorb(Absorb { has_side, constants, norms, epsilon, scale: model.residual_scale, factor }));
+        self.ops.push(Op::Absorb(Absorb { has_side, constants, norms, epsilon, scale, factor, replaces }));
     }
 
     fn normalize(&mut self, norm: &Norm, exact: bool) {
@@ -252,7 +284,9 @@ impl<'a> Lowering<'a> {
             let matrix = Matrix { rows: start..rows.min(start + part_rows), ..whole.clone() };
             let (content, bytes) = (Content::Matrix(matrix.clone()), matrix.bytes(target));
             let weights = match target {
-                Target::Host => self.table.add(Home::File, content, bytes),
+                Target::Host if linears[0].has_whole_rows() => self.table.add(Home::File, content, bytes),
+                // Parts of rows would break the streams in which the processor reads, so they are copied together.
+                Target::Host => self.table.add(Home::Local, content, bytes),
                 Target::Device { .. } => {
                     self.table.add_bounded(content, bytes, "64 rows of a matrix", "use a smaller quantisation")?
                 }

@@ -57,20 +57,18 @@ impl Matrix {
         each * self.experts() as u64
     }
 
-    /// The stored row that a lane of a tile holds, which is empty for padding. Tiles are counted over all experts.
-    pub fn row<'a>(&self, file: &'a Gguf, tile: usize, lane: usize) -> &'a [u8] {
+    /// The runs of the stored row that a lane of a tile holds, unless it is padding. Tiles are counted over all experts.
+    pub fn row<'a>(&'a self, file: &'a Gguf, tile: usize, lane: usize) -> Option<impl Iterator<Item = &'a [u8]>> {
         let (expert, tile) = (tile / self.tiles(), tile % self.tiles());
-        let mut row = self.rows.start + tile / self.depth() * TILE_ROWS + lane;
-        if row >= self.rows.end {
-            return &[];
-        }
+        let mut row =
+            Some(self.rows.start + tile / self.depth() * TILE_ROWS + lane).filter(|&row| row < self.rows.end)?;
         for source in &self.sources[tile % self.depth()..] {
             if row < source.outputs() {
-                return source.stored(file, expert, row..row + 1);
+                return Some(source.runs(file, expert, row));
             }
             row -= source.outputs();
         }
-        &[]
+        None
     }
 
     /// `[experts, depth, rows]`

@@ -34,6 +34,9 @@ pub enum Home {
     Local,
     /// Host memory that the device can copy to and from.
     Transfer,
+    /// A member's two [`Trays`](crate::tensor::Trays), where its driver can import them. Otherwise as `Transfer`.
+    InputTray,
+    OutputTray,
     /// The mapped model file.
     File,
 }

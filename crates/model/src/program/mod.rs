@@ -17,6 +17,7 @@ pub use ops::{Absorb, Attend, Cache, Finish, Modulate, Normalize, Op, Origin, Pr
 pub use scratch::{STREAMED_PIECE_BYTES, Scratch};
 
 use crate::error::{Error, Result};
+use crate::tensor::BranchKind;
 use crate::{Capacity, Model, Unit};
 use lower::Lowering;
 use memory::Table;
@@ -51,10 +52,11 @@ pub struct Program {
     pub allocations: Vec<Allocation>,
 }
 
-/// A contiguous range of units.
+/// A contiguous range of units. In a member of a tensor group it is one branch of one unit, or the head.
 #[derive(Clone, Debug)]
 pub struct Segment {
     pub units: Range<usize>,
+    pub branch: Option<BranchKind>,
     /// Run over all of a step's rows.
     pub layers: Vec<Op>,
     /// Run over the step's picks; empty unless the range ends with the head.
@@ -74,7 +76,7 @@ impl<'a> Blueprint<'a> {
         let scratch = self.scratch(&mut lowering.table, holds(head))?;
         let mut segments = Vec::new();
         for units in ranges {
-            let mut segment = Segment { units: units.clone(), layers: Vec::new(), head: Vec::new() };
+            let mut segment = Segment::empty(units.clone());
             for unit in units.clone() {
                 if let Unit::Mixer(mixer) = self.model.unit(unit)
                     && let Some(source) = mixer.shares().filter(|source| !holds(2 * source))
@@ -84,10 +86,14 @@ impl<'a> Blueprint<'a> {
                         unit / 2
                     )));
                 }
+                if self.model.is_member {
+                    segments.extend(lowering.shares(unit)?);
+                    continue;
+                }
                 let ops = if unit == head { &mut segment.head } else { &mut segment.layers };
                 ops.extend(lowering.unit(unit)?);
             }
-            segments.push(segment);
+            segments.extend((!self.model.is_member).then_some(segment));
         }
         let (buffers, allocations) = lowering.table.finish();
         let (Model { hidden, vocabulary, .. }, extras_width) = (self.model, self.model.extras_width());
@@ -106,7 +112,7 @@ impl<'a> Blueprint<'a> {
     /// The weights and the cache of one unit. Each unit has allocations of its own, so these add up exactly.
     pub fn unit_bytes(self, unit: usize) -> Result<u64> {
         let mut lowering = Lowering::new(self);
-        lowering.unit(unit)?;
+        if self.model.is_member { lowering.shares(unit).map(drop) } else { lowering.unit(unit).map(drop) }?;
         Ok(total_bytes(&lowering.table.finish().1))
     }
 
@@ -119,6 +125,12 @@ impl<'a> Blueprint<'a> {
         let mut table = Table::new(self.target);
         self.scratch(&mut table, has_head)?;
         Ok(total_bytes(&table.finish().1))
+    }
+}
+
+impl Segment {
+    fn empty(units: Range<usize>) -> Segment {
+        Segment { units, branch: None, layers: Vec::new(), head: Vec::new() }
     }
 }
 

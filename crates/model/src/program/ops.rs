@@ -68,6 +68,8 @@ pub enum Finish {
     Aside,
     /// `residual += scale * sum`
     Add(f32),
+    /// `residual = sum`
+    Replace,
     /// `wide = activation(wide, sum)`
     Gate(Activation),
     /// `wide = activation(first sum, second sum)`, for a paired matrix.
@@ -162,6 +164,8 @@ pub struct Absorb {
     pub scale: f32,
     /// Its place in `constants`.
     pub factor: Option<usize>,
+    /// Whether the old residual counts as zero.
+    pub replaces: bool,
 }
 
 impl Rotate {

@@ -38,6 +38,8 @@ pub struct Scratch {
     /// Streamed weights arrive in one of these while the other is multiplied. The transfer buffer ends with room for
     /// two more, which the host fills in turn.
     pub streamed: Option<[BufferId; 2]>,
+    /// In a member of a tensor group: its input and its output.
+    pub trays: Option<[BufferId; 2]>,
 }
 
 /// The most floats in a row of each buffer, over all layers.
@@ -124,6 +126,8 @@ impl Blueprint<'_> {
             streamed: piece.map(|piece| Ok::<_, Error>([add(piece)?, add(piece)?])).transpose()?,
             transfer: on_device
                 .then(|| table.add(Home::Transfer, Content::Scratch, (step + picks + extras + mail).max(staging))),
+            trays: (on_device && model.is_member)
+                .then(|| [Home::InputTray, Home::OutputTray].map(|home| table.add(home, Content::Scratch, residual))),
         })
     }
 

@@ -217,9 +217,9 @@ impl Pool {
             projections,
             // Large, so that queries and keys are mostly positive. Where their product is near zero, the norm of the result
             // would magnify rounding.
-            convolution: self.tensor("ssm_conv1d", &[heads.taps, heads.channels()], Format::F32, (2.0, 1.0)),
-            decay_bias: self.floats(heads.value, 0.0),
-            decay: self.tensor("ssm_a", &[heads.value], Format::F32, (-0.1, 0.05)),
+            convolution: vec![self.tensor("ssm_conv1d", &[heads.taps, heads.channels()], Format::F32, (2.0, 1.0))],
+            decay_bias: vec![self.floats(heads.value, 0.0)],
+            decay: vec![self.tensor("ssm_a", &[heads.value], Format::F32, (-0.1, 0.05))],
             head_norm: self.norm(heads.size),
             output,
         }

@@ -1,6 +1,7 @@
 mod exactness;
 mod families;
 mod files;
+mod groups;
 mod real_rigs;
 mod replicas;
 

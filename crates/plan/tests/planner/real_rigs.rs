@@ -7,7 +7,7 @@ use vkinfer_plan::{Device, DeviceKind, Objective, Placement, Planner, Request};
 
 use crate::{ids, plan, qwen_7b, qwen_32b, read, rig, shape};
 
-fn snowpiercer() -> Model {
+pub fn snowpiercer() -> Model {
     Shape { context: 65536, ..shape(50, 5120, 14336, (32, 8), 131072) }.outline(|_| Format::Q8_0).unwrap()
 }
 

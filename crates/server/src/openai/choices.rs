@@ -52,7 +52,7 @@ fn usage(all: &[Completion], per_prompt: usize) -> Json {
 fn timings(own: &Completion) -> Json {
     let milliseconds = |rate: f64| if rate > 0.0 { 1e3 / rate } else { 0.0 };
     json!({
-        "cache_n": own.cached_tokens,
+        "cache_n": own.cached_tokens, "draft_n": own.drafted_tokens, "draft_n_accepted": own.accepted_tokens,
         "prompt_n": own.prompt_tokens - own.cached_tokens, "prompt_ms": own.prefill_time.as_secs_f64() * 1e3,
         "prompt_per_token_ms": milliseconds(own.prefill_tps()), "prompt_per_second": own.prefill_tps(),
         "predicted_n": own.tokens.len(), "predicted_ms": own.decode_time.as_secs_f64() * 1e3,

@@ -78,8 +78,10 @@ impl Fleet {
         let mut state = lock(&self.state);
         for pipeline in pipelines.into_iter().filter(|_| !state.is_closing).map(Arc::new).collect::<Vec<_>>() {
             let ((mail, inbox), fleet, own) = (channel(), self.clone(), pipeline.clone());
-            let (scheduler, pace) =
-                (Scheduler::new(pipeline.clone(), mail.clone())?, Pace::planned(&own.plan, own.stations()));
+            let (scheduler, pace) = (
+                Scheduler::new(pipeline.clone(), &self.loader.settings, mail.clone())?,
+                Pace::planned(&own.plan, own.stations()),
+            );
             let thread = std::thread::Builder::new()
                 .name("vkinfer".into())
                 .spawn(move || fleet.supervise(own, scheduler, inbox));

@@ -62,6 +62,7 @@ impl Checkup {
             let mut checks = Vec::new();
             let outcome = match backend {
                 Backend::Cpu { threads } => examine_processor(threads, &mut checks),
+                Backend::Remote(_) => unreachable!("a machine has only its own devices"),
                 Backend::Vulkan(card) => card.examine(&mut checks),
             };
             Examined { info, checks, failure: outcome.err().map(|fault| fault.to_string()) }

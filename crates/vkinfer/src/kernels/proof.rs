@@ -1,9 +1,7 @@
 //! The check at first use: every kernel that a model can come to run is tried on a small likeness of its layers.
 
-use std::ops::Range;
-
 use vkinfer_model::Fault;
-use vkinfer_model::program::Blueprint;
+use vkinfer_model::program::{Blueprint, Program};
 use vkinfer_vulkan::kernels::{self, Kernel};
 
 use super::exam::{self, Answer};
@@ -14,17 +12,18 @@ use crate::progress::Reporter;
 
 impl TunedCard {
     /// Checks what the cache does not list as proven. Wrong kernels are replaced by plainer ones, with a note.
-    pub fn prove(&mut self, blueprint: Blueprint, ranges: &[Range<usize>], reporter: &Reporter) -> Result<(), Fault> {
+    /// `blueprint` is of the whole model, even if the program is a member's.
+    pub fn prove(&mut self, blueprint: Blueprint, program: &Program, reporter: &Reporter) -> Result<(), Fault> {
         // A card that streams multiplies for other layers too.
-        let layers = 0..ranges.last().map_or(0, |units| units.end).max(2 * blueprint.model.layers.len());
-        let ranges = if blueprint.streams { std::slice::from_ref(&layers) } else { ranges };
-        let program = blueprint.program(ranges).map_err(unbuildable)?;
+        let layers = 0..program.segments.last().map_or(0, |last| last.units.end).max(2 * blueprint.model.layers.len());
+        let wider = blueprint.streams.then(|| blueprint.program(&[layers])).transpose().map_err(unbuildable)?;
+        let program = wider.as_ref().unwrap_or(program);
         let file = RecordFile::of_card(&self.card);
         let (mut record, mut wrong) = (file.read(), Vec::<Answer>::new());
         let known = record.proven.len();
         let mut right = None;
         for tuning in self.tuning.and_plainer() {
-            let mut unproven = kernels::needed(&program, &tuning);
+            let mut unproven = kernels::needed(program, &tuning);
             if wrong.iter().any(|answer| answer.kernels.iter().all(|kernel| unproven.contains(kernel))) {
                 continue;
             }
@@ -40,7 +39,7 @@ impl TunedCard {
                 }
                 Some(mut answer) => {
                     // What is left are the suspects. The likeness may also have run kernels that the model does not.
-                    let needed = kernels::needed(&program, &tuning);
+                    let needed = kernels::needed(program, &tuning);
                     answer
                         .kernels
                         .retain(|kernel| needed.contains(kernel) && !record.proven.contains(&kernel.to_string()));

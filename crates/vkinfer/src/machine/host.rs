@@ -9,6 +9,12 @@ pub(super) fn default_threads() -> usize {
     System::physical_core_count().unwrap_or(allowed).clamp(1, allowed)
 }
 
+/// With few ranks, mpirun ties each to one core unless it is told not to.
+pub(crate) fn binding_note() -> Option<String> {
+    let (all, own) = (System::physical_core_count()?, default_threads());
+    (own < all).then(|| format!("rank 0 may use only {own} of {all} cores; `mpirun --bind-to none` gives it all"))
+}
+
 pub(super) fn describe() -> DeviceInfo {
     let wanted =
         RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()).with_cpu(CpuRefreshKind::nothing());

@@ -10,7 +10,7 @@ use vkinfer_model::synthetic::Shape;
 use vkinfer_model::{Capacity, Fault, Heads, Stage, Step};
 use vkinfer_plan::{Device, Speeds};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Extras};
 
 /// What most downloads mostly are.
 const USUAL_FORMAT: Format = Format::Q4_K;
@@ -86,7 +86,7 @@ impl Stopwatch<'_> {
         let program = Blueprint::new(&model, Capacity::new(rows, context, 1), self.device.target)
             .program(ranges)
             .map_err(failed)?;
-        let stage = self.backend.open(&Arc::new(file), program.clone(), false, &|_| ())?.into_stage(None);
+        let stage = self.backend.open(&Arc::new(file), program.clone(), Extras::NONE)?.into_stage(None);
         Ok(Trial { stage, program })
     }
 

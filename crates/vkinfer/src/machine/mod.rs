@@ -4,12 +4,13 @@ mod host;
 mod measure;
 mod selection;
 mod situation;
-mod speeds;
+pub(crate) mod speeds;
 mod survey;
 mod sysfs;
 
 use std::path::Path;
 
+pub(crate) use host::binding_note;
 pub(crate) use selection::is_cpu;
 pub(crate) use situation::{Neighbour, Situation};
 use vkinfer_plan::{Device, rig_file};

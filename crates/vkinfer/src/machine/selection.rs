@@ -3,14 +3,14 @@
 use vkinfer_model::Model;
 use vkinfer_model::program::Target;
 use vkinfer_plan::saved::SavedPlan;
-use vkinfer_plan::{Device, DeviceKind, Objective, Placement, Rated, rig_file};
+use vkinfer_plan::{Device, DeviceKind, Grouping, Objective, Placement, Rated, rig_file};
 use vkinfer_vulkan::CardKind;
 
 use super::{Machine, Situation, host, speeds};
 use crate::backend::Backend;
 use crate::kernels::TunedCard;
 use crate::support::read_text_file;
-use crate::{EngineBuilder, Error, ErrorKind, Kernels, Result};
+use crate::{EngineBuilder, Error, ErrorKind, Kernels, ModelFile, Result, SplitMode, ranks};
 
 const MAX_THREADS: usize = 1024;
 const MAX_NAMED_DEVICES: usize = 256;
@@ -64,6 +64,7 @@ impl Machine {
             pci_address: info.pci_address.clone(),
             driver: info.driver.clone(),
             kind,
+            rank: 0,
             pool: None,
             memory,
             reserve: in_use + Device::default_reserve(kind, info.display),
@@ -108,6 +109,22 @@ impl Machine {
 impl EngineBuilder {
     /// With `predicting`, speeds are measured even where they decide nothing.
     pub(crate) fn situation(&self, model: &Model, predicting: bool) -> Result<Situation> {
+        let draft = self.draft_model().map(|name| ModelFile::open(name, &*self.reporter.0)?.model()).transpose()?;
+        let leader = ranks::leader().filter(|_| self.rig.is_none());
+        if leader.is_some() && self.saved_plan.is_some() {
+            return Err(Error::invalid("a saved plan is for one machine; under mpirun give --split instead"));
+        }
+        let mut situation =
+            self.own_situation(model, predicting || leader.is_some() || draft.is_some() && self.devices.len() != 1)?;
+        if let Some(leader) = leader {
+            leader.gather(&ModelFile::with_weights(&self.model, &*self.reporter.0)?, &mut situation)?;
+        }
+        situation.draft = draft.map(Into::into);
+        Ok(situation)
+    }
+
+    /// With the devices of this machine alone, or of the rig file.
+    pub(crate) fn own_situation(&self, model: &Model, predicting: bool) -> Result<Situation> {
         let mut request = self.request()?;
         let saved = self.saved_plan.as_ref().map(|path| {
             let saved = SavedPlan::parse(&read_text_file(path)?).map_err(|error| Error::bad_file(path, error))?;
@@ -131,7 +148,9 @@ impl EngineBuilder {
         // Stages that run at the same time share the cores. For one answer the planner takes only one of them.
         let for_one_answer =
             matches!(request.objective, Objective::Latency | Objective::Context) && request.replicas.is_none();
-        let sharing = if matches!(request.placement, Placement::Auto) && for_one_answer { 1 } else { hosts.max(1) };
+        let is_group = request.grouping == Grouping::Always;
+        let sharing =
+            if matches!(request.placement, Placement::Auto) && for_one_answer && !is_group { 1 } else { hosts.max(1) };
         let threads = self.threads.unwrap_or((host::default_threads() / sharing).max(1));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::invalid(format!(
@@ -155,6 +174,12 @@ impl EngineBuilder {
         if hosts == devices.len() && !by_default && self.gpu_layers.is_some_and(|layers| layers > 0) {
             notes.push("--n-gpu-layers does nothing, because no card is named".into());
         }
+        // A card that is named twice, and whatever computes on the processor, gain nothing by working at once.
+        let silicon = |at: usize| (!["software", "cpu"].contains(&machine.infos[indices[at]].kind)).then_some(at);
+        let rivals = |at: usize| chosen.iter().filter(move |&&other| silicon(other) == silicon(at));
+        if !is_group && chosen.iter().any(|&at| rivals(at).filter(|&&other| !present[other].is_host()).count() > 1) {
+            request.grouping = Grouping::Never;
+        }
         let formats: Vec<_> = model.linears().map(|linear| linear.format()).collect();
         let is_worth_tuning = model.weight_bytes() >= MIN_TUNED_BYTES;
         for ((device, backend), &at) in devices.iter_mut().zip(&mut backends).zip(&chosen) {
@@ -162,12 +187,21 @@ impl EngineBuilder {
                 if let (Backend::Vulkan(card), true) = (&mut *backend, is_worth_tuning) {
                     card.tune(device.budget(), &self.reporter, false).map_err(|fault| Error::fault(device, &fault))?;
                 }
+                // A group's stages on the processor share its bandwidth, so they are measured as one.
+                let together = (is_group && device.is_host()).then_some(Backend::Cpu { threads: threads * hosts });
                 // Measured without its cap, which would cut the tests short.
-                has_speeds.then(|| speeds::of(&present[at], backend, &formats, &self.reporter, false)).transpose()
+                has_speeds
+                    .then(|| {
+                        speeds::of(&present[at], together.as_ref().unwrap_or(backend), &formats, &self.reporter, false)
+                    })
+                    .transpose()
             };
             match measure() {
                 Ok(None) => {}
-                Ok(Some(speeds)) => device.speeds = speeds,
+                Ok(Some(speeds)) => {
+                    device.speeds = speeds;
+                    device.speeds.slow_down(if is_group { rivals(at).count() as f64 } else { 1.0 });
+                }
                 Err(error) if by_default && !device.is_host() => {
                     notes.push(format!("leaving out {error}"));
                     device.reserve = device.memory;
@@ -184,7 +218,7 @@ impl EngineBuilder {
                 .map_or(0, |(all, free)| all.saturating_sub(free))
         };
         let in_use = chosen.iter().enumerate().map(in_use).collect();
-        Ok(Situation { devices, backends, request, has_speeds, pageable, in_use, notes })
+        Ok(Situation { devices, backends, request, draft: None, has_speeds, pageable, in_use, notes })
     }
 
     /// Indices into `present`, whose last entry is the host.
@@ -206,6 +240,10 @@ impl EngineBuilder {
         }
         let mut chosen = if self.devices.is_empty() { defaults } else { find_all(&self.devices, present, machine)? };
         let host = present.len() - 1;
+        // The processor would set a group's pace.
+        if self.split_mode == SplitMode::Tensor && self.devices.is_empty() && chosen.len() > 1 {
+            chosen.retain(|&at| at != host);
+        }
         let has_layers = self.gpu_layers.is_some_and(|layers| layers < model.layers.len());
         let has_experts = self.cpu_expert_layers.is_some_and(|layers| layers > 0 && model.has_experts());
         if (has_layers || has_experts) && !chosen.contains(&host) {

@@ -1,5 +1,7 @@
 //! All that a plan is made from, apart from the model.
 
+use std::sync::Arc;
+
 use vkinfer_model::Model;
 use vkinfer_plan::{Device, Planner, Request};
 
@@ -15,6 +17,7 @@ pub(crate) struct Situation {
     /// One for each device; none for a rig file.
     pub backends: Vec<Backend>,
     pub request: Request,
+    pub draft: Option<Arc<Model>>,
     /// False where the devices' speeds are stand-ins, because nothing depended on them.
     pub has_speeds: bool,
     /// Hosts that are real and uncapped, where mapped weights may exceed the free memory.
@@ -34,7 +37,7 @@ pub(crate) struct Neighbour {
 
 impl Neighbour {
     pub fn all_of(plan: &Plan) -> impl Iterator<Item = Neighbour> {
-        plan.stages().iter().map(|stage| Neighbour {
+        plan.stages().iter().chain(plan.draft_stages()).map(|stage| Neighbour {
             device: stage.device.clone(),
             bytes: stage.planned_bytes,
             is_loaded: stage.allocated_bytes.is_some(),
@@ -45,13 +48,13 @@ impl Neighbour {
 impl Situation {
     pub fn described(devices: Vec<Device>, request: Request) -> Situation {
         let (in_use, (backends, pageable, notes)) = (vec![0; devices.len()], Default::default());
-        Situation { devices, backends, request, has_speeds: true, pageable, in_use, notes }
+        Situation { devices, backends, request, draft: None, has_speeds: true, pageable, in_use, notes }
     }
 
     /// Leaves other models their memory. Not every driver reports what a loaded one has taken.
     pub fn beside(mut self, neighbours: &[Neighbour]) -> Situation {
         let mut pooled = 0;
-        for (device, in_use) in self.devices.iter_mut().zip(&self.in_use) {
+        for (device, in_use) in self.devices.iter_mut().zip(self.in_use.iter().chain(std::iter::repeat(&0))) {
             let own = || neighbours.iter().filter(|neighbour| neighbour.device == device.id);
             let bytes = |is_loaded| own().filter(|own| own.is_loaded == is_loaded).map(|own| own.bytes).sum::<u64>();
             let (taken, is_shared) = (bytes(true).saturating_sub(*in_use) + bytes(false), own().next().is_some());
@@ -79,7 +82,14 @@ impl Situation {
                 "the model is larger than the free memory, so it is read from the disk as it runs, slowly".into(),
             );
         }
-        planned.map_err(Error::plan)
+        self.with_drafts(model, planned.map_err(Error::plan)?)
+    }
+
+    pub fn with_drafts(&self, model: &Model, plans: Vec<vkinfer_plan::Plan>) -> Result<Vec<vkinfer_plan::Plan>> {
+        let Some(draft) = &self.draft else { return Ok(plans) };
+        Planner::new(model, &self.devices, &self.request)
+            .and_then(|planner| planner.with_drafts(draft, plans))
+            .map_err(Error::plan)
     }
 
     /// Lets the host hold the whole model's weights beyond its memory. Returns whether there is such a host.

@@ -4,6 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 
 use vkinfer_gguf::Format;
+use vkinfer_model::program::Target;
 use vkinfer_plan::{Device, Speeds, rig_file};
 
 use super::measure::Stopwatch;
@@ -19,6 +20,16 @@ fn cache_path(device: &Device, backend: &Backend) -> PathBuf {
     vkinfer_hub::cache_folder().join("speeds").join(format!("{:016x}.toml", hasher.finish()))
 }
 
+/// As the host of a rig file, whose one required table that is. Only its speeds are read back.
+pub(crate) fn to_text(device: &Device) -> Result<String> {
+    let entry = Device { memory: 1 << 30, reserve: 0, target: Target::Host, ..device.clone() };
+    rig_file::write(&entry, &[]).map_err(Error::plan)
+}
+
+pub(crate) fn from_text(text: &str) -> Option<Speeds> {
+    Some(rig_file::parse(text).ok()?.pop()?.speeds)
+}
+
 /// Measures whatever the cache lacks, or everything if `afresh`. A damaged cache counts as empty.
 pub(super) fn of(
     device: &Device,
@@ -28,7 +39,7 @@ pub(super) fn of(
     afresh: bool,
 ) -> Result<Speeds> {
     let path = cache_path(device, backend);
-    let read = || Some(rig_file::parse(&read_text_file(&path).ok()?).ok()?.pop()?.speeds);
+    let read = || from_text(&read_text_file(&path).ok()?);
     let cached = read().filter(|_| !afresh);
     let lacks = |speeds: &Speeds, format: &Format| !speeds.format_gbs.contains_key(format);
     if let Some(speeds) = cached.as_ref().filter(|speeds| !formats.iter().any(|format| lacks(speeds, format))) {
@@ -46,15 +57,8 @@ pub(super) fn of(
     if stopwatch.is_crowded() {
         return Ok(speeds);
     }
-    // Stored as the host of a rig file, whose one required table that is. Its memory is never read back.
-    let entry = Device {
-        memory: 1 << 30,
-        target: vkinfer_model::program::Target::Host,
-        speeds: speeds.clone(),
-        ..device.clone()
-    };
     let _ = path.parent().map(std::fs::create_dir_all);
-    match rig_file::write(&entry, &[]).map_err(Error::plan).and_then(|text| write_text_file(&path, &text)) {
+    match to_text(&Device { speeds: speeds.clone(), ..device.clone() }).and_then(|text| write_text_file(&path, &text)) {
         // As rounded in the file, so that this plan and the next agree.
         Ok(()) => Ok(read().unwrap_or(speeds)),
         Err(error) => {

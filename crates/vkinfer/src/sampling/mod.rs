@@ -9,7 +9,7 @@ use std::sync::Arc;
 use vkinfer_gguf::Gguf;
 
 pub(crate) use self::grammar::{Grammar, Grammars, check_schema, rebased};
-pub(crate) use self::sampler::{Sampler, check_finite};
+pub(crate) use self::sampler::{Sampler, check_finite, shorten};
 pub(crate) use self::softmax::Softmax;
 use crate::{Error, Result};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use vkinfer_model::Shortlist;
+use vkinfer_model::{Shortlist, Step};
 
 use super::grammar::Mask;
 use super::{Advice, Filters, Sampling};
@@ -165,6 +165,19 @@ pub(super) fn likeliest(logits: &[f32], count: usize) -> Shortlist {
     kept.sort_unstable_by(best_first);
     kept.truncate(count);
     kept
+}
+
+/// Takes what a stage's head gave. If the step allows shortlists and it gave logits, they are replaced by those.
+pub(crate) fn shorten(step: &Step, lists: Vec<Shortlist>, values: &mut Vec<f32>, vocabulary: usize) -> Vec<Shortlist> {
+    let Some(top) = step.top.filter(|_| lists.is_empty()) else { return lists };
+    let list = |logits: &[f32]| match check_finite(logits) {
+        Ok(()) => likeliest(logits, top),
+        Err(_) => vec![(0, f32::NAN)],
+    };
+    let states = values.len() - step.picks.len() * vocabulary;
+    let lists = values[states..].chunks(vocabulary).map(list).collect();
+    values.truncate(states);
+    lists
 }
 
 #[cfg(test)]

@@ -4,7 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use vkinfer_model::Step;
 
+use super::drafter::Asker;
 use super::{Active, Rider, Scheduler, Seat};
+use crate::draft::MAX_DRAFT_TOKENS;
 use crate::job::Goal;
 
 impl Seat {
@@ -14,7 +16,7 @@ impl Seat {
 
     /// Tokens that no pass has taken yet.
     fn pending(&self) -> usize {
-        self.active.as_ref().map_or(0, |active| active.job.tokens.len() - self.sequence.len())
+        self.active.as_ref().map_or(0, |active| active.job.tokens.len().saturating_sub(self.sequence.len()))
     }
 }
 
@@ -40,10 +42,15 @@ impl Scheduler {
         prompts.sort_by_key(|&seat| (shortest_first.then(|| self.seats[seat].pending()), self.seats[seat].admitted));
 
         let (mut step, mut riders) = (Step { top: Some(1), ..Step::default() }, Vec::new());
-        riders.extend(decoders.into_iter().filter_map(|seat| self.board(seat, rows, &mut step)));
+        let mut drafts = if prompts.is_empty() { self.drafts(&decoders) } else { Vec::new() }.into_iter();
+        riders.extend(
+            decoders
+                .into_iter()
+                .filter_map(|seat| self.board(seat, drafts.next().unwrap_or_default(), rows, &mut step)),
+        );
         let most_rows =
             if answers > 0 { rows.min(step.rows.len().saturating_add(self.pace.polite_rows())) } else { rows };
-        riders.extend(prompts.into_iter().filter_map(|seat| self.board(seat, most_rows, &mut step)));
+        riders.extend(prompts.into_iter().filter_map(|seat| self.board(seat, Vec::new(), most_rows, &mut step)));
         (!riders.is_empty()).then(|| {
             self.passes += 1;
             self.flights.push_back(riders);
@@ -51,8 +58,30 @@ impl Scheduler {
         })
     }
 
-    /// Adds a seat's next tokens, as long as the step stays within `most_rows`.
-    fn board(&mut self, seat: usize, most_rows: usize, step: &mut Step) -> Option<Rider> {
+    /// Guesses for these seats, in the rows that the head can take beside theirs at once.
+    fn drafts(&mut self, decoders: &[usize]) -> Vec<Vec<u32>> {
+        let Some(drafter) = &mut self.drafter else { return Vec::new() };
+        let asker = |&seat: &usize| {
+            let (job, pending) = (&self.seats[seat].active.as_ref()?.job, self.seats[seat].pending());
+            let left =
+                (job.ticket.limit - job.completion.tokens.len()).min(self.capacity.context + 1 - job.tokens.len());
+            Some(Asker {
+                seat,
+                text: &job.tokens,
+                left,
+                most: (left - 1).min((MAX_DRAFT_TOKENS + 1).saturating_sub(pending)),
+            })
+        };
+        let rows = decoders.iter().map(|&seat| self.seats[seat].pending()).sum();
+        drafter.propose(
+            &mut Vec::from_iter(decoders.iter().filter_map(asker)),
+            rows,
+            self.capacity.picks().saturating_sub(rows),
+        )
+    }
+
+    /// Adds a seat's next tokens, as long as the step stays within `most_rows`. A draft is sure to have room.
+    fn board(&mut self, seat: usize, draft: Vec<u32>, most_rows: usize, step: &mut Step) -> Option<Rider> {
         let (is_decoding, first_row) = (self.seats[seat].is_decoding(), step.rows.len());
         let Seat { sequence, active, admitted } = &mut self.seats[seat];
         let Active { job, last_served, .. } = active.as_mut().filter(|_| first_row < most_rows)?;
@@ -64,8 +93,8 @@ impl Scheduler {
         let start = sequence.len();
         let end = sequence.stop_before(job.tokens.len().min(start + most_rows - first_row));
         let embeds = matches!(job.goal, Goal::Embed(_));
-        let picks = if embeds { 0 } else { end.saturating_sub(job.first_needed().max(start)) };
-        sequence.extend(step, &job.tokens[start..end], picks, &mut self.pages);
+        let picks = if embeds { 0 } else { end.saturating_sub(job.first_needed().max(start)) + draft.len() };
+        sequence.extend(step, &[&job.tokens[start..end], &draft].concat(), picks, end, &mut self.pages);
         step.keeps_states |= embeds;
         if picks > 0 {
             step.top = step.top.zip(job.top()).map(|(others, own)| others.max(own));
@@ -81,6 +110,7 @@ impl Scheduler {
             admitted: *admitted,
             rows: first_row..step.rows.len(),
             positions: start..end,
+            draft,
             picks,
             is_decoding,
         })

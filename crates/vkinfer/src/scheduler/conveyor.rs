@@ -24,7 +24,7 @@ impl Conveyor {
                 for mut pass in inbox {
                     pipeline.carry(station, &mut pass);
                     match &next {
-                        Some(next) => drop(next.send(pass)),
+                        Some(next) => _ = next.send(pass),
                         None => deliver(pass),
                     }
                 }
@@ -36,7 +36,9 @@ impl Conveyor {
 
     pub fn send(&self, pass: Pass) {
         // The stations outlive this sender.
-        let _ = self.first.as_ref().map(|first| first.send(pass));
+        if let Some(first) = &self.first {
+            _ = first.send(pass);
+        }
     }
 }
 

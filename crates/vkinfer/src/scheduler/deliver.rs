@@ -18,6 +18,9 @@ impl Scheduler {
             return Some(failure);
         }
         self.pace.learn(step.rows.len(), &seconds);
+        if let Some(drafter) = self.drafter.as_mut().filter(|_| riders.iter().all(|rider| rider.is_decoding)) {
+            drafter.learn_pass(step.rows.len(), seconds.iter().sum());
+        }
         let (hidden, vocabulary) = (self.pipeline.model.hidden, self.pipeline.model.vocabulary);
         let (states, logits) = values.split_at_mut(if step.keeps_states { step.rows.len() * hidden } else { 0 });
         let mut scores =
@@ -29,6 +32,15 @@ impl Scheduler {
             let before = active.job.tokens.len();
             let outcome = active.take(&rider, states, own, self.capacity.context);
             self.tokens.generated += (active.job.tokens.len() - before) as u64;
+            let (text, completion) = (&active.job.tokens, &mut active.job.completion);
+            self.drafter.iter_mut().for_each(|drafter| drafter.learn(rider.seat, &text[before..]));
+            if !rider.draft.is_empty() {
+                let accepted =
+                    rider.draft.iter().zip(&text[before..]).take_while(|(guess, token)| guess == token).count();
+                completion.drafted_tokens += rider.draft.len();
+                completion.accepted_tokens += accepted;
+                seat.sequence.rewind(&text[..before + accepted], &mut self.pages);
+            }
             if let Some(outcome) = outcome.transpose() {
                 self.end(rider.seat, outcome);
             }
@@ -54,13 +66,19 @@ impl Active {
                 self.job.send(Event::Values(vector));
             }
         }
-        for scores in scores {
+        for (index, scores) in scores.into_iter().enumerate() {
             match (&self.job.goal, scores) {
                 (Goal::Logits { .. }, Scores::All(logits)) => {
                     check_finite(logits)?;
                     self.job.send(Event::Values(logits.into()));
                 }
-                (_, scores) => return self.answer(scores, context),
+                (_, scores) => {
+                    let end = self.answer(scores, context)?;
+                    // The next position's scores hold only if the guess before it was right.
+                    if end.is_some() || rider.draft.get(index) != self.job.tokens.last() {
+                        return Ok(end);
+                    }
+                }
             }
         }
         Ok(is_last.then_some(FinishReason::Stop))

@@ -4,6 +4,7 @@
 mod compose;
 mod conveyor;
 mod deliver;
+mod drafter;
 mod pace;
 mod pages;
 mod sequence;
@@ -16,17 +17,15 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
 use conveyor::Conveyor;
+use drafter::Drafter;
 pub(crate) use pace::Pace;
 use pages::Pages;
 use sequence::Sequence;
-use vkinfer_model::{Capacity, PAGE_TOKENS};
+use vkinfer_model::Capacity;
 
-use crate::job::Job;
+use crate::job::{Goal, Job};
 use crate::pipeline::{Failure, Pass, Pipeline};
-use crate::{Error, FinishReason, Result};
-
-/// A host's cache takes memory only once it is written, so there old texts are kept up to this many tokens, or a context.
-const HOST_IDLE_TOKENS: usize = 32768;
+use crate::{EngineBuilder, Error, FinishReason, Result};
 
 pub(crate) enum Mail {
     /// For which a seat is free.
@@ -70,6 +69,8 @@ struct Rider {
     admitted: u64,
     rows: Range<usize>,
     positions: Range<usize>,
+    /// Its rows end with these guesses, which `positions` leaves out and `picks` counts.
+    draft: Vec<u32>,
     picks: usize,
     is_decoding: bool,
 }
@@ -81,6 +82,7 @@ pub(crate) struct Scheduler {
     capacity: Capacity,
     seats: Vec<Seat>,
     pages: Pages,
+    drafter: Option<Drafter>,
     /// The riders of each pass in flight, oldest first.
     flights: VecDeque<Vec<Rider>>,
     pace: Pace,
@@ -92,15 +94,12 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(pipeline: Arc<Pipeline>, own_mail: Sender<Mail>) -> Result<Scheduler> {
+    pub fn new(pipeline: Arc<Pipeline>, settings: &EngineBuilder, own_mail: Sender<Mail>) -> Result<Scheduler> {
         let (plan, stations) = (&pipeline.plan, pipeline.stations());
         let (capacity, deliver) =
             (plan.layout.capacity, move |pass: Pass| drop(own_mail.send(Mail::Returned(pass.into()))));
         let seat =
             |index| Seat { sequence: Sequence::new(index, &pipeline.model, capacity), active: None, admitted: 0 };
-        let is_on_host = plan.stages.iter().any(|stage| stage.device.is_host() && stage.cache_bytes > 0);
-        let most_idle =
-            if is_on_host { HOST_IDLE_TOKENS.max(capacity.context).div_ceil(PAGE_TOKENS) } else { usize::MAX };
         Ok(Scheduler {
             conveyor: (stations > 1)
                 .then(|| Conveyor::start(&pipeline, deliver))
@@ -108,7 +107,8 @@ impl Scheduler {
                 .map_err(Error::no_thread)?,
             capacity,
             seats: (0..capacity.sequences).map(seat).collect(),
-            pages: Pages::new(capacity.pages(), most_idle),
+            pages: Pages::of(plan),
+            drafter: Drafter::new(&pipeline, settings),
             flights: VecDeque::new(),
             pace: Pace::planned(plan, stations),
             tokens: Tokens::default(),
@@ -152,14 +152,17 @@ impl Scheduler {
         // Sharing a few tokens is no reason to destroy another chat's cache while an older one could go.
         let worth =
             |sequence: &Sequence| Some(sequence.reusable(reusable)).filter(|length| 2 * length >= sequence.len());
-        let free = self.seats.iter_mut().filter(|seat| seat.active.is_none());
-        let seat = free.max_by_key(|seat| (worth(&seat.sequence), std::cmp::Reverse(seat.admitted)));
+        let free = self.seats.iter_mut().enumerate().filter(|(_, seat)| seat.active.is_none());
+        let seat = free.max_by_key(|(_, seat)| (worth(&seat.sequence), std::cmp::Reverse(seat.admitted)));
         // The context may have shrunk since the job was queued, with the loss of a device.
-        let Some(seat) = seat.filter(|_| job.tokens.len() <= self.capacity.context) else {
+        let Some((index, seat)) = seat.filter(|_| job.tokens.len() <= self.capacity.context) else {
             let error = Error::too_long(job.tokens.len(), self.capacity.context);
             return self.ended.push((job, Err(error)));
         };
         seat.sequence.resume(reusable, &job.landmarks, &mut self.pages);
+        if let (Some(drafter), Goal::Generate(_)) = (&mut self.drafter, &job.goal) {
+            drafter.begin(index, &job.tokens);
+        }
         job.completion.cached_tokens = seat.sequence.len();
         self.tokens.cached += seat.sequence.len() as u64;
         self.clock += 1;

@@ -26,7 +26,7 @@ fn overlap(seconds: impl Iterator<Item = f64> + Clone) -> f64 {
 
 impl Pace {
     pub fn planned(plan: &Plan, stations: usize) -> Pace {
-        let (most_rows, all) = (plan.layout.capacity.rows, |time: fn(&StagePlan) -> f64| plan.stages.iter().map(time));
+        let (most_rows, all) = (plan.layout.capacity.rows, |time: fn(&StagePlan) -> f64| plan.places().map(time));
         Pace {
             base: all(|stage| stage.decode_seconds).sum::<f64>().max(1e-9),
             per_row: (all(|stage| stage.prefill_seconds).sum::<f64>() / most_rows.min(plan.prompt) as f64).max(1e-12),

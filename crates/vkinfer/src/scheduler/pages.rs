@@ -6,6 +6,11 @@
 use std::collections::BTreeMap;
 
 use vkinfer_model::PAGE_TOKENS;
+use vkinfer_model::program::Target;
+use vkinfer_plan::Plan;
+
+/// A host's cache takes memory only once it is written, so there old texts are kept up to this many tokens, or a context.
+const HOST_IDLE_TOKENS: usize = 32768;
 
 /// Stands for all the tokens up to the end of a page. No two texts ever get the same one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +42,14 @@ impl Pages {
     pub fn new(count: usize, most_idle: usize) -> Pages {
         let (pages, free) = (vec![Page::default(); count], (0..count as u32).rev().collect());
         Pages { pages, free, idle: BTreeMap::new(), most_idle, index: BTreeMap::new(), clock: 0 }
+    }
+
+    pub fn of(plan: &Plan) -> Pages {
+        let (capacity, mut stages) = (plan.layout.capacity, plan.stages.iter());
+        let is_on_host = stages.any(|stage| stage.device.target == Target::Host && stage.cache_bytes > 0);
+        let most_idle =
+            if is_on_host { HOST_IDLE_TOKENS.max(capacity.context).div_ceil(PAGE_TOKENS) } else { usize::MAX };
+        Pages::new(capacity.pages(), most_idle)
     }
 
     pub fn held(&self) -> usize {

@@ -120,18 +120,23 @@ impl Sequence {
         if Window::start(self.window, length) >= self.oldest_intact { length } else { 0 }
     }
 
-    /// Keeps what is reusable of a prompt, whose `landmarks` are the lengths that later prompts are likely to share.
-    pub fn resume(&mut self, prompt: &[u32], landmarks: &[usize], pool: &mut Pages) {
-        let (shared, length) = (self.shared(prompt), self.reusable(prompt));
+    /// Keeps what is reusable of a text, and returns its length.
+    pub fn rewind(&mut self, text: &[u32], pool: &mut Pages) -> usize {
+        let length = self.reusable(text);
         self.truncate(length, pool);
         if length == 0 {
             self.oldest_intact = 0;
         }
+        self.slots.iter_mut().flatten().filter(|slot| slot.length > length).for_each(|slot| *slot = Slot::default());
+        length
+    }
+
+    /// Keeps what is reusable of a prompt, whose `landmarks` are the lengths that later prompts are likely to share.
+    pub fn resume(&mut self, prompt: &[u32], landmarks: &[usize], pool: &mut Pages) {
+        let (shared, length) = (self.shared(prompt), self.rewind(prompt, pool));
         self.marks.clear();
         if let Some(slots) = &mut self.slots {
-            slots.iter_mut().for_each(|slot| {
-                *slot = Slot { length: if slot.length > length { 0 } else { slot.length }, is_checkpoint: true }
-            });
+            slots.iter_mut().for_each(|slot| slot.is_checkpoint = true);
             let parting = (shared >= length + MIN_SAVING).then_some(shared);
             self.marks.extend(landmarks.iter().copied().chain(parting).take(STATE_SLOTS - 1));
         }
@@ -142,24 +147,29 @@ impl Sequence {
         self.marks.iter().copied().filter(|&mark| mark > self.len()).fold(end, usize::min)
     }
 
-    /// Adds the tokens that follow to a step. The last `picks` of them want logits.
-    pub fn extend(&mut self, step: &mut Step, tokens: &[u32], picks: usize, pool: &mut Pages) {
+    /// Adds the tokens that follow to a step. The last `picks` of them want logits. Those past the length `certain` are
+    /// guesses, which can be taken back.
+    pub fn extend(&mut self, step: &mut Step, tokens: &[u32], picks: usize, certain: usize, pool: &mut Pages) {
         let lengths = self.len()..self.len() + tokens.len();
         self.pages.resize_with(lengths.end.div_ceil(PAGE_TOKENS), || pool.allocate());
-        let states = self.advance_state(lengths.clone()).map(|slot| (self.index * STATE_SLOTS + slot) as u32);
+        let states = self
+            .advance_state(lengths.clone(), lengths.contains(&certain))
+            .map(|slot| (self.index * STATE_SLOTS + slot) as u32);
         let run = step.push(tokens, lengths.start, &self.pages, picks);
         (run.ring, run.states) = (self.index as u32, states);
         self.tokens.extend(tokens);
-        self.publish(lengths.end / PAGE_TOKENS * PAGE_TOKENS, pool);
+        self.publish(lengths.end.min(certain) / PAGE_TOKENS * PAGE_TOKENS, pool);
         let room = self.window.map_or(usize::MAX, |window| window.pages * PAGE_TOKENS);
         self.oldest_intact = self.oldest_intact.max(lengths.end.saturating_sub(room));
     }
 
     /// The slots before and after. A checkpoint is kept by going on in another slot, so no state is ever copied.
-    fn advance_state(&mut self, lengths: Range<usize>) -> [usize; 2] {
+    /// So is the state before guesses: after a wrong one, the right ones are read again with the next token.
+    fn advance_state(&mut self, lengths: Range<usize>, starts_guessing: bool) -> [usize; 2] {
         let Some(slots) = &mut self.slots else { return [0; 2] };
         let before = slots.iter().position(|slot| slot.length == lengths.start).unwrap_or(0);
-        let others = (0..STATE_SLOTS).filter(|&slot| slot != before && slots[before].is_checkpoint);
+        let others =
+            (0..STATE_SLOTS).filter(|&slot| slot != before && (starts_guessing || slots[before].is_checkpoint));
         let after =
             others.min_by_key(|&slot| (self.marks.contains(&slots[slot].length), slots[slot].length)).unwrap_or(before);
         slots[after] = Slot { length: lengths.end, is_checkpoint: self.marks.contains(&lengths.end) };
@@ -195,7 +205,7 @@ mod tests {
             for (sequence, prompt) in &mut seats {
                 skipped += sequence.catch_up(&prompt[..prompt.len() - 1], pool);
                 let (start, end) = (sequence.len(), prompt.len().min(sequence.len() + rng.usize(1..100)));
-                sequence.extend(&mut step, &prompt[start..end], 0, pool);
+                sequence.extend(&mut step, &prompt[start..end], 0, end, pool);
             }
             let place = |run: usize, position| step.slot(step.rows[step.runs[run].rows.start], position, None);
             for row in &step.rows {
@@ -234,7 +244,7 @@ mod tests {
                 while sequence.len() < prompt.len() && rng.usize(..20) > 0 {
                     let (start, mut step) = (sequence.len(), Step::default());
                     let end = sequence.stop_before(prompt.len().min(start + capacity.rows));
-                    sequence.extend(&mut step, &prompt[start..end], 0, pool);
+                    sequence.extend(&mut step, &prompt[start..end], 0, end, pool);
                     let ([before, after], place) =
                         (step.runs[0].states, |position| step.slot(step.rows[0], position, window));
                     assert!(start == 0 || window.is_some() || states[&before] == prompt[..start]);

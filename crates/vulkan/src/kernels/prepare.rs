@@ -98,7 +98,8 @@ impl Bucket<'_> {
             [op.constants, scratch.routes, next_norm].map(|buffer| buffer.unwrap_or(unread));
         let place = |place: Option<usize>| place.map_or(u32::MAX as usize, |floats| floats / 4);
         let [wide, side, sum] = op.norms.map(place);
-        let shape = [used, op.has_side.into(), wide, side, sum, place(op.factor), emitted.is_some().into()];
+        let shape =
+            [used, op.has_side.into(), wide, side, sum, place(op.factor), emitted.is_some().into(), op.replaces.into()];
         let buffers = [scratch.wide, scratch.side, scratch.residual, constants, routes, next_norm];
         let dispatch = self.preparing(
             "absorb",

@@ -24,6 +24,7 @@ impl Bucket<'_> {
         let (finish, output, activation, added_share) = match op.finish {
             Finish::Store => (0, scratch.wide, Activation::Silu, 1.0),
             Finish::Aside => (0, scratch.side, Activation::Silu, 1.0),
+            Finish::Replace => (0, scratch.residual, Activation::Silu, 1.0),
             Finish::Add(share) => (1, scratch.residual, Activation::Silu, share),
             Finish::Gate(activation) => (2, scratch.wide, activation, 1.0),
             Finish::GatePair(activation) => (3, scratch.wide, activation, 1.0),

@@ -1,0 +1,135 @@
+//! Where each part of a model is cut.
+
+use std::ops::Range;
+
+use crate::layout::TILE_ROWS;
+use crate::{Linear, Mixer, Mlp, Model};
+
+/// Narrow matrices are cut this finely, since whole tiles would leave members without a share.
+const FINE_GRAIN: usize = 8;
+
+/// Each member's run of a part's key heads, columns or tokens.
+#[derive(Clone, Debug)]
+pub(super) struct Cut {
+    pub runs: Vec<Range<usize>>,
+    /// What a token reads of the whole part.
+    bytes: f64,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct LayerCuts {
+    pub mixer: Cut,
+    pub dense: Option<Cut>,
+    pub experts: Option<Cut>,
+    /// It is too small to be worth cutting, so one member has it.
+    pub layer_input: Option<Cut>,
+}
+
+/// A pure function of the model and the members' weights.
+#[derive(Clone, Debug)]
+pub struct Division {
+    pub(super) layers: Vec<LayerCuts>,
+    pub(super) head: Cut,
+}
+
+impl Cut {
+    fn share(&self, member: usize) -> f64 {
+        self.runs[member].len() as f64 / self.runs[self.runs.len() - 1].end as f64
+    }
+}
+
+struct Dealer {
+    /// The bytes that each member has so far.
+    held: Vec<f64>,
+}
+
+impl Dealer {
+    /// Each grain goes to the member that would finish it first, and among equals to the one that holds least.
+    fn deal(&mut self, weights: &[u32], len: usize, grain: usize, bytes: f64) -> Cut {
+        let (grains, total) =
+            (len.div_ceil(grain) as u64, weights.iter().map(|&weight| u64::from(weight)).sum::<u64>());
+        let mut counts = Vec::from_iter(weights.iter().map(|&weight| grains * u64::from(weight) / total));
+        for _ in counts.iter().sum()..grains {
+            let rank = |member: usize| {
+                [(counts[member] + 1) as f64, self.held[member]].map(|own| own / f64::from(weights[member]))
+            };
+            let takers = (0..weights.len()).filter(|&member| weights[member] > 0);
+            let taker = takers.reduce(|best, other| if rank(other) < rank(best) { other } else { best });
+            counts[taker.unwrap_or(0)] += 1;
+        }
+        let edge = |member: usize| len.min(grain * counts[..member].iter().sum::<u64>() as usize);
+        let cut = Cut { runs: (0..weights.len()).map(|member| edge(member)..edge(member + 1)).collect(), bytes };
+        self.held.iter_mut().enumerate().for_each(|(member, held)| *held += bytes * cut.share(member));
+        cut
+    }
+
+    fn mlp(&mut self, weights: &[u32], mlp: &Mlp, used: usize) -> Cut {
+        let (len, bytes) = (mlp.up.outputs(), bytes_of(&[&mlp.gate, &mlp.up, &mlp.down]));
+        self.deal(
+            weights,
+            len,
+            grain(len).max(mlp.down.format().block_len()),
+            bytes * used as f64 / mlp.up.experts as f64,
+        )
+    }
+}
+
+fn bytes_of(linears: &[&Linear]) -> f64 {
+    linears.iter().map(|linear| linear.bytes() as f64).sum()
+}
+
+fn grain(len: usize) -> usize {
+    if len >= 8 * TILE_ROWS { TILE_ROWS } else { FINE_GRAIN }
+}
+
+/// Its key heads, and the fewest of them whose results are whole blocks of the output's columns.
+fn key_heads(mixer: &Mixer) -> (usize, usize) {
+    let (heads, run, output) = match mixer {
+        Mixer::Attention(own) => (own.heads.kv, own.heads.group() * own.heads.size, &own.output),
+        Mixer::DeltaNet(own) => (own.heads.key, own.heads.size, &own.output),
+    };
+    (heads, (1..heads).find(|count| (count * run).is_multiple_of(output.format().block_len())).unwrap_or(heads))
+}
+
+impl Division {
+    /// Shares follow the weights, of which one at least is not zero.
+    pub fn new(model: &Model, weights: &[u32]) -> Division {
+        let (mut dealer, mut layers) = (Dealer { held: vec![0.0; weights.len()] }, Vec::<LayerCuts>::new());
+        for (index, layer) in model.layers.iter().enumerate() {
+            let (own, bytes, (heads, grain)) =
+                (&layer.feed_forward, bytes_of(&layer.mixer.linears()), key_heads(&layer.mixer));
+            // Layers that read one cache have the same heads on each member.
+            let readers = model.layers[index..].iter().filter(|other| other.mixer.shares() == Some(index));
+            let grain = readers.map(|reader| key_heads(&reader.mixer).1).fold(grain, usize::max);
+            let mixer = match layer.mixer.shares() {
+                Some(source) => Cut { bytes, ..layers[source].mixer.clone() },
+                None => dealer.deal(weights, heads, grain, bytes),
+            };
+            let experts = own.experts.as_ref().map(|experts| dealer.mlp(weights, &experts.mlp, experts.used));
+            // A dense part that is summed with experts is gated by their router.
+            let may_take = |member: usize| !own.is_one_sum() || experts.iter().all(|cut| !cut.runs[member].is_empty());
+            let takers = Vec::from_iter((0..weights.len()).map(|member| weights[member] * u32::from(may_take(member))));
+            let dense = own.dense.as_ref().map(|dense| dealer.mlp(&takers, dense, 1));
+            let layer_input = (own.layer_input.as_ref())
+                .map(|input| dealer.deal(weights, 1, 1, bytes_of(&[&input.projection, &input.gate, &input.output])));
+            layers.push(LayerCuts { mixer, dense, experts, layer_input });
+        }
+        Division { layers, head: dealer.deal(weights, model.vocabulary, grain(model.vocabulary), 1.0) }
+    }
+
+    /// Of the bytes that a token reads in a unit.
+    pub fn share(&self, unit: usize, member: usize) -> f64 {
+        let cuts = match self.layers.get(unit / 2) {
+            Some(layer) if unit.is_multiple_of(2) => [Some(&layer.mixer), None, None],
+            Some(layer) => [&layer.dense, &layer.experts, &layer.layer_input].map(Option::as_ref),
+            None => [Some(&self.head), None, None],
+        };
+        let cuts = || cuts.iter().flatten();
+        cuts().map(|cut| cut.bytes * cut.share(member)).sum::<f64>() / cuts().map(|cut| cut.bytes).sum::<f64>()
+    }
+
+    /// Those whose logits a member gives.
+    pub fn tokens(&self, member: usize) -> Range<usize> {
+        self.head.runs[member].clone()
+    }
+}

@@ -1,0 +1,283 @@
+//! Tensor groups: which cards form one, with what shares, and whether that beats a split by layers.
+
+use vkinfer_model::Capacity;
+
+use crate::error::{Error, Result};
+use crate::layout::{Route, route_of_layers};
+use crate::manual::check_shares;
+use crate::planner::longest_context;
+use crate::search::Class;
+use crate::{DeviceKind, Group, Grouping, Layout, Objective, Placement, Plan, Planner, Prediction};
+
+/// A group's time counts as this much longer, since an exchange's is known less well than a layer's.
+pub(crate) const GROUP_MARGIN: f64 = 1.05;
+const MAX_MEMBERS: usize = 16;
+/// Of the groups that could win, this many of the fastest are tried against the cards' memory.
+const MAX_TRIED: usize = 6;
+/// The largest of a group's weights.
+const WEIGHT_SCALE: f64 = 1000.0;
+/// How often shares are moved off members that are too full.
+const MAX_REBALANCES: usize = 6;
+/// The answer that a group's faster decoding has in which to make up for a slower prompt.
+const TYPICAL_ANSWER: f64 = 128.0;
+
+/// The best plan with tensor groups, against the best without.
+#[derive(Clone, Debug)]
+pub struct Comparison {
+    pub members: usize,
+    pub grouped: Prediction,
+    pub by_layers: Option<Prediction>,
+    pub exchange_us: f64,
+    /// The exchange up to which groups decode faster, by their margin.
+    pub break_even_us: Option<f64>,
+    /// Whether what they lose on the prompt outweighs what they gain on a typical answer.
+    pub delays_requests: bool,
+}
+
+fn weights(shares: &[f64]) -> Vec<u32> {
+    let largest = shares.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
+    shares.iter().map(|share| (share / largest * WEIGHT_SCALE).ceil() as u32).collect()
+}
+
+impl Planner<'_> {
+    fn group(&self, members: &[usize]) -> Group {
+        let rates = Vec::from_iter(members.iter().map(|&member| self.workload.reading_rate(&self.devices[member])));
+        Group { members: members.into(), weights: weights(&rates) }
+    }
+
+    fn alone(&self, group: Group, capacity: Capacity) -> Layout {
+        let route = vec![(group.members[0], 0..self.model.unit_count())];
+        Layout { groups: vec![group], ..Layout::new(capacity, route) }
+    }
+
+    /// Moves shares off members that are too full, for as long as the others have room.
+    fn fitted(&self, mut layout: Layout) -> Option<Layout> {
+        for _ in 0..MAX_REBALANCES {
+            if self.check_fit(&layout).is_ok() {
+                return Some(layout);
+            }
+            let rebalanced = layout.groups.iter().map(|group| self.rebalanced(&layout, group));
+            layout.groups = rebalanced.collect::<Option<_>>()?;
+        }
+        None
+    }
+
+    fn rebalanced(&self, layout: &Layout, group: &Group) -> Option<Group> {
+        let ranges = [layout.units_of(group.members[0])?.clone()];
+        let (mut loads, mut rooms) = (Vec::new(), Vec::new());
+        for &member in &group.members {
+            let (bytes, scratch) = self.stage_bytes(layout, member, &ranges).ok()?;
+            loads.push((bytes - scratch) as f64);
+            rooms.push(self.devices[member].budget().saturating_sub(scratch) as f64);
+        }
+        let factor =
+            |member: usize| if loads[member] > rooms[member] { 0.98 * rooms[member] / loads[member] } else { 1.0 };
+        let shares =
+            Vec::from_iter(group.weights.iter().enumerate().map(|(member, &own)| f64::from(own) * factor(member)));
+        (loads.iter().sum::<f64>() <= rooms.iter().sum()).then(|| Group { weights: weights(&shares), ..group.clone() })
+    }
+
+    /// The cards that may join a group, fastest first.
+    fn joiners(&self) -> Vec<usize> {
+        let may_join = |&card: &usize| self.devices[card].kind == DeviceKind::Card && self.devices[card].budget() > 0;
+        let mut cards = Vec::from_iter(self.cards().into_iter().filter(may_join));
+        let rates = Vec::from_iter(self.devices.iter().map(|device| self.workload.reading_rate(device)));
+        cards.sort_by(|&a, &b| {
+            rates[b].total_cmp(&rates[a]).then(self.devices[b].budget().cmp(&self.devices[a].budget()))
+        });
+        cards
+    }
+
+    /// For each card, the fastest few of those in its machine whose exchange is no slower than its own.
+    fn candidates(&self) -> Vec<Group> {
+        let (cards, mut all) = (self.joiners(), Vec::new());
+        let exchange = |card: usize| self.workload.exchange(&self.devices[card], 1);
+        for &last in &cards {
+            let peers = cards.iter().filter(|&&card| {
+                self.devices[card].rank == self.devices[last].rank && exchange(card) <= exchange(last)
+            });
+            let peers = Vec::from_iter(peers.copied().take(MAX_MEMBERS));
+            all.extend((2..=peers.len()).map(|count| peers[..count].to_vec()));
+        }
+        all.iter_mut().for_each(|members| members.sort_unstable());
+        all.sort();
+        all.dedup();
+        all.iter().map(|members| self.group(members)).collect()
+    }
+
+    /// The best layout with groups whose score is at most `to_beat`, among those that `is_worth_it` accepts.
+    pub(crate) fn best_grouped(
+        &self,
+        context: usize,
+        mut to_beat: f64,
+        is_worth_it: impl Fn(&Layout) -> bool,
+    ) -> Option<Layout> {
+        let is_free = matches!(self.request.placement, Placement::Auto)
+            && self.request.host_experts.is_none_or(|layers| layers == 0);
+        if self.request.grouping != Grouping::IfFaster || !is_free || self.request.objective == Objective::Throughput {
+            return None;
+        }
+        let capacities = self.capacities(context);
+        // With no limit to its memory, a group does best alone.
+        let bounded = |group: Group| (self.score(&self.alone(group.clone(), capacities[0])), group);
+        let mut candidates = Vec::from_iter(self.candidates().into_iter().map(bounded));
+        candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut best = None;
+        for (bound, group) in candidates.into_iter().take(MAX_TRIED) {
+            if bound > to_beat || best.is_some() && bound == to_beat {
+                break;
+            }
+            let alone = capacities.iter().find_map(|&capacity| self.fitted(self.alone(group.clone(), capacity)));
+            let found = alone.or_else(|| capacities.iter().rev().find_map(|&capacity| self.pipeline(&group, capacity)));
+            if let Some(layout) =
+                found.filter(|layout| !layout.groups.is_empty() && self.score(layout) <= to_beat && is_worth_it(layout))
+            {
+                (to_beat, best) = (self.score(&layout), Some(layout));
+            }
+        }
+        best
+    }
+
+    /// A group that cannot hold the model, followed by single cards or by each machine's other cards as a group.
+    fn pipeline(&self, first: &Group, capacity: Capacity) -> Option<Layout> {
+        let mut others = self.joiners();
+        others.retain(|card| !first.members.contains(card));
+        others.sort_by_key(|&card| self.devices[card].rank);
+        let machines = others
+            .chunk_by(|&a, &b| self.devices[a].rank == self.devices[b].rank)
+            .flat_map(|cards| cards.chunks(MAX_MEMBERS));
+        let all =
+            [first.clone()].into_iter().chain(machines.filter(|cards| cards.len() > 1).map(|cards| self.group(cards)));
+        let mut choices = vec![vec![first.clone()], all.collect()];
+        choices.dedup();
+        let layouts = choices.into_iter().filter_map(|groups| {
+            let scenario = self.scenarios(capacity, 0).next().filter(|scenario| !scenario.with_host)?;
+            let (mut search, mut members) = self.search(scenario, None);
+            for (class, cards) in search.classes.iter_mut().zip(&mut members) {
+                cards.retain(|card| groups.iter().all(|group| !group.members.contains(card)));
+                class.count = class.count.min(cards.len());
+            }
+            for group in &groups {
+                search.classes.push(self.class(group, capacity)?);
+                members.push(vec![group.members[0]]);
+            }
+            self.solve_with((search, members), scenario, None, groups, f64::INFINITY)
+        });
+        layouts.min_by(|a, b| self.score(a).total_cmp(&self.score(b)))
+    }
+
+    fn class(&self, group: &Group, capacity: Capacity) -> Option<Class> {
+        let member = |(member, &index): (usize, &usize)| {
+            let device = &self.devices[index];
+            Some((self.footprint_of(capacity, device.target, Some((group, member))).ok()?, device.budget()))
+        };
+        let members = group.members.iter().enumerate().map(member).collect::<Option<Vec<_>>>()?;
+        let too_large =
+            |start: usize, end| members.iter().any(|(own, budget)| own.bytes(&(start..end), false) > *budget);
+        let starts = Vec::from_iter(0..=self.model.unit_count());
+        let earliest =
+            starts.iter().map(|&end| starts[..end].partition_point(|&start| too_large(start, end))).collect();
+        let (workload, first, rows) = (&self.workload, group.members[0], self.workload.chunking(capacity.rows).0);
+        let load = || {
+            workload.of_place(self.devices, first, Some(group), rows, |device| {
+                workload.prefill(device, capacity.rows, None)
+            })
+        };
+        let cost = match self.request.objective {
+            Objective::Prefill => load(),
+            _ => workload.of_place(self.devices, first, Some(group), 1, |device| workload.decode(device)),
+        };
+        Some(Class { count: 1, is_card: true, earliest, cost, load: load() })
+    }
+
+    /// Whether a prompt and a typical answer take longer with groups, whose exchanges carry whole chunks.
+    pub(crate) fn delays_requests(&self, grouped: &Layout, by_layers: &Layout) -> bool {
+        let seconds = |Prediction { decode_tps, prefill_tps }| {
+            self.request.prompt as f64 / prefill_tps + TYPICAL_ANSWER / decode_tps
+        };
+        self.request.objective != Objective::Prefill
+            && seconds(self.predict(grouped)) > seconds(self.predict(by_layers))
+    }
+
+    /// The groups and the route that the user asks for, and whether the shares are left to the planner.
+    fn given_groups(&self) -> Result<(Vec<Group>, Route, bool)> {
+        let (all, layers) = (
+            Vec::from_iter((0..self.devices.len()).filter(|&index| self.devices[index].memory > 0)),
+            self.model.layers.len(),
+        );
+        let refuse = |problem: &str| Err(Error::Request(format!("--split-mode tensor {problem}")));
+        let (counts, shares) = match &self.request.placement {
+            _ if self.request.host_experts.is_some_and(|layers| layers > 0) => {
+                return refuse("cannot be used with --n-cpu-moe");
+            }
+            Placement::Cards { layers: Some(given), .. } if *given < layers => {
+                return refuse("cannot leave layers to the CPU; leave out --n-gpu-layers");
+            }
+            Placement::Cards { shares: Some(shares), .. } if shares.len() != all.len() => {
+                return refuse(&format!("needs a share for each of its {} devices", all.len()));
+            }
+            Placement::Cards { shares, .. } => (vec![layers], shares.as_ref()),
+            Placement::Layers(counts)
+                if counts.len() == all.len() || !all.len().is_multiple_of(counts.len()) || counts.contains(&0) =>
+            {
+                return refuse(
+                    "takes --split as the layers of equal groups of two or more devices; --tensor-split sets one group's shares",
+                );
+            }
+            Placement::Layers(counts) => (self.check_sum(counts).map(|()| counts.clone())?, None),
+            Placement::Auto | Placement::Saved(_) => (vec![layers], None),
+        };
+        let mut groups =
+            Vec::from_iter(all.chunks(all.len().div_ceil(counts.len()).max(1)).map(|members| self.group(members)));
+        if let Some(shares) = shares {
+            groups[0].weights = check_shares(shares).map(|()| weights(shares))?;
+        }
+        let route = route_of_layers(groups.iter().map(|group| group.members[0]).zip(counts));
+        route.iter().try_for_each(|(_, units)| self.check_cut(units.end))?;
+        Ok((groups, route, shares.is_none()))
+    }
+
+    pub(crate) fn forced_groups(&self) -> Result<Layout> {
+        let (groups, route, may_rebalance) = self.given_groups()?;
+        let given = |capacity| Layout { groups: groups.clone(), ..Layout::new(capacity, route.clone()) };
+        let at = |capacity| match may_rebalance {
+            true => self.fitted(given(capacity)),
+            false => Some(given(capacity)).filter(|layout| self.check_fit(layout).is_ok()),
+        };
+        let best = |context, to_beat| {
+            self.capacities(context).into_iter().find_map(at).filter(|layout| self.score(layout) <= to_beat)
+        };
+        let fits = |context| at(self.least_capacity(context)).is_some();
+        self.choose(best, fits).ok_or_else(|| {
+            let context = self.smallest_context();
+            let problem = self.check_fit(&given(self.least_capacity(context))).err().map(|error| error.to_string());
+            let remedy = longest_context(context, fits)
+                .map_or("try --split-mode auto".into(), |context| format!("-c {context} would fit"));
+            Error::NoFit(format!("the model does not fit: {}; {remedy}", problem.unwrap_or_default()))
+        })
+    }
+
+    /// `None` if no group was there to be chosen.
+    pub(crate) fn compare_groups(&self, plan: &Plan) -> Option<Comparison> {
+        let context = plan.layout.capacity.context;
+        let (grouped, by_layers) = match plan.layout.groups[..] {
+            [] => (self.best_grouped(context, f64::INFINITY, |_| true)?, Some(plan.layout.clone())),
+            _ => (plan.layout.clone(), self.best(None, context, self.expert_counts(), f64::INFINITY)),
+        };
+        let members = || grouped.groups.iter().flat_map(|group| &group.members);
+        let exchange_us =
+            members().map(|&member| self.workload.exchange(&self.devices[member], 1) / 1e3).fold(0.0, f64::max);
+        let units = grouped.groups.iter().filter_map(|group| grouped.units_of(group.members[0])).cloned().flatten();
+        let (exchanges, own) = (units.map(|unit| self.workload.exchanges(unit)).sum::<usize>(), self.predict(&grouped));
+        let other = by_layers.as_ref().map(|layout| self.predict(layout));
+        let slack_us = |other: Prediction| 1e6 / other.decode_tps / GROUP_MARGIN - 1e6 / own.decode_tps;
+        Some(Comparison {
+            members: members().count(),
+            grouped: own,
+            by_layers: other,
+            exchange_us,
+            break_even_us: other.map(|other| (exchange_us + slack_us(other) / exchanges as f64).max(0.0)),
+            delays_requests: by_layers.is_some_and(|other| self.delays_requests(&grouped, &other)),
+        })
+    }
+}
