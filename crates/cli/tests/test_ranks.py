@@ -38,9 +38,8 @@ def mpirun(tmp_path):
         inside(rank, f"ip addr add 10.0.0.{rank + 1}/24 dev net; ip link set net up; ip link set lo up")
     # Stands in for ssh.
     agent = tmp_path / "agent"
-    agent.write_text(
-        f'#!/bin/sh\nrank=$((${{1##*.}} - 1)); shift\nexec ip netns exec {namespace("$rank")} unshare --uts sh -c "hostname rank$rank; $*"\n'
-    )
+    enter = f'exec ip netns exec {namespace("$rank")} unshare --uts sh -c "hostname rank$rank; $*"'
+    agent.write_text(f"#!/bin/sh\nrank=$((${{1##*.}} - 1)); shift\n{enter}\n")
     agent.chmod(0o755)
 
     def start(*commands):
@@ -89,7 +88,22 @@ def test_ranks_give_the_logits_of_one_process(mpirun, tmp_path, model, split):
 
 
 def test_a_model_too_large_for_one_rank_runs_on_two(mpirun):
-    command = ["run", LLAMA, "--raw", "-p", "hello", "--temp", "0", "-n", "30", "-c", "1024", "--ubatch-size", "8", "--json"]
+    command = [
+        "run",
+        LLAMA,
+        "--raw",
+        "-p",
+        "hello",
+        "--temp",
+        "0",
+        "-n",
+        "30",
+        "-c",
+        "1024",
+        "--ubatch-size",
+        "8",
+        "--json",
+    ]
     whole = json.loads(alone(*command).stdout)
     capped = [*command, "--vram", str(whole["stages"][0]["planned_bytes"] * 2 // 3)]
     assert "does not fit" in alone(*capped).stderr

@@ -5,9 +5,10 @@ The cue is the last word of the last message, or `result` after a tool's.
 
 from itertools import pairwise
 
-import gguf
 import numpy as np
 from gguf.vocab import bytes_to_unicode
+
+import gguf
 
 END = "<|im_end|>"
 HTML = ["<img src=x ", 'onerror="document.title=1">', "<b>bold</b>", "<script>document.title=2</script>"]

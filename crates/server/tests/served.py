@@ -79,8 +79,13 @@ class Server:
 
     def ask_unread(self, path, body):
         """Returns the connection, from which nothing has been read."""
-        connection, content = socket.create_connection((self.http.base_url.host, self.http.base_url.port)), json.dumps(body)
-        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
+        connection, content = (
+            socket.create_connection((self.http.base_url.host, self.http.base_url.port)),
+            json.dumps(body),
+        )
+        connection.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+        )
         return connection
 
     def stop(self):

@@ -61,7 +61,10 @@ def test_another_num_ctx_between_two_turns_costs_neither_a_load_nor_the_cache(se
 
 def test_foreign_hosts_and_origins_are_refused_with_the_flag_that_allows_them(server, serve):
     allowing = serve(LLAMA, "--allow-host", "llm.example", "--allow-origin", "https://*.example")
-    for header, value, flag in [("Host", "llm.example", "--allow-host"), ("Origin", "https://chat.example", "--allow-origin")]:
+    for header, value, flag in [
+        ("Host", "llm.example", "--allow-host"),
+        ("Origin", "https://chat.example", "--allow-origin"),
+    ]:
         refusal = server.http.get("/api/tags", headers={header: value})
         assert refusal.status_code == 403 and flag in refusal.json()["error"]
         assert allowing.http.get("/api/tags", headers={header: value}).is_success
@@ -74,7 +77,10 @@ def test_foreign_hosts_and_origins_are_refused_with_the_flag_that_allows_them(se
 def test_a_key_guards_all_but_health_and_the_page(serve):
     server = serve(LLAMA, "--api-key", "secret")
     for path in "/v1/models", "/api/tags", "/metrics", "/status":
-        statuses = [server.http.get(path, headers={"Authorization": f"Bearer {key}"}).status_code for key in ("secret", "secreT", "s")]
+        statuses = [
+            server.http.get(path, headers={"Authorization": f"Bearer {key}"}).status_code
+            for key in ("secret", "secreT", "s")
+        ]
         assert statuses == [200, 401, 401]
     assert server.http.get("/").is_success
 
@@ -94,7 +100,12 @@ def nested(depth):
         ("/v1/chat/completions", '"logprobs": true, "top_logprobs": 1000000', 400, "1000000"),
         ("/v1/chat/completions", '"logit_bias": {"99999": 1}', 400, "99999"),
         ("/v1/chat/completions", '"tools": [1]', 400, "tool"),
-        ("/v1/chat/completions", '"response_format": {"type": "json_object", "schema": {"type": "thing"}}', 400, "thing"),
+        (
+            "/v1/chat/completions",
+            '"response_format": {"type": "json_object", "schema": {"type": "thing"}}',
+            400,
+            "thing",
+        ),
         ("/v1/completions", '"prompt": []', 400, "empty"),
         ("/v1/completions", '"prompt": [4000000000]', 400, "vocabulary"),
         ("/v1/embeddings", '"input": "x", "dimensions": 0', 400, "dimensions"),

@@ -38,12 +38,19 @@ def test_thinking_tools_formats_and_options(server):
         return server.ollama.chat(**{"model": "parrot", "messages": user(text)} | options)
 
     thought = chat("think", think=True).message
-    assert (thought.thinking, thought.content, chat("think", think=False).message.content) == ("Two and two.", "Four!!", GREETING)
+    assert (thought.thinking, thought.content, chat("think", think=False).message.content) == (
+        "Two and two.",
+        "Four!!",
+        GREETING,
+    )
     (asked,) = (own.message for own in chat("weather", tools=[WEATHER], stream=True) if own.message.tool_calls)
     assert (asked.tool_calls[0].function.name, asked.tool_calls[0].function.arguments) == ("weather", {"city": "Oslo"})
     history = [*user("weather"), asked, {"role": "tool", "tool_name": "weather", "content": "-3"}]
     assert chat("", messages=history, tools=[WEATHER]).message.content == "It is snowing"
-    assert json.loads(chat("hi", model="llama", format=WEATHER["function"]["parameters"]).message.content)["city"] in ("Oslo", "Lima")
+    assert json.loads(chat("hi", model="llama", format=WEATHER["function"]["parameters"]).message.content)["city"] in (
+        "Oslo",
+        "Lima",
+    )
     cut = chat("hi", options={"num_predict": 2, "num_gpu": 99})
     assert (cut.message.content, cut.done_reason) == ("Hello from", "length")
     assert chat("hi", options={"stop": [" the"]}).message.content == "Hello from"
@@ -51,7 +58,10 @@ def test_thinking_tools_formats_and_options(server):
 
 def test_generate_applies_the_template_unless_raw_and_takes_a_context(server):
     first = server.ollama.generate("parrot", "result")
-    assert (first.response, server.ollama.generate("parrot", "result", raw=True).response) == ("It is snowing", GREETING)
+    assert (first.response, server.ollama.generate("parrot", "result", raw=True).response) == (
+        "It is snowing",
+        GREETING,
+    )
     second = server.ollama.generate("parrot", "hi", context=first.context)
     assert second.response == GREETING and second.context[: len(first.context)] == first.context
 
@@ -93,7 +103,9 @@ def test_with_no_model_those_in_ollamas_folder_are_offered(serve, parrot_file, t
     store, digest = tmp_path / "store", "ab" * 32
     manifest = store / "manifests/registry.ollama.ai/library/parrot/small"
     manifest.parent.mkdir(parents=True)
-    manifest.write_text(json.dumps({"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}]}))
+    manifest.write_text(
+        json.dumps({"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}]})
+    )
     (store / "blobs").mkdir()
     shutil.copy(parrot_file, store / f"blobs/sha256-{digest}")
     server = serve(env={"OLLAMA_MODELS": str(store)})
@@ -105,7 +117,9 @@ def test_with_no_model_those_in_ollamas_folder_are_offered(serve, parrot_file, t
 def test_the_ollama_program(server, tmp_path):
     def run(*arguments):
         env = {"OLLAMA_HOST": server.url, "HOME": str(tmp_path)}
-        return subprocess.run([shutil.which("ollama"), *arguments], env=env, input="", capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [shutil.which("ollama"), *arguments], env=env, input="", capture_output=True, text=True, check=True
+        ).stdout
 
     assert re.search(r"parrot +[0-9a-f]{12} +[\d.]+ MB", run("list"))
     assert re.search(r"llama .*100% CPU +1024 +Forever", run("ps"))

@@ -14,12 +14,16 @@ GREETING = "Hello from the parrot."
 
 
 def chat(server, text, **options):
-    raw = server.openai.chat.completions.with_raw_response.create(**{"model": "parrot", "messages": user(text)} | options)
+    raw = server.openai.chat.completions.with_raw_response.create(
+        **{"model": "parrot", "messages": user(text)} | options
+    )
     return ChatCompletion.model_validate_json(raw.text, strict=True)
 
 
 def chunks(server, text, **options):
-    response = server.http.post("/v1/chat/completions", json={"model": "parrot", "messages": user(text), "stream": True} | options)
+    response = server.http.post(
+        "/v1/chat/completions", json={"model": "parrot", "messages": user(text), "stream": True} | options
+    )
     *events, done, rest = response.text.split("\n\n")
     assert (response.headers["content-type"], done, rest) == ("text/event-stream", "data: [DONE]", "")
     return [ChatCompletionChunk.model_validate_json(event.removeprefix("data: "), strict=True) for event in events]
@@ -51,14 +55,20 @@ def test_a_stream_has_a_role_pieces_a_reason_and_usage(server):
 
 def test_stop_strings_and_limits_end_an_answer(server):
     ended = [chat(server, "hi", **options).choices[0] for options in ({"stop": ["m th"]}, {"max_completion_tokens": 2})]
-    assert [(own.message.content, own.finish_reason) for own in ended] == [("Hello fro", "stop"), ("Hello from", "length")]
+    assert [(own.message.content, own.finish_reason) for own in ended] == [
+        ("Hello fro", "stop"),
+        ("Hello from", "length"),
+    ]
 
 
 def test_reasoning_is_kept_apart_and_can_be_switched_off(server):
     message = chat(server, "think").choices[0].message
     assert (message.reasoning_content, message.content) == ("Two and two.", "Four!!")
     deltas = [chunk.choices[0].delta.to_dict() for chunk in chunks(server, "think")]
-    assert ["".join(delta.get(key, "") for delta in deltas) for key in ("reasoning_content", "content")] == ["Two and two.", "Four!!"]
+    assert ["".join(delta.get(key, "") for delta in deltas) for key in ("reasoning_content", "content")] == [
+        "Two and two.",
+        "Four!!",
+    ]
     assert chat(server, "think", reasoning_effort="none").choices[0].message.content == GREETING
 
 
@@ -68,7 +78,11 @@ def test_a_tool_is_called_and_its_result_is_read(server):
     for whole in streamed, chat(server, "weather", tools=[WEATHER]):
         choice = whole.choices[0]
         (call,) = choice.message.tool_calls
-        assert (choice.finish_reason, call.function.name, json.loads(call.function.arguments)) == ("tool_calls", "weather", {"city": "Oslo"})
+        assert (choice.finish_reason, call.function.name, json.loads(call.function.arguments)) == (
+            "tool_calls",
+            "weather",
+            {"city": "Oslo"},
+        )
         assert not choice.message.content
     history = [*user("weather"), choice.message, {"role": "tool", "tool_call_id": call.id, "content": "-3"}]
     assert chat(server, "", messages=history, tools=[WEATHER]).choices[0].message.content == "It is snowing"
@@ -78,7 +92,9 @@ def test_a_tool_is_called_and_its_result_is_read(server):
 def test_a_call_can_be_required_of_any_model(server):
     with pytest.raises(openai.BadRequestError, match="does not support tools"):
         chat(server, "hi", model="llama", tools=[WEATHER])
-    (call,) = chat(server, "hi", model="llama", tools=[WEATHER], tool_choice="required", seed=1).choices[0].message.tool_calls
+    (call,) = (
+        chat(server, "hi", model="llama", tools=[WEATHER], tool_choice="required", seed=1).choices[0].message.tool_calls
+    )
     jsonschema.validate(json.loads(call.function.arguments), WEATHER["function"]["parameters"])
 
 
@@ -90,7 +106,10 @@ def test_random_weights_keep_to_a_schema(server):
     }
     schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
     form = {"type": "json_schema", "json_schema": {"name": "person", "schema": schema}}
-    answers = [own.message.content for own in chat(server, "hi", model="llama", response_format=form, n=20, seed=1, temperature=1.5).choices]
+    answers = [
+        own.message.content
+        for own in chat(server, "hi", model="llama", response_format=form, n=20, seed=1, temperature=1.5).choices
+    ]
     for answer in answers:
         jsonschema.validate(json.loads(answer), schema)
     assert len(set(answers)) > 10
@@ -98,10 +117,19 @@ def test_random_weights_keep_to_a_schema(server):
 
 def test_seeds_penalties_and_biases_reach_the_sampler(server):
     def text(**options):
-        return server.openai.completions.create(model="llama", prompt="hi", max_tokens=60, extra_body={"ignore_eos": True}, **options).choices[0].text
+        return (
+            server.openai.completions.create(
+                model="llama", prompt="hi", max_tokens=60, extra_body={"ignore_eos": True}, **options
+            )
+            .choices[0]
+            .text
+        )
 
     assert text(seed=1, temperature=2) == text(seed=1, temperature=2) != text(seed=2, temperature=2)
-    assert len({text(temperature=0), text(temperature=0, presence_penalty=2), text(temperature=0, frequency_penalty=2)}) == 3
+    assert (
+        len({text(temperature=0), text(temperature=0, presence_penalty=2), text(temperature=0, frequency_penalty=2)})
+        == 3
+    )
     assert text(temperature=0, logit_bias={3 + ord("z"): 100}) == "z" * 60
 
 
@@ -109,8 +137,12 @@ def test_logprobs_are_llama_cpps(server):
     tokens = json.loads((FIXTURES / "models.json").read_text())["tokens"]
     logits = np.fromfile(FIXTURES / "llama.logits", np.float32).reshape(96, -1)[-1]
     expected = np.sort(logits - np.logaddexp.reduce(logits))[::-1]
-    raw = server.openai.completions.with_raw_response.create(model="llama", prompt=tokens, max_tokens=1, temperature=0, logprobs=1)
-    assert Completion.model_validate_json(raw.text, strict=True).choices[0].logprobs.token_logprobs == pytest.approx(expected[:1], abs=0.02)
+    raw = server.openai.completions.with_raw_response.create(
+        model="llama", prompt=tokens, max_tokens=1, temperature=0, logprobs=1
+    )
+    assert Completion.model_validate_json(raw.text, strict=True).choices[0].logprobs.token_logprobs == pytest.approx(
+        expected[:1], abs=0.02
+    )
 
     content = chat(server, "snowman", logprobs=True, top_logprobs=3).choices[0].logprobs.content
     assert bytes(byte for own in content for byte in own.bytes).decode() == "☃"
@@ -128,7 +160,9 @@ def test_completions_take_several_prompts_and_stream(server):
 def test_embeddings_are_llama_cpps(server):
     manifest = json.loads((FIXTURES / "embedding.json").read_text())
     expected, request = np.array(manifest["mean"]), {"model": "llama", "input": [manifest["tokens"], [1, 2]]}
-    floats = CreateEmbeddingResponse.model_validate_json(server.http.post("/v1/embeddings", json=request).text, strict=True)
+    floats = CreateEmbeddingResponse.model_validate_json(
+        server.http.post("/v1/embeddings", json=request).text, strict=True
+    )
     assert floats.data[0].embedding == pytest.approx(expected / np.linalg.norm(expected), abs=1e-3)
     assert floats.usage.prompt_tokens == len(manifest["tokens"]) + 2
     # The package asks for base64.

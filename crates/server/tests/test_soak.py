@@ -29,7 +29,10 @@ def content(server, path, body):
     response = server.http.post(path, json=body)
     assert response.is_success, response.text
     lines = [line.removeprefix("data: ") for line in response.text.split("\n") if "{" in line]
-    return [[own.get(key) for key in ("choices", "message", "response", "embeddings", "error")] for own in map(json.loads, lines)]
+    return [
+        [own.get(key) for key in ("choices", "message", "response", "embeddings", "error")]
+        for own in map(json.loads, lines)
+    ]
 
 
 def resident_mb(server):
