@@ -4,6 +4,7 @@ mod arguments;
 mod chart;
 mod commands;
 mod console;
+mod launcher;
 mod placement;
 mod timing;
 
@@ -87,7 +88,7 @@ impl Command {
 
     fn take_part(self) -> Result<()> {
         let Some((placement, models)) = self.shared_models() else { return self.execute() };
-        let Some(ranks) = Ranks::join(lose_a_rank)? else { return self.execute() };
+        let Some(ranks) = Ranks::join(launcher::give_up)? else { return self.execute() };
         if models.is_empty() {
             return Err(arguments::Usage("under mpirun, name the models to serve".into()).into());
         }
@@ -97,11 +98,6 @@ impl Command {
         let builder = |model: &PathBuf| placement.builder(&Model { model: model.clone() }, &Default::default());
         Ok(ranks.work(&models.iter().map(builder).collect::<Result<Vec<_>>>()?)?)
     }
-}
-
-fn lose_a_rank(cause: &str) -> ! {
-    console::tell(format_args!("error: {cause}"));
-    console::leave_at_once(1)
 }
 
 fn main() -> ExitCode {

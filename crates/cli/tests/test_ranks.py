@@ -77,7 +77,7 @@ def alone(*command):
     return subprocess.run([PROGRAM, *command, *COMMON], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("model", "split"), [("llama", "5,3"), ("llama", "2,3,3"), ("gemma4-26b", "0,2,4")])
+@pytest.mark.parametrize(("model", "split"), [("llama", "5,3"), ("llama", "2,3,3"), ("gemma4-26b", "0,1,2")])
 def test_ranks_give_the_logits_of_one_process(mpirun, tmp_path, model, split):
     command = ["eval", LLAMA.with_stem(model), "--tokens", TOKENS, "--ubatch-size", "32", "--json", "--logits"]
     assert alone(*command, tmp_path / "one.npy").returncode == 0

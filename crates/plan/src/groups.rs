@@ -18,6 +18,8 @@ const MAX_TRIED: usize = 6;
 const WEIGHT_SCALE: f64 = 1000.0;
 /// How often shares are moved off members that are too full.
 const MAX_REBALANCES: usize = 6;
+/// How full they are then meant to be, since shares are whole heads and blocks.
+const HEADROOM: f64 = 0.99;
 /// The answer that a group's faster decoding has in which to make up for a slower prompt.
 const TYPICAL_ANSWER: f64 = 128.0;
 
@@ -70,11 +72,13 @@ impl Planner<'_> {
             loads.push((bytes - scratch) as f64);
             rooms.push(self.devices[member].budget().saturating_sub(scratch) as f64);
         }
-        let factor =
-            |member: usize| if loads[member] > rooms[member] { 0.98 * rooms[member] / loads[member] } else { 1.0 };
-        let shares =
-            Vec::from_iter(group.weights.iter().enumerate().map(|(member, &own)| f64::from(own) * factor(member)));
-        (loads.iter().sum::<f64>() <= rooms.iter().sum()).then(|| Group { weights: weights(&shares), ..group.clone() })
+        let total: f64 = loads.iter().sum();
+        // Members with room all grow by one factor, until they have taken what the others shed.
+        let factor = |member: usize, growth: f64| growth.min(HEADROOM * rooms[member] / loads[member].max(1.0));
+        let held = |growth: f64| (0..loads.len()).map(|member| loads[member] * factor(member, growth)).sum::<f64>();
+        let growth = (0..64).fold(1.0, |growth, _| growth * total / held(growth).max(1.0));
+        let shares = (0..loads.len()).map(|member| f64::from(group.weights[member]) * factor(member, growth));
+        (total <= rooms.iter().sum()).then(|| Group { weights: weights(&Vec::from_iter(shares)), ..group.clone() })
     }
 
     /// The cards that may join a group, fastest first.

@@ -27,6 +27,9 @@ use crate::models::Models;
 /// After a signal, answers in progress get this long to end.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// They tokenize and load. More would only take memory, and cores from the model.
+const BLOCKING_THREADS: usize = 8;
+
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
 struct App {
@@ -39,7 +42,11 @@ struct App {
 
 /// Serves until SIGTERM or Ctrl-C. Threads may then still be loading or computing, so the caller should end the process.
 pub fn serve(settings: Settings) -> Result<(), Error> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(BLOCKING_THREADS)
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(run(Arc::new(settings)));
     std::mem::forget(runtime);
     outcome

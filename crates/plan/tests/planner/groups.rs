@@ -51,7 +51,7 @@ fn shares_follow_bandwidth_until_memory_stops_them() {
     let first_share = |devices: &[Device]| plan(&qwen_32b(), devices, &request).unwrap().stages[0].share.unwrap();
     devices[1].speeds.slow_down(3.0);
     assert!((first_share(&devices) - 0.75).abs() < 0.02);
-    devices[0].memory = 10 << 30;
+    devices[0].memory = 9 << 30;
     assert!((0.4..0.5).contains(&first_share(&devices)));
 }
 
@@ -84,5 +84,6 @@ fn a_draft_goes_beside_the_model_or_else_on_a_spare_card() {
     };
     assert_eq!(homes(&devices), ["P104-100", "P104-100"]);
     devices[1].memory = devices[1].reserve + plan(&model, &devices, &request).unwrap().stages[0].bytes;
+    (devices[0].speeds, devices[0].memory) = (devices[1].speeds.clone(), 2 << 30);
     assert_eq!(homes(&devices), ["P104-100", "GTX 1070"]);
 }

@@ -24,7 +24,7 @@ fn a_model_that_fits_each_card_is_copied_and_one_that_does_not_is_split() {
     let pipeline = replicas(&qwen_7b(), &rig("pascal-trio"), &Request { replicas: Some(1), ..busy() });
     assert!(pipeline.len() == 1 && total(&pipeline) < total(&copies));
 
-    let split = replicas(&qwen_32b(), &rig("pascal-trio"), &busy());
+    let split = replicas(&qwen_32b(), &rig("pascal-trio")[..3], &busy());
     assert!(split.len() == 1 && split[0].stages.len() == 3);
 }
 
