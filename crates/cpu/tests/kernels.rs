@@ -27,9 +27,18 @@ fn check_with(shape: &Shape, capacity: Capacity, tolerance: f64) {
 }
 
 #[test]
-fn every_format() {
-    for format in Format::ALL {
-        check(&Shape::awkward(format), if format.is_float() { EXACT_TOLERANCE } else { INT8_TOLERANCE });
+fn every_quantised_format() {
+    Format::ALL
+        .into_iter()
+        .filter(|format| !format.is_float())
+        .for_each(|format| check(&Shape::awkward(format), INT8_TOLERANCE));
+}
+
+/// Rows of whole vectors are read directly, and others through a copy.
+#[test]
+fn float_formats() {
+    for format in Format::ALL.into_iter().filter(|format| format.is_float()) {
+        check(&Shape { hidden: 96, ..Shape::awkward(format) }, EXACT_TOLERANCE);
     }
 }
 

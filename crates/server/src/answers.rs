@@ -96,12 +96,15 @@ pub(crate) async fn embed<T: Send + 'static>(
     if inputs.len() > MAX_EMBEDDINGS {
         return Err(Failure::bad(format_args!("there are {} inputs, and the limit is {MAX_EMBEDDINGS}", inputs.len())));
     }
-    let start = move |engine: &Engine, input| {
+    let start = move |engine: &Engine, (index, input)| {
         let tokens = encode(engine, input);
-        engine.embed(&tokens).map(|embedding| (embedding, tokens.len()))
+        engine
+            .embed(&tokens)
+            .map(|embedding| (embedding, tokens.len()))
+            .map_err(|error| Failure::from(error).about(index))
     };
     let start_all = move || {
-        (inputs.into_iter().map(|input| start(lease.engine(), input)).collect::<vkinfer::Result<Vec<_>>>(), lease)
+        (inputs.into_iter().enumerate().map(|input| start(lease.engine(), input)).collect::<Result<Vec<_>>>(), lease)
     };
     let ((started, _lease), mut vectors, mut total) = (blocking(start_all).await, Vec::new(), 0);
     for (embedding, tokens) in started? {

@@ -33,6 +33,11 @@ impl Failure {
         Failure { code: Some(code), ..self }
     }
 
+    /// Says which of a request's inputs it concerns.
+    pub fn about(self, index: usize) -> Failure {
+        Failure { message: format!("input {index}: {}", self.message), ..self }
+    }
+
     pub fn for_ollama(&self) -> Json {
         json!({"error": self.message})
     }

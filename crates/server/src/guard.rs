@@ -65,13 +65,16 @@ fn is_loopback(name: &str) -> bool {
         || name.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
+/// Each `*` stands for anything.
+fn matches(pattern: &str, text: &str) -> bool {
+    let mut parts = pattern.split('*');
+    let (rest, last) = (parts.next().and_then(|first| text.strip_prefix(first)), parts.next_back());
+    let rest = rest.and_then(|rest| parts.try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)));
+    rest.is_some_and(|rest| last.map_or(rest.is_empty(), |last| rest.ends_with(last)))
+}
+
 fn is_listed(patterns: &[String], text: &str) -> bool {
-    patterns.iter().map(|pattern| pattern.trim().trim_end_matches('/').to_lowercase()).any(|pattern| {
-        match pattern.split_once('*') {
-            Some((start, end)) => text.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
-            None => pattern == text,
-        }
-    })
+    patterns.iter().any(|pattern| matches(&pattern.trim().trim_end_matches('/').to_lowercase(), text))
 }
 
 fn check_host(settings: &Settings, headers: &HeaderMap) -> Result<()> {

@@ -9,10 +9,13 @@ pub(crate) const TEXT_ONLY: &str = "vkinfer reads text only, not images or audio
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Role {
-    #[serde(alias = "developer")]
+    #[serde(alias = "developer", alias = "System")]
     System,
+    #[serde(alias = "User")]
     User,
+    #[serde(alias = "Assistant")]
     Assistant,
+    #[serde(alias = "Tool")]
     Tool,
 }
 

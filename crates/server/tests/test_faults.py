@@ -60,7 +60,7 @@ def test_another_num_ctx_between_two_turns_costs_neither_a_load_nor_the_cache(se
 
 
 def test_foreign_hosts_and_origins_are_refused_with_the_flag_that_allows_them(server, serve):
-    allowing = serve(LLAMA, "--allow-host", "llm.example", "--allow-origin", "https://*.example")
+    allowing = serve(LLAMA, "--allow-host", "llm.example", "--allow-origin", "*://*.example")
     for header, value, flag in [
         ("Host", "llm.example", "--allow-host"),
         ("Origin", "https://chat.example", "--allow-origin"),

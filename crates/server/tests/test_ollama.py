@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import ollama
 import pytest
-from served import LLAMA, WEATHER, until, user
+from served import ENDLESS, LLAMA, WEATHER, until, user
 
 GREETING = "Hello from the parrot."
 
@@ -90,6 +90,16 @@ def test_keep_alive_unloads_and_a_request_loads_again(serve, parrot_file):
     assert (server.ollama.chat("polly", keep_alive="1h").done_reason, server.loaded()) == ("load", ["polly"])
     assert timedelta(minutes=55) < server.ollama.ps().models[0].expires_at - datetime.now(UTC) <= timedelta(hours=1)
     assert server.ollama.generate("polly", "hi", keep_alive=0.1).response == GREETING
+    until(lambda: not server.loaded())
+
+
+def test_unloading_waits_for_an_answer_and_holds_up_no_other(serve):
+    server = serve(LLAMA, "-c", str(1 << 20), "--parallel", "2", env={"OLLAMA_KEEP_ALIVE": ""})
+    with server.ask_unread("/v1/completions", ENDLESS):
+        until(lambda: server.metric("requests_running") == 1)
+        assert server.ollama.generate("llama", keep_alive=0).done_reason == "unload"
+        body = {"prompt": "hi", "stream": False, "options": {"num_predict": 1.0, "top_k": -1}}
+        assert server.http.post("/api/generate", json=body).json()["done"]
     until(lambda: not server.loaded())
 
 

@@ -100,7 +100,7 @@ def test_a_call_can_be_required_of_any_model(server):
 
 def test_random_weights_keep_to_a_schema(server):
     properties = {
-        "name": {"type": "string", "maxLength": 8},
+        "name": {"type": "string", "maxLength": 8, "format": "path"},
         "age": {"type": "integer", "minimum": 3, "maximum": 120},
         "tags": {"type": "array", "items": {"enum": ["a", "b", None]}, "minItems": 1, "maxItems": 3},
     }

@@ -1,4 +1,7 @@
+use std::fmt::Display;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::Result;
 use clap::Args;
@@ -11,6 +14,7 @@ use crate::console::{self, Progress};
 use crate::placement::{Model, Placement};
 
 const OLLAMA_PORT: u16 = 11434;
+const DEFAULT_QUEUE: u16 = 512;
 
 #[derive(Args)]
 pub struct Serve {
@@ -35,12 +39,12 @@ pub struct Serve {
     /// Also answer web pages from these origins, as in https://chat.example.org
     #[arg(long, env = "OLLAMA_ORIGINS", value_delimiter = ',', value_name = "ORIGINS")]
     allow_origin: Vec<String>,
-    /// How long an idle model stays loaded, as in 30m; -1 is for ever [default: for ever if named, else 5m]
-    #[arg(long, env = "OLLAMA_KEEP_ALIVE", allow_hyphen_values = true, value_name = "TIME")]
+    /// How long an idle model stays loaded, as in 30m; -1 is for ever [default: OLLAMA_KEEP_ALIVE, or for ever if named, else 5m]
+    #[arg(long, allow_hyphen_values = true, value_name = "TIME")]
     keep_alive: Option<KeepAlive>,
-    /// Requests that may be running or waiting. More get 503
-    #[arg(long, env = "OLLAMA_MAX_QUEUE", default_value_t = 512, value_parser = clap::value_parser!(u16).range(1..), value_name = "N")]
-    max_queue: u16,
+    /// Requests that may be running or waiting. More get 503 [default: OLLAMA_MAX_QUEUE, or 512]
+    #[arg(long, value_name = "N")]
+    max_queue: Option<NonZeroU16>,
     /// Use this Jinja template instead of the models' own
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
@@ -54,6 +58,13 @@ pub struct Serve {
 /// Its host is not taken: on a client's machine it names another one, and only --host should open a server to others.
 fn port_in(ollama_host: &str) -> Option<u16> {
     ollama_host.trim().trim_end_matches('/').rsplit_once(':')?.1.parse().ok()
+}
+
+/// Compose files often set a variable to nothing, which clap would take for a value.
+fn or_variable<T: FromStr<Err: Display>>(flag: Option<T>, name: &str) -> Result<Option<T>> {
+    let text = std::env::var(name).ok().filter(|text| flag.is_none() && !text.trim().is_empty());
+    let parse = |text: String| text.trim().parse().map_err(|error| Usage(format!("{name} is {text:?}: {error}")));
+    Ok(flag.or(text.map(parse).transpose()?))
 }
 
 impl Serve {
@@ -72,8 +83,8 @@ impl Serve {
             api_key: self.api_key,
             allowed_hosts: self.allow_host,
             allowed_origins: self.allow_origin,
-            max_queue: self.max_queue.into(),
-            keep_alive: self.keep_alive,
+            max_queue: or_variable(self.max_queue, "OLLAMA_MAX_QUEUE")?.map_or(DEFAULT_QUEUE, NonZeroU16::get).into(),
+            keep_alive: or_variable(self.keep_alive, "OLLAMA_KEEP_ALIVE")?,
             chat_template: self.chat_template_file.as_deref().map(read_text_file).transpose()?,
             builder: Box::new(move |model| builder.clone().model(model)),
             on_progress: Box::new(progress.reporter()),

@@ -63,8 +63,8 @@ impl Isa {
         let Some(name) = std::env::var("VKINFER_CPU").ok().filter(|name| !name.is_empty()) else {
             return Ok(Isa::best());
         };
-        let sets = Isa::available();
-        sets.iter().copied().find(|isa| isa.name().eq_ignore_ascii_case(&name)).ok_or_else(|| {
+        let (sets, plain) = (Isa::available(), |name: &str| name.replace(['-', '_'], "").to_lowercase());
+        sets.iter().copied().find(|isa| plain(isa.name()) == plain(&name)).ok_or_else(|| {
             let names = Vec::from_iter(sets.iter().map(|isa| isa.name())).join(", ");
             Fault::Device(format!("VKINFER_CPU is {name:?}, and this processor has {names}"))
         })
@@ -89,7 +89,7 @@ impl Isa {
         fn lanes<S: Simd>(_: S) -> usize {
             S::LANES
         }
-        let divides = size.is_multiple_of(with_simd!(self, simd => lanes(simd)));
-        if divides { self } else { Isa::Portable(super::portable::Portable) }
+        let divides = |isa: &Isa| size.is_multiple_of(with_simd!(*isa, simd => lanes(simd)));
+        Some(self).filter(divides).or_else(|| Isa::available().into_iter().find(divides)).unwrap_or(self)
     }
 }

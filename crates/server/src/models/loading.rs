@@ -67,8 +67,14 @@ impl Models {
         Ok(Lease::new(self, slot, engine, guard))
     }
 
-    /// Waits for the requests that it is answering.
-    pub async fn unload(&self, slot: &Slot) {
+    /// Unloads it now, or else after the last request that it is answering.
+    pub async fn dismiss(&self, slot: &Slot) {
+        lock(&slot.stay).keep_alive = KeepAlive(Duration::ZERO);
+        self.expire(slot).await;
+    }
+
+    /// Waits for the requests that it is answering, and holds up new ones.
+    async fn unload(&self, slot: &Slot) {
         let guard = slot.gate.clone().write_owned().await;
         self.close(slot, guard).await;
     }

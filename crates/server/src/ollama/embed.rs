@@ -30,13 +30,14 @@ pub(super) async fn embed(
     let (start, slot) = (Instant::now(), app.models.find(request.model.as_deref()).await?);
     let lease = app.models.lease(&slot, request.keep_alive).await?;
     // A lone empty input only loads the model.
-    let (inputs, load_time) = (Some(Strings::all(request.input)).filter(|inputs| inputs != &[""]), lease.load_time);
+    let (inputs, load_time) =
+        (request.input.filter(|input| !matches!(input, Strings::One(text) if text.is_empty())), lease.load_time);
     let encode = move |engine: &Engine, text: String| {
         let most = if request.truncate == Some(true) { engine.plan().context() } else { usize::MAX };
         engine.encode_document(&text).into_iter().take(most).collect()
     };
     let dimensions = request.dimensions.filter(|&dimensions| dimensions > 0);
-    let (vectors, tokens) = answers::embed(lease, inputs.unwrap_or_default(), encode, dimensions).await?;
+    let (vectors, tokens) = answers::embed(lease, Strings::all(inputs), encode, dimensions).await?;
     Ok(Json(json!({
         "model": request.model.unwrap_or_else(|| slot.name.clone()), "embeddings": vectors, "prompt_eval_count": tokens,
         "total_duration": start.elapsed().as_nanos() as u64, "load_duration": load_time.as_nanos() as u64,

@@ -65,7 +65,7 @@ async fn respond(
     let Some(start) = start else {
         let unloads = request.keep_alive.is_some_and(|keep_alive| keep_alive.0.is_zero());
         match unloads {
-            true => app.models.unload(&slot).await,
+            true => app.models.dismiss(&slot).await,
             false => drop(app.models.lease(&slot, request.keep_alive).await?),
         }
         let mut line = lines.line("", "", &[], &[]);

@@ -1,8 +1,8 @@
 //! The body of a request to `/api/chat` or `/api/generate`. Unknown fields and options are passed over.
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
-use serde_json::{Map, Value as Json, json};
+use serde::de::{Error, IgnoredAny};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Number, Value as Json, json};
 use vkinfer::{ChatOptions, Message, Sampling};
 
 use crate::KeepAlive;
@@ -42,20 +42,34 @@ pub(super) struct Request {
 
 /// Those that size or place a model, such as `num_ctx`, are the server's to set, so they cause no reload.
 #[derive(Default, Deserialize)]
+#[serde(default)]
 struct Options {
+    #[serde(deserialize_with = "whole")]
     num_predict: Option<i64>,
     temperature: Option<f32>,
-    top_k: Option<usize>,
+    #[serde(deserialize_with = "whole")]
+    top_k: Option<i64>,
     top_p: Option<f32>,
     min_p: Option<f32>,
+    #[serde(deserialize_with = "whole")]
     seed: Option<i64>,
     stop: Option<Strings>,
     repeat_penalty: Option<f32>,
+    #[serde(deserialize_with = "whole")]
     repeat_last_n: Option<i64>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
-    #[serde(rename = "num_ctx")]
-    _context: Option<usize>,
+    #[serde(deserialize_with = "whole")]
+    num_ctx: Option<i64>,
+}
+
+/// Ollama takes `40.0` for 40, and clients with sliders send that.
+fn whole<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Option<i64>, D::Error> {
+    let read = |number: Number| {
+        let whole = number.as_i64().or(number.as_f64().filter(|value| value.fract() == 0.0).map(|value| value as i64));
+        whole.ok_or_else(|| D::Error::custom("expected a whole number"))
+    };
+    Option::deserialize(from)?.map(read).transpose()
 }
 
 #[derive(Deserialize)]
@@ -147,6 +161,9 @@ impl Request {
 
     pub fn sampling(&mut self) -> Result<Sampling> {
         let own = &mut self.options;
+        if let Some(context @ ..0) = own.num_ctx {
+            return Err(Failure::bad(format_args!("options.num_ctx is {context}, and cannot be negative")));
+        }
         // -1 and -2 both mean as many as there is room for.
         let count = |name: &str, value: Option<i64>| match value {
             Some(value @ ..-2) => Err(Failure::bad(format_args!("options.{name} is {value}; use -1 for no limit"))),
@@ -157,7 +174,7 @@ impl Request {
             set(sampling, count("num_predict", own.num_predict.filter(|&count| count != 0))?, Sampling::max_tokens);
         sampling = set(sampling, count("repeat_last_n", own.repeat_last_n)?, Sampling::repeat_window);
         sampling = set(sampling, own.temperature, Sampling::temperature);
-        sampling = set(sampling, own.top_k, Sampling::top_k);
+        sampling = set(sampling, own.top_k.map(|count| count.try_into().unwrap_or(0)), Sampling::top_k);
         sampling = set(sampling, own.top_p, Sampling::top_p);
         sampling = set(sampling, own.min_p, Sampling::min_p);
         sampling = set(sampling, own.seed.filter(|&seed| seed != -1).map(|seed| seed as u64), Sampling::seed);

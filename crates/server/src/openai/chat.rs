@@ -37,6 +37,7 @@ enum Content {
 
 #[derive(Deserialize)]
 struct Part {
+    #[serde(alias = "refusal")]
     text: Option<String>,
 }
 
@@ -79,6 +80,9 @@ impl Turn {
 
 /// Also returns whether the model is left to decide on a call, which only its template can teach it.
 fn options(request: &Request) -> Result<(ChatOptions, bool)> {
+    if request.functions.is_some() {
+        return Err(Failure::bad("functions is not supported; send them as tools"));
+    }
     let effort = request.reasoning_effort.as_deref();
     let thinks = request.chat_template_kwargs.as_ref().and_then(|switches| switches.enable_thinking);
     let options = set(ChatOptions::new(), thinks.or(effort.map(|effort| effort != "none")), ChatOptions::think);

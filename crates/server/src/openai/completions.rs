@@ -63,7 +63,12 @@ impl Texts {
         let start = |own| std::mem::replace(offset, *offset + spelling(own).chars().count());
         // Reversed, so that of tokens which are spelt alike the likeliest stays.
         let top = |own: &Logprob| {
-            Map::from_iter(own.alternatives.iter().rev().map(|other| (spelling(other), other.logprob.into())))
+            Map::from_iter(
+                [own]
+                    .into_iter()
+                    .chain(own.alternatives.iter().rev())
+                    .map(|other| (spelling(other), other.logprob.into())),
+            )
         };
         let columns = json!({
             "tokens": Vec::from_iter(logprobs.iter().map(spelling)),

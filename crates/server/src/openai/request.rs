@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value as Json;
 use vkinfer::{Engine, Sampling};
 
@@ -35,6 +36,7 @@ pub(super) struct Request {
     pub messages: Option<Vec<Turn>>,
     #[serde(default, deserialize_with = "or_default")]
     pub tools: Vec<Json>,
+    pub functions: Option<IgnoredAny>,
     pub tool_choice: Option<Json>,
     pub reasoning_effort: Option<String>,
 

@@ -156,6 +156,7 @@ impl TunedCard {
 
 /// With every instruction set that the processor has.
 pub(super) fn examine_processor(threads: usize, findings: &mut Vec<Finding>) -> Result<(), Fault> {
+    Isa::chosen()?;
     for isa in Isa::available() {
         for Case { name, shape, capacity, passes, .. } in
             Format::ALL.map(format_case).into_iter().chain(HEADS.map(attention_case)).chain(feature_cases(Format::F16))

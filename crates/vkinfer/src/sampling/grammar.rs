@@ -74,6 +74,24 @@ pub(crate) fn rebased(schema: &Json, place: &str) -> Json {
     }
 }
 
+/// A format is only a hint, and llguidance refuses a schema with one that it cannot enforce, such as Pydantic's `path`.
+fn drop_unknown_formats(schema: &mut Json) {
+    const KNOWN: [&str; 10] =
+        ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
+    match schema {
+        Json::Array(items) => items.iter_mut().for_each(drop_unknown_formats),
+        Json::Object(fields) => {
+            fields.retain(|key, value| key != "format" || value.as_str().is_none_or(|name| KNOWN.contains(&name)));
+            let is_schema = |key: &str, value: &Json| !["const", "enum"].contains(&key) || value.get("type").is_some();
+            fields
+                .iter_mut()
+                .filter(|(key, value)| is_schema(key, value))
+                .for_each(|(_, value)| drop_unknown_formats(value));
+        }
+        _ => {}
+    }
+}
+
 impl Grammars {
     pub fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize) -> Grammars {
         Grammars { tokenizer, vocabulary: vocabulary as u32, factory: OnceLock::new() }
@@ -103,6 +121,7 @@ impl Grammars {
     pub fn compile(&self, schema: &Json, may_call_instead: bool) -> Result<Grammar> {
         let (factory, ends) = self.factory.get_or_init(|| self.index()).as_ref().map_err(Error::clone)?;
         let mut schema = schema.clone();
+        drop_unknown_formats(&mut schema);
         schema["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE, "coerce_one_of": true});
         let matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_json_schema(schema)));
         let tokens = |spellings: &[&str]| {
