@@ -89,14 +89,16 @@ impl Command {
     fn take_part(self) -> Result<()> {
         let Some((placement, models)) = self.shared_models() else { return self.execute() };
         let Some(ranks) = Ranks::join(launcher::give_up)? else { return self.execute() };
-        if models.is_empty() {
-            return Err(arguments::Usage("under mpirun, name the models to serve".into()).into());
-        }
-        if ranks.is_leader() {
+        if ranks.is_leader() && !models.is_empty() {
             return self.execute();
         }
         let builder = |model: &PathBuf| placement.builder(&Model { model: model.clone() }, &Default::default());
-        Ok(ranks.work(&models.iter().map(builder).collect::<Result<Vec<_>>>()?)?)
+        let outcome = match models {
+            [] => Err(arguments::Usage("under mpirun, name the models to serve".into()).into()),
+            _ => models.iter().map(builder).collect::<Result<Vec<_>>>().and_then(|builders| Ok(ranks.work(&builders)?)),
+        };
+        // Leaving in order would wait for rank 0, which waits for this one. mpirun ends the job instead.
+        outcome.inspect_err(|_| std::mem::forget(ranks))
     }
 }
 

@@ -1,10 +1,15 @@
 //! Finds a home for the small model that drafts for a plan.
 
+use vkinfer_model::Model;
+use vkinfer_model::layout::BLOCK_LEN;
+
 use crate::error::{Error, Result};
 use crate::{Device, Grouping, Objective, Placement, Plan, Planner, Request, StagePlan};
 
 /// Passes of the draft for each of the model's, by which their times are weighed.
 const DRAFTED_TOKENS: f64 = 3.0;
+/// Drafts may not pay, so in giving up memory the model must keep this share of its own speeds.
+const KEPT_SPEED: f64 = 0.95;
 /// It reads a prompt only if drafts are expected to pay, so its chunk need not take the model's memory.
 const DRAFT_CHUNK: usize = 128;
 
@@ -37,9 +42,9 @@ impl Planner<'_> {
     }
 
     /// The whole of a draft on each device that it fits, at the capacity of `plan`.
-    fn homes(&self, draft: &vkinfer_model::Model, plan: &Plan, devices: &[Device]) -> Vec<Plan> {
+    fn homes(&self, draft: &Model, plan: &Plan, devices: &[Device]) -> Vec<Plan> {
         let capacity = plan.layout.capacity;
-        let sizes_suit = draft.attentions().all(|own| own.heads.size.is_multiple_of(vkinfer_model::layout::BLOCK_LEN));
+        let sizes_suit = draft.attentions().all(|own| own.heads.size.is_multiple_of(BLOCK_LEN));
         let request = Request {
             objective: Objective::Latency,
             placement: Placement::Auto,
@@ -56,36 +61,56 @@ impl Planner<'_> {
         local.filter_map(|index| planner.replicas_on(&[index]).ok()?.pop()).collect()
     }
 
+    /// The plan again, with room for a draft on each device where that is faster than `to_beat` tokens a second.
+    fn making_room(&self, draft: &Model, plan: &Plan, context: Option<usize>, to_beat: f64) -> Vec<Plan> {
+        let (request, before) = (Request { context, ..self.request.clone() }, plan.predicted);
+        let smaller = |home: Plan| {
+            let layout =
+                Planner::new(self.model, &self.left_by(home.stages.iter()), &request).ok()?.plan().ok()?.layout;
+            let (smaller, after) = (self.describe(layout.clone()).ok()?, self.predict(&layout));
+            let keeps_speed = after.decode_tps >= KEPT_SPEED * before.decode_tps
+                && after.prefill_tps >= KEPT_SPEED * before.prefill_tps;
+            keeps_speed.then(|| self.beside(draft, &smaller, &self.left_by(smaller.stages.iter())))
+        };
+        let homes =
+            self.homes(draft, plan, self.devices).into_iter().filter(|home| home.predicted.decode_tps > to_beat);
+        homes.filter_map(smaller).flatten().collect()
+    }
+
+    fn beside(&self, draft: &Model, plan: &Plan, devices: &[Device]) -> Vec<Plan> {
+        self.homes(draft, plan, devices)
+            .into_iter()
+            .map(|home| Plan { draft: Some(home.into()), ..plan.clone() })
+            .collect()
+    }
+
     /// Gives each replica a draft where a round of both is fastest: beside it, on a spare device, or in memory that a
-    /// lone replica gives up.
-    pub fn with_drafts(&self, draft: &vkinfer_model::Model, mut plans: Vec<Plan>) -> Result<Vec<Plan>> {
+    /// lone replica can give up. Replicas wholly on other ranks go without.
+    pub fn with_drafts(&self, draft: &Model, mut plans: Vec<Plan>) -> Result<Vec<Plan>> {
+        let may_move = plans.len() == 1 && !matches!(self.request.placement, Placement::Saved(_));
         for index in 0..plans.len() {
-            let (plan, left) = (&plans[index], self.left_by(plans.iter().flat_map(Plan::all_stages)));
+            let (plan, mut left) = (&plans[index], self.left_by(plans.iter().flat_map(Plan::all_stages)));
             let others = plans.iter().enumerate().filter(|(other, _)| *other != index);
-            let busy = Vec::from_iter(others.flat_map(|(_, other)| other.all_stages()).map(|stage| stage.index));
-            let with = |plan: &Plan, home: Plan| Plan { draft: Some(home.into()), ..plan.clone() };
-            let beside =
-                self.homes(draft, plan, &left).into_iter().filter(|home| !busy.contains(&home.stages[0].index));
-            let mut choices = Vec::from_iter(beside.map(|home| with(plan, home)));
-            if plans.len() == 1 && !matches!(self.request.placement, Placement::Saved(_)) {
-                let fastest = choices
-                    .iter()
-                    .filter_map(|own| own.draft.as_ref())
-                    .map(|own| own.predicted.decode_tps)
-                    .fold(0.0, f64::max);
-                for home in
-                    self.homes(draft, plan, self.devices).into_iter().filter(|home| home.predicted.decode_tps > fastest)
-                {
-                    let devices = self.left_by(home.stages.iter());
-                    let Ok(smaller) = Planner::new(self.model, &devices, self.request)?.plan() else { continue };
-                    let smaller = self.describe(smaller.layout)?;
-                    let homes = self.homes(draft, &smaller, &self.left_by(smaller.stages.iter()));
-                    choices.extend(homes.into_iter().map(|home| with(&smaller, home)));
+            others.flat_map(|(_, other)| other.all_stages()).for_each(|stage| left[stage.index].memory = 0);
+            let mut choices = self.beside(draft, plan, &left);
+            let fastest =
+                choices.iter().flat_map(|own| &own.draft).map(|own| own.predicted.decode_tps).fold(0.0, f64::max);
+            if may_move {
+                choices.extend(self.making_room(draft, plan, Some(plan.layout.capacity.context), fastest));
+            }
+            if may_move && choices.is_empty() && self.request.context.is_none() {
+                choices = self.making_room(draft, plan, None, 0.0);
+            }
+            match choices.into_iter().min_by(|a, b| a.round_seconds().total_cmp(&b.round_seconds())) {
+                Some(chosen) => plans[index] = chosen,
+                None if plan.stages.iter().all(|stage| stage.device.rank > 0) => {}
+                None => {
+                    let remedy = "lower -c or --parallel, name another device, or use --draft ngram";
+                    return Err(Error::NoFit(format!(
+                        "no device has room for the draft without slowing the model; {remedy}"
+                    )));
                 }
             }
-            plans[index] = choices.into_iter().min_by(|a, b| a.round_seconds().total_cmp(&b.round_seconds())).ok_or_else(|| {
-                Error::NoFit("no device has room for the draft beside the model; lower -c or --parallel, or use --draft ngram".into())
-            })?;
         }
         Ok(plans)
     }

@@ -31,7 +31,9 @@ impl Planner<'_> {
         let why_unused = |device: &Device| match plans.len() {
             _ if device.memory == 0 => "it was lost, or may use no memory".into(),
             1 => self.why_unused(device, plan),
-            _ if self.request.replicas.is_some() => "it would speed up none of the replicas that were asked for".into(),
+            _ if self.request.replicas.is_some() => {
+                "no replica needs it as a stage, and replicas form no tensor groups".into()
+            }
             _ => "it cannot hold a replica that is worth having, and would speed up none".into(),
         };
         Explanation {

@@ -234,10 +234,13 @@ impl Planner<'_> {
         let mut groups =
             Vec::from_iter(all.chunks(all.len().div_ceil(counts.len()).max(1)).map(|members| self.group(members)));
         if let Some(shares) = shares {
-            groups[0].weights = check_shares(shares).map(|()| weights(shares))?;
+            check_shares(shares)?;
+            (groups[0].members, groups[0].weights) =
+                all.iter().zip(weights(shares)).filter(|(_, weight)| *weight > 0).unzip();
         }
         let route = route_of_layers(groups.iter().map(|group| group.members[0]).zip(counts));
         route.iter().try_for_each(|(_, units)| self.check_cut(units.end))?;
+        groups.retain(|group| group.members.len() > 1);
         Ok((groups, route, shares.is_none()))
     }
 

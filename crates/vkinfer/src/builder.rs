@@ -272,9 +272,9 @@ impl EngineBuilder {
         let placed = by_cards || self.split.is_some() || self.cpu_expert_layers.is_some() || !self.devices.is_empty();
         let sized = self.context.or(self.ubatch_size).or(self.parallel).or(self.replicas).is_some()
             || self.cache_format.is_some();
-        if self.saved_plan.is_some() && (placed || sized) {
+        if self.saved_plan.is_some() && (placed || sized || self.split_mode != SplitMode::Auto) {
             return Err(Error::invalid(
-                "--plan fixes the devices, the split, --replicas, -c, --ubatch-size, --parallel and --kv; leave those out",
+                "--plan fixes the devices, the split and its mode, --replicas, -c, --ubatch-size, --parallel and --kv; leave those out",
             ));
         }
         let placement = match &self.split {

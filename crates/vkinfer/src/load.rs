@@ -136,7 +136,11 @@ impl Loader {
         if let Some((file, model)) = draft_file.as_ref().zip(situation.draft.as_ref()) {
             let drafts = Opener { file, model, ..opener }
                 .open(&Vec::from_iter(plans.iter().filter_map(|plan| plan.draft.as_deref())))?;
-            pipelines.iter_mut().zip(drafts).for_each(|(pipeline, draft)| pipeline.draft = Some(draft.into()));
+            pipelines
+                .iter_mut()
+                .filter(|pipeline| pipeline.plan.draft.is_some())
+                .zip(drafts)
+                .for_each(|(pipeline, draft)| pipeline.draft = Some(draft.into()));
         }
         Ok(pipelines)
     }

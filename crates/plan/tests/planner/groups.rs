@@ -87,3 +87,13 @@ fn a_draft_goes_beside_the_model_or_else_on_a_spare_card() {
     (devices[0].speeds, devices[0].memory) = (devices[1].speeds.clone(), 2 << 30);
     assert_eq!(homes(&devices), ["P104-100", "GTX 1070"]);
 }
+
+#[test]
+fn a_draft_takes_neither_speed_nor_context_from_the_model() {
+    for (model, name) in [(qwen_32b(), "mi50-w7000"), (qwen_7b(), "pascal-trio")] {
+        let (devices, request) = (rig(name), Request { context: None, ..free() });
+        let planner = Planner::new(&model, &devices, &request).unwrap();
+        let alone = planner.replicas().unwrap();
+        assert_eq!(planner.with_drafts(&qwen_7b(), alone.clone()).unwrap()[0].layout, alone[0].layout, "{name}");
+    }
+}
