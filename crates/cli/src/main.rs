@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use placement::{Model, Placement};
 use vkinfer::support::Ranks;
 
@@ -24,6 +24,9 @@ struct Cli {
     command: Command,
 }
 
+/// What is left of 80 columns beside man's margins.
+const MAN_WIDTH: usize = 71;
+
 const EXAMPLES: &str = "Examples:
   vkinfer run hf:HuggingFaceTB/SmolLM2-135M-Instruct \"What is the capital of France?\"
   vkinfer run model.gguf --device vk0,vk1 --split 20,12
@@ -33,27 +36,52 @@ const EXAMPLES: &str = "Examples:
 #[derive(Subcommand)]
 enum Command {
     /// Answer a prompt or piped input, or else open a chat
+    #[command(
+        after_help = "Examples:\n  vkinfer run model.gguf \"Why is the sky blue?\"\n  vkinfer run model.gguf --draft ngram -f edit-this.txt"
+    )]
     Run(Box<commands::run::Run>),
     /// Serve the OpenAI and Ollama APIs, and a web page
+    #[command(
+        after_help = "Examples:\n  vkinfer serve model.gguf\n  vkinfer serve a.gguf b.gguf --alias chat,code --api-key KEY"
+    )]
     Serve(Box<commands::serve::Serve>),
     /// Show where a model would run, in how much memory and how fast, without loading it
+    #[command(
+        after_help = "Examples:\n  vkinfer plan model.gguf -c 16384\n  vkinfer plan model.gguf --rig rig.toml --svg plan.svg"
+    )]
     Plan(commands::plan::Plan),
     /// List every card, used or not, and why
+    #[command(after_help = "Example:\n  vkinfer devices --measure --save rig.toml")]
     Devices(commands::devices::Devices),
     /// Check every kernel on each device against the reference
+    #[command(after_help = "Example:\n  vkinfer doctor --device vk0")]
     Doctor(commands::doctor::Doctor),
     /// Measure prefill and decode speed, as llama-bench does
+    #[command(after_help = "Example:\n  vkinfer bench model.gguf -p 512 -n 128 -d 0,4096")]
     Bench(commands::bench::Bench),
     /// Measure speed against context depth, or against the number of clients, for several placements
+    #[command(
+        after_help = "Examples:\n  vkinfer sweep model.gguf --split 20,12 --svg sweep.svg\n  vkinfer sweep model.gguf --clients 1,4,16"
+    )]
     Sweep(commands::sweep::Sweep),
     /// Compute perplexity, and save logits
+    #[command(after_help = "Example:\n  vkinfer eval model.gguf --file text.txt")]
     Eval(commands::eval::Eval),
     /// Print the token ids of standard input as a JSON array
+    #[command(after_help = "Example:\n  vkinfer tokenize model.gguf < text.txt")]
     Tokenize(commands::files::Tokenize),
     /// Show a model's architecture, sizes, formats and metadata
+    #[command(after_help = "Example:\n  vkinfer inspect model.gguf --tensors")]
     Inspect(commands::files::Inspect),
     /// Convert safetensors to a GGUF file
+    #[command(after_help = "Example:\n  vkinfer convert folder model.gguf --quant Q8_0")]
     Convert(commands::files::Convert),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  vkinfer completions fish > ~/.config/fish/completions/vkinfer.fish")]
+    Completions(commands::manuals::Completions),
+    /// Print the man page
+    #[command(after_help = "Example:\n  vkinfer man | man -l -")]
+    Man,
 }
 
 impl Command {
@@ -70,6 +98,8 @@ impl Command {
             Command::Tokenize(command) => command.execute(),
             Command::Inspect(command) => command.execute(),
             Command::Convert(command) => command.execute(),
+            Command::Completions(command) => command.execute(Cli::command()),
+            Command::Man => commands::manuals::man(Cli::command().term_width(MAN_WIDTH)),
         }
     }
 

@@ -248,3 +248,29 @@ fn chat_flags_reach_the_template_or_get_a_note() {
     assert!(notes.contains("--tools does nothing") && notes.contains("--think does nothing"), "{notes}");
     assert_eq!(shell.pipe("run llama.gguf hi --raw --think", b"").status, 2);
 }
+
+#[test]
+fn completions_and_the_man_page_know_every_commands_flags() {
+    let shell = Shell::new();
+    assert!(["bash", "zsh"].iter().all(|name| shell.ok(&format!("completions {name}")).out.contains("--allow-origin")));
+    let page = shell.ok("man").out;
+    assert!(page.contains(".TH vkinfer 1") && page.contains("VKINFER SERVE") && page.contains(r"\-\-allow\-origin"));
+}
+
+#[test]
+fn groups_drafts_and_clients_have_their_flags_and_fields() {
+    let (shell, run) = (Shell::new(), "run llama.gguf hi -n 20 --temp 0 --ignore-eos");
+    let both = shell.json(&format!("{run} -dev cpu,cpu -t 1 -sm row -ts 3,1 -md llama.gguf --draft-tokens 2"));
+    assert!(both["tokens"] == shell.json(run)["tokens"] && both["accepted_tokens"].as_u64() > Some(9));
+    let share = |stage: usize| {
+        json!([
+            both["stages"][stage]["group"],
+            both["stages"][stage]["parts"].as_array().unwrap().last().unwrap()["share"]
+        ])
+    };
+    assert_eq!([share(0), share(1)], [json!([0, 0.75]), json!([0, 0.25])]);
+    let rows = shell.json("sweep llama.gguf -dev cpu,cpu -t 1 --clients 1,3 -p 8 -n 4");
+    assert!(
+        rows.as_array().unwrap().len() == 8 && rows[7]["arrangement"] == "a pipeline" && rows[7]["total_tps"].is_f64()
+    );
+}

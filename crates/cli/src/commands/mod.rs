@@ -6,6 +6,7 @@ pub mod devices;
 pub mod doctor;
 pub mod eval;
 pub mod files;
+pub mod manuals;
 pub mod plan;
 pub mod run;
 pub mod serve;
