@@ -5,7 +5,7 @@ use std::time::Instant;
 use vkinfer_gguf::Format;
 use vkinfer_model::Heads;
 use vkinfer_model::synthetic::Shape;
-use vkinfer_plan::{Objective, Planner, Request, rig_file};
+use vkinfer_plan::{Grouping, Objective, Planner, Request, rig_file};
 
 /// GiB, GB/s and TFLOP/s.
 const CARDS: [(u32, u32, f64); 8] = [
@@ -42,7 +42,10 @@ fn main() -> anyhow::Result<()> {
         };
         let model = shape.outline(|_| Format::Q4_K)?;
         for objective in [Objective::Latency, Objective::Prefill, Objective::Throughput, Objective::Context] {
-            let (request, start) = (Request { objective, prompt: 4096, ..Request::default() }, Instant::now());
+            let (request, start) = (
+                Request { objective, grouping: Grouping::IfFaster, prompt: 4096, ..Request::default() },
+                Instant::now(),
+            );
             let planner = Planner::new(&model, &devices, &request)?;
             let plan = planner.replicas()?;
             std::hint::black_box(planner.explain(&plan));
