@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use vkinfer::support::size;
+use vkinfer::support::{set, size};
 use vkinfer::{Engine, EngineBuilder};
 
 use crate::arguments::Usage;
@@ -150,14 +150,6 @@ pub struct Placement {
     /// Force a family of Vulkan kernels
     #[arg(long, value_enum, default_value = "auto")]
     kernels: Kernels,
-}
-
-/// Calls a builder's method only if there is a value for it.
-pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
-    match value {
-        Some(value) => method(builder, value),
-        None => builder,
-    }
 }
 
 impl Placement {

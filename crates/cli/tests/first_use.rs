@@ -64,6 +64,11 @@ fn a_card_with_no_right_kernel_is_refused() {
     );
 }
 
+fn a_card_that_hangs_is_named() {
+    let ran = Newcomer::new().perplexity(&[("VKINFER_BREAK", "hang")], "-dev vk0");
+    assert!(ran.status == 1 && ran.err.contains("error: vk0 (") && ran.err.contains("it hung"), "{}", ran.err);
+}
+
 fn results_are_kept_and_a_damaged_cache_is_rebuilt() {
     let user = Newcomer::new();
     let checks = || {
@@ -121,7 +126,12 @@ fn main() {
     let has = |feature: &str| {
         card["id"] == "vk0" && card["features"].to_string().replace("no integer dot", "").contains(feature)
     };
-    let tests: [(&str, &str, fn()); 8] = [
+    let tests: [(&str, &str, fn()); 10] = [
+        ("a_card_that_hangs_is_named", "", a_card_that_hangs_is_named),
+        ("a_wrong_matmul_in_a_tensor_group_is_replaced", "", || {
+            let flags = "-dev vk0,cpu -sm tensor -ts 3,1 --kernels fp32 -ub 64";
+            wrong_kernels_are_replaced("matmul", flags, "prefill uses \"fp32 by matvec");
+        }),
         ("a_wrong_matvec_is_replaced", "integer dot", || {
             wrong_kernels_are_replaced("matvec.q4_0.int8", "-dev vk0 --kernels int8 -ub 2", "decoding uses \"fp32");
         }),

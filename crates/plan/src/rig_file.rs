@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::Target;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, check_file_size};
 use crate::{Device, DeviceKind, Rated, Speeds, size};
 
 const VERSION: i64 = 1;
@@ -174,6 +174,7 @@ impl Entry {
 
 /// The cards in the file's order, then the host.
 pub fn parse(text: &str) -> Result<Vec<Device>> {
+    check_file_size(text)?;
     let invalid = |error: toml::de::Error| Error::File(error.to_string().trim_end().into());
     let table: toml::Table = text.parse().map_err(invalid)?;
     if let Some(version) = table.get("version").filter(|version| version.as_integer() != Some(VERSION)) {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use vkinfer_model::{CacheFormat, Capacity, Model};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, check_file_size};
 use crate::planner::check_capacity;
 use crate::{Device, Group, HostExperts, Layout, Plan, Streaming};
 
@@ -119,6 +119,7 @@ impl SavedPlan {
     }
 
     pub fn parse(text: &str) -> Result<SavedPlan> {
+        check_file_size(text)?;
         let invalid = |error| Error::File(format!("it is not a plan saved by `vkinfer plan --save`: {error}"));
         let json: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
         if let Some(version) = json.get("version").filter(|version| **version != VERSION) {

@@ -14,6 +14,8 @@ use crate::failure::{Failure, Result};
 
 /// About two million tokens.
 const MAX_BODY_BYTES: usize = 8 << 20;
+/// Room for a prompt of a million token ids. In memory each value may take fifty times its two bytes here.
+const MAX_BODY_VALUES: usize = 1_200_000;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -53,12 +55,36 @@ async fn discard(request: Request) {
     while let Some(Ok(_)) = futures_util::StreamExt::next(&mut chunks).await {}
 }
 
+/// By the mark before each, without building any.
+fn count_values(json: &[u8]) -> usize {
+    let (mut bytes, mut is_in_string, mut count) = (json.iter(), false, 0);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b':' | b'[' | b'{' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
+/// For a body, or for all the JSON that its strings hold.
+pub(crate) fn check_values<'a>(texts: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
+    if texts.into_iter().map(count_values).sum::<usize>() > MAX_BODY_VALUES {
+        let message = format!("the body is over the limit of {MAX_BODY_VALUES} JSON keys and values");
+        return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    Ok(())
+}
+
 /// An error names the field.
 pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_start();
     if !bytes.starts_with(b"{") {
         return Err(Failure::bad("the body is not a JSON object"));
     }
+    check_values([bytes])?;
     let mut json = serde_json::Deserializer::from_slice(bytes);
     let body = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner().is_data() {
         true => Failure::bad(error),
@@ -89,13 +115,5 @@ impl Strings {
             Some(Strings::One(string)) => vec![string],
             Some(Strings::Many(strings)) => strings,
         }
-    }
-}
-
-/// Calls a builder's method only if there is a value for it.
-pub(crate) fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
-    match value {
-        Some(value) => method(builder, value),
-        None => builder,
     }
 }

@@ -6,10 +6,23 @@ import socket
 
 import openai
 import pytest
-from served import ENDLESS, LLAMA, until, user
+from served import ENDLESS, FIXTURES, LLAMA, until, user
 
 # Filling it would take hours.
 VAST = ("-c", str(1 << 20))
+
+
+@pytest.fixture(params=["plain", "group", "draft", "recurrent", "windows and experts"])
+def featured(request, serve):
+    """Starts a server with each of the features that change how a request is run."""
+    model, *flags = {
+        "plain": [LLAMA],
+        "group": [LLAMA, "--device", "cpu,cpu", "--split-mode", "tensor", "--tensor-split", "1,1"],
+        "draft": [LLAMA, "--draft", FIXTURES / "llama3.gguf", "--draft-tokens", "2"],
+        "recurrent": [FIXTURES / "qwen35.gguf", "--draft", "ngram"],
+        "windows and experts": [FIXTURES / "gpt-oss.gguf"],
+    }[request.param]
+    return lambda *arguments, **options: serve(model, "--alias", "llama", *flags, *arguments, **options)
 
 
 def complete(server, prompt, **options):
@@ -17,7 +30,8 @@ def complete(server, prompt, **options):
     return server.openai.completions.create(**request | options)
 
 
-def test_a_long_prompt_is_refused_with_both_numbers_and_a_long_answer_is_cut(server):
+def test_a_long_prompt_is_refused_with_both_numbers_and_a_long_answer_is_cut(featured):
+    server = featured("-c", "1024")
     with pytest.raises(openai.BadRequestError, match="1025 tokens.* 1024") as refusal:
         complete(server, [5] * 1025)
     assert refusal.value.code == "context_length_exceeded"
@@ -29,8 +43,8 @@ def test_a_long_prompt_is_refused_with_both_numbers_and_a_long_answer_is_cut(ser
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_work_stops_when_the_client_leaves_the_queue_a_prompt_or_an_answer(serve, stream):
-    server = serve(LLAMA, *VAST, "--parallel", "1")
+def test_work_stops_when_the_client_leaves_the_queue_a_prompt_or_an_answer(featured, stream):
+    server = featured(*VAST, "--parallel", "1")
     for prompt, progress in [([1], "generated_tokens_total"), ([7] * 500_000, "prompt_tokens_total")]:
         before = server.metric(progress)
         with server.ask_unread("/v1/completions", ENDLESS | {"prompt": prompt, "stream": stream}):
@@ -42,13 +56,13 @@ def test_work_stops_when_the_client_leaves_the_queue_a_prompt_or_an_answer(serve
         until(server.is_idle)
 
 
-def test_a_client_that_reads_nothing_holds_nobody_up(serve):
-    server = serve(LLAMA, "-c", "4096", "--parallel", "1")
+def test_a_client_that_reads_nothing_holds_nobody_up(featured):
+    server = featured("-c", "4096", "--parallel", "1")
     # Over 20 MB of events, which is more than the sockets' buffers hold.
     with server.ask_unread("/v1/completions", ENDLESS | {"max_tokens": 1000, "n": 24, "logprobs": 20}):
         until(lambda: server.metric("generated_tokens_total") > 0)
         assert complete(server, [1], max_tokens=3).usage.completion_tokens == 3
-        until(lambda: server.metric("generated_tokens_total") == 24_003)
+        until(lambda: server.metric("generated_tokens_total") == 24_003, seconds=600)
 
 
 def test_another_num_ctx_between_two_turns_costs_neither_a_load_nor_the_cache(serve, parrot_file):
@@ -115,6 +129,7 @@ def nested(depth):
         ("/api/chat", "]", 400, "not valid JSON"),
         pytest.param("/api/chat", f'"format": {nested(100_000)}', 400, "recursion", id="deep"),
         pytest.param("/api/chat", f'"x": "{" " * 9_000_000}"', 413, "limit", id="large"),
+        pytest.param("/api/chat", f'"tools": [{"[]," * 700_000}0]', 413, "JSON keys and values", id="many"),
         ("/api/nothing", '"x": 1', 404, "no route"),
     ],
 )
@@ -124,8 +139,15 @@ def test_bad_values_get_an_error_in_that_apis_shape(server, path, fields, status
     assert response.status_code == status and cause in (error if path.startswith("/api") else error["message"])
 
 
-def test_a_full_queue_answers_503(serve):
-    server = serve(LLAMA, *VAST, "--parallel", "1", "--max-queue", "2")
+def test_json_inside_a_calls_arguments_counts_against_the_limit(server):
+    call = {"id": "1", "function": {"name": "f", "arguments": json.dumps({"a": [[]] * 400_000})}}
+    messages = [{"role": "assistant", "tool_calls": [call, call]}]
+    response = server.http.post("/v1/chat/completions", json={"messages": messages})
+    assert response.status_code == 413 and "JSON keys and values" in response.text
+
+
+def test_a_full_queue_answers_503(featured):
+    server = featured(*VAST, "--parallel", "1", "--max-queue", "2")
     with server.ask_unread("/v1/completions", ENDLESS), server.ask_unread("/v1/completions", ENDLESS):
         until(lambda: server.metric("requests_waiting") == 1)
         with pytest.raises(openai.InternalServerError, match="503.*--max-queue"):
@@ -133,10 +155,12 @@ def test_a_full_queue_answers_503(serve):
     until(lambda: server.http.post("/v1/completions", json={"prompt": [1]}).is_success)
 
 
-def test_after_a_lost_device_the_rest_take_over(server, serve):
-    split = serve(LLAMA, "--device", "cpu,cpu", "--split", "4,4", env={"VKINFER_LOSE": "cpu#2:5"})
+@pytest.mark.parametrize("prompt", [[1], [7] * 200], ids=["decoding", "prefill"])
+@pytest.mark.parametrize("flags", ["--split 4,4", "-sm tensor -ts 1,1", "--split 4,4 --draft ngram"])
+def test_after_a_lost_device_the_rest_take_over(server, serve, flags, prompt):
+    split = serve(LLAMA, "--device", "cpu,cpu", "-ub", "2", *flags.split(), env={"VKINFER_LOSE": "cpu#2:40"})
     with pytest.raises(openai.APIError, match="cpu#2.*lost"):
-        list(complete(split, [1], stream=True))
+        list(complete(split, prompt, stream=True, max_tokens=500))
     assert complete(split, [1]).choices[0].text == complete(server, [1]).choices[0].text
     assert [stage["device"] for stage in split.http.get("/status").json()["models"][0]["stages"]] == ["cpu"]
     assert "planning again" in split.log() and split.http.get("/health").is_success
@@ -152,8 +176,8 @@ def test_health_is_not_200_until_a_lone_device_is_back(serve):
     assert complete(server, [1], max_tokens=2).usage.completion_tokens == 2
 
 
-def test_sigterm_ends_it_while_answering_and_while_loading(serve):
-    busy = serve(LLAMA, *VAST)
+def test_sigterm_ends_it_while_answering_and_while_loading(featured, serve):
+    busy = featured(*VAST)
     # A hub that accepts the connection and never answers.
     hub = socket.create_server(("127.0.0.1", 0))
     loading = serve("hf:owner/repo", env={"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}, waits=False)

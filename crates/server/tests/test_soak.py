@@ -44,12 +44,15 @@ def resident_mb(server):
     [
         ("llama", ["--device", "cpu,cpu", "--split", "4,4"]),
         ("qwen35", ["--device", "cpu,cpu", "--replicas", "2"]),
+        ("gpt-oss", ["--device", "cpu,cpu", "-sm", "tensor", "-ts", "1,1"]),
         ("gemma3", ["--draft", "ngram", "--draft-tokens", "3"]),
     ],
 )
 def test_soak(serve, model, placement):
     rng, common = random.Random(1), (FIXTURES / f"{model}.gguf", "-c", "1024", "--ubatch-size", "64")
-    idle, busy = serve(*common, "--parallel", "1"), serve(*common, "--parallel", "8", *placement)
+    # A group rounds its sums in its own way.
+    alone = placement if "tensor" in placement else []
+    idle, busy = serve(*common, "--parallel", "1", *alone), serve(*common, "--parallel", "8", *placement)
     cases = [(path, body, content(idle, path, body)) for path, body in requests(rng)]
 
     def ask(case, leaves_after):

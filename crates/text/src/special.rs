@@ -7,6 +7,11 @@ use aho_corasick::AhoCorasick;
 use crate::error::{Error, Result};
 use crate::vocabulary::{Kind, Vocabulary};
 
+/// Room for a speech model's 130,000 codes. A matcher takes dozens of times as much memory.
+const MAX_SPECIAL_BYTES: usize = 8 << 20;
+/// Each further length is a further pass over the text.
+const MAX_SPECIAL_TOKEN_BYTES: usize = 1024;
+
 #[derive(Clone, Copy)]
 pub(crate) enum Fragment<'a> {
     /// Never empty.
@@ -25,6 +30,13 @@ impl Matcher {
             if kinds.contains(kind) && !spelling.is_empty() && std::str::from_utf8(spelling).is_ok() {
                 by_length.entry(spelling.len()).or_default().push(id);
             }
+        }
+        if by_length.keys().any(|&len| len > MAX_SPECIAL_TOKEN_BYTES)
+            || by_length.iter().map(|(len, ids)| len * ids.len()).sum::<usize>() > MAX_SPECIAL_BYTES
+        {
+            return Err(Error::Vocabulary(format!(
+                "its special tokens pass the limit of {MAX_SPECIAL_TOKEN_BYTES} bytes each or {MAX_SPECIAL_BYTES} in all"
+            )));
         }
         let build = |ids: Vec<u32>| {
             let matcher = AhoCorasick::new(ids.iter().map(|&id| &vocabulary.spellings[id as usize]));

@@ -15,6 +15,7 @@ const MAX_SOURCE_BYTES: usize = 1 << 20;
 const BASE_FUEL: u64 = 2_000_000;
 const FUEL_PER_MESSAGE: u64 = 20_000;
 const MAX_RECURSION: usize = 100;
+const MAX_PROMPT_BYTES: usize = 128 << 20;
 
 /// Messages and tools have the shapes that `transformers` gives to templates.
 #[derive(Clone, Debug, Default)]
@@ -30,9 +31,27 @@ pub struct Template {
     environment: Environment<'static>,
 }
 
+/// What a template has written.
+#[derive(Default)]
+struct Output(Vec<u8>);
+
+impl std::io::Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
+            return Err(std::io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 fn failed(error: minijinja::Error) -> Error {
     Error::Template(match error.kind() {
         ErrorKind::OutOfFuel => "it does not finish".into(),
+        ErrorKind::WriteFailure => format!("it writes more than {} MiB", MAX_PROMPT_BYTES >> 20),
         _ => error.to_string(),
     })
 }
@@ -96,6 +115,8 @@ impl Template {
             enable_thinking => thinking.clone(), thinking,
             reasoning_effort => reasoning_effort.as_deref().map_or(Value::UNDEFINED, Value::from),
         };
-        self.environment.get_template("template").and_then(|template| template.render(variables)).map_err(failed)
+        let (template, mut output) = (self.environment.get_template("template").map_err(failed)?, Output::default());
+        template.render_captured_to(variables, &mut output).map_err(failed)?;
+        String::from_utf8(output.0).map_err(|error| Error::Template(error.to_string()))
     }
 }

@@ -122,6 +122,7 @@ fn a_template_that_fails_loops_or_recurses_is_an_error() {
         ("{{ raise_exception('no system role') }}", "no system role"),
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "does not finish"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
+        ("{% set page = 'x' * 999999 %}{% for a in range(9999) %}{{ page }}{% endfor %}", "more than 128 MiB"),
         ("{% if %}", "syntax"),
     ];
     for (source, expected) in cases {

@@ -6,68 +6,10 @@ use vkinfer_plan::{Grouping, Placement, Request};
 use crate::draft::{Draft, MAX_DRAFT_TOKENS};
 use crate::machine::{Neighbour, is_cpu};
 use crate::progress::Reporter;
-use crate::{Engine, Error, ModelFile, Plan, Progress, Result};
+use crate::{CacheFormat, Engine, Error, Kernels, ModelFile, Objective, Plan, Progress, Result, SplitMode};
 
 /// The sequences of each replica when the objective is throughput, unless the user says.
 const BUSY_SEQUENCES: usize = 8;
-
-/// What the planner maximises.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Objective {
-    /// The speed of one answer.
-    #[default]
-    Latency,
-    /// The speed of reading a prompt.
-    Prefill,
-    /// Tokens per second in all, under many requests. The planner may then load several replicas.
-    Throughput,
-    /// The length of the context.
-    Context,
-}
-
-/// How a model may be divided.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SplitMode {
-    /// In whatever way the planner finds fastest.
-    #[default]
-    Auto,
-    /// Over at most one card, and the CPU.
-    None,
-    /// By layers only.
-    Layer,
-    /// As one tensor group, whose devices each hold a share of every layer.
-    Tensor,
-}
-
-/// The arithmetic of Vulkan devices' products. A family that is named is used wherever it has a kernel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kernels {
-    /// Whatever each device runs fastest, as timed at its first use.
-    #[default]
-    Auto,
-    /// Single-precision floats, which every device has.
-    Fp32,
-    /// Integer dot products, with activations rounded to 8 bits.
-    Int8,
-    /// Packed half-precision floats, for quantised weights in prefill.
-    Fp16,
-    /// Cooperative matrices (tensor cores), for products and attention in prefill.
-    Coopmat,
-}
-
-/// How the cache holds keys and values.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum CacheFormat {
-    /// Half-precision floats.
-    #[default]
-    F16,
-    /// Bytes with a scale for every 32: 53% of the memory, for a little accuracy.
-    Q8_0,
-}
 
 /// Settings for loading or planning a model. Whatever is left unset, the planner chooses.
 ///
@@ -186,13 +128,13 @@ impl EngineBuilder {
     }
 
     /// Follows a file written by [`Plan::save`], which fixes the devices, the split and all sizes.
-    pub fn saved_plan(self, path: impl Into<PathBuf>) -> Self {
-        EngineBuilder { saved_plan: Some(path.into()), ..self }
+    pub fn saved_plan(self, path: impl AsRef<Path>) -> Self {
+        EngineBuilder { saved_plan: Some(path.as_ref().into()), ..self }
     }
 
     /// Plans for the machine that a rig file describes. Only [`EngineBuilder::plan`] accepts this.
-    pub fn rig(self, path: impl Into<PathBuf>) -> Self {
-        EngineBuilder { rig: Some(path.into()), ..self }
+    pub fn rig(self, path: impl AsRef<Path>) -> Self {
+        EngineBuilder { rig: Some(path.as_ref().into()), ..self }
     }
 
     /// Tokens in each sequence.
@@ -246,6 +188,10 @@ impl EngineBuilder {
     }
 
     /// Plans from the model's header alone: no weights are downloaded, converted or loaded.
+    ///
+    /// # Errors
+    ///
+    /// As [`EngineBuilder::load`].
     pub fn plan(&self) -> Result<Plan> {
         let file = ModelFile::open(&self.model, &*self.reporter.0)?;
         let model = file.model()?;
@@ -254,6 +200,10 @@ impl EngineBuilder {
     }
 
     /// Plans, and loads the model.
+    ///
+    /// # Errors
+    ///
+    /// Any [`ErrorKind`](crate::ErrorKind) but `PromptTooLong`. After `OutOfMemory`, a smaller context may fit.
     pub fn load(&self) -> Result<Engine> {
         crate::load::load(self)
     }

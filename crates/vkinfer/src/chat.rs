@@ -1,11 +1,16 @@
-use serde_json::{Value as Json, json};
+use serde_json::{Map, Value as Json, json};
 use vkinfer_text::Conversation;
 
 use crate::sampling::{check_schema, rebased};
 use crate::{Completion, Error, Result, ToolCall};
 
+/// A quarter of a million tokens.
+const MAX_TOOLS_BYTES: usize = 1 << 20;
+/// Messages and tools together. Some templates look at all the others for each.
+const MAX_MESSAGES: usize = 1 << 14;
+
 /// One turn of a conversation. Its text stays text, even where it spells one of the model's control tokens.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Message(Json);
 
@@ -16,7 +21,7 @@ pub struct Message(Json);
 /// let options = vkinfer::ChatOptions::new().tools(clock)?.think(false);
 /// # Ok::<(), vkinfer::Error>(())
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct ChatOptions {
     pub(crate) tools: Vec<Json>,
@@ -63,12 +68,19 @@ impl Message {
 
     /// Adds a call to an earlier answer. `arguments` is a JSON object.
     pub fn with_tool_call(mut self, id: &str, name: &str, arguments: &str) -> Result<Message> {
-        let arguments: serde_json::Map<_, _> = serde_json::from_str(arguments)
+        let arguments = serde_json::from_str(arguments)
             .map_err(|error| Error::invalid(format!("a call's arguments are not a JSON object: {error}")))?;
-        let mut calls = self.0["tool_calls"].as_array().cloned().unwrap_or_default();
-        calls.push(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}));
-        self.0["tool_calls"] = calls.into();
+        self.push_call(id, name, arguments);
         Ok(self)
+    }
+
+    fn push_call(&mut self, id: &str, name: &str, arguments: Map<String, Json>) {
+        let mut call = json!({"id": id, "type": "function", "function": {"name": name}});
+        call["function"]["arguments"] = arguments.into();
+        match &mut self.0["tool_calls"] {
+            Json::Array(calls) => calls.push(call),
+            none => *none = vec![call].into(),
+        }
     }
 
     /// Who speaks.
@@ -89,9 +101,10 @@ impl Completion {
         if !self.reasoning.is_empty() {
             message = message.with_reasoning(&self.reasoning);
         }
-        self.tool_calls.iter().fold(message, |message, ToolCall { id, name, arguments }| {
-            message.clone().with_tool_call(id, name, arguments).unwrap_or(message)
-        })
+        for ToolCall { id, name, arguments } in &self.tool_calls {
+            message.push_call(id, name, serde_json::from_str(arguments).unwrap_or_default());
+        }
+        message
     }
 }
 
@@ -102,7 +115,13 @@ impl ChatOptions {
     }
 
     /// The tools that the model may call, as the JSON array of OpenAI's API. Its calls are in [`Completion::tool_calls`].
+    ///
+    /// The array may be 1 MiB long.
     pub fn tools(self, json: &str) -> Result<ChatOptions> {
+        if json.len() > MAX_TOOLS_BYTES {
+            let bytes = json.len();
+            return Err(Error::invalid(format!("the tools take {bytes} bytes, and the limit is {MAX_TOOLS_BYTES}")));
+        }
         let wrong = |problem: String| {
             Error::invalid(format!(
                 r#"the tools should be a JSON array like [{{"type": "function", "function": {{"name": …}}}}]: {problem}"#
@@ -150,7 +169,13 @@ impl ChatOptions {
         check_schema(json!({"anyOf": calls})).map(Some)
     }
 
-    pub(crate) fn conversation(&self, messages: &[Message]) -> Conversation {
+    pub(crate) fn conversation(&self, messages: &[Message]) -> Result<Conversation> {
+        let count = messages.len() + self.tools.len();
+        if count > MAX_MESSAGES {
+            return Err(Error::invalid(format!(
+                "there are {count} messages and tools, and the limit is {MAX_MESSAGES}"
+            )));
+        }
         let mut messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
         // Some templates want a result to name its function, which only the call knows.
         let mut names = std::collections::HashMap::new();
@@ -161,11 +186,11 @@ impl ChatOptions {
                 message["name"] = name.clone();
             }
         }
-        Conversation {
+        Ok(Conversation {
             messages,
             tools: self.tools.clone(),
             thinking: self.thinking,
             reasoning_effort: self.reasoning_effort.clone(),
-        }
+        })
     }
 }

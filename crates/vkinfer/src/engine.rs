@@ -18,6 +18,8 @@ use crate::{
 
 /// A template opens the reasoning within this many tokens of the prompt's end, if it does.
 const PROMPT_END_TOKENS: usize = 8;
+/// Tokenizing this much takes some hundredths of a second.
+const FIRST_LOOK_BYTES: usize = 1 << 19;
 
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Generation`] are dropped.
 ///
@@ -104,12 +106,20 @@ impl Engine {
     }
 
     /// Answers a conversation, through the model's own template.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::PromptTooLong`], [`ErrorKind::InvalidInput`] for a setting out of range, or [`ErrorKind::BadFile`] if
+    /// the model has no template or that refuses the messages. A device's failure comes later, from the [`Generation`].
     pub fn chat(&self, messages: &[Message], sampling: &Sampling) -> Result<Generation> {
         self.chat_with(messages, &ChatOptions::new(), sampling)
     }
 
     /// As [`Engine::chat`], with tools, or with thinking switched on or off.
     pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, sampling: &Sampling) -> Result<Generation> {
+        // Templates may drop the reasoning in earlier answers.
+        let mut kept = messages.iter().filter(|message| message.role() != "assistant");
+        kept.try_for_each(|message| self.check_start(message.content()))?;
         let prompt = self.prompt(messages, options, self.loader().model.is_recurrent())?;
         let (call, end) = (options.call_schema()?, prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS));
         let reply = Reply::new(&self.decode(&prompt.tokens[end..]), options.tools.clone(), call.is_some());
@@ -127,16 +137,21 @@ impl Engine {
     fn prompt(&self, messages: &[Message], options: &ChatOptions, with_landmarks: bool) -> Result<Prompt> {
         self.0
             .tokenizer
-            .encode_chat(&options.conversation(messages), with_landmarks)
+            .encode_chat(&options.conversation(messages)?, with_landmarks)
             .map_err(|error| Error::new(ErrorKind::BadFile, error))
     }
 
     /// Continues a text, with no template. The names of control tokens in it become those tokens.
     pub fn complete(&self, text: &str, sampling: &Sampling) -> Result<Generation> {
+        self.check_start(text)?;
         self.generate(&self.encode_raw(text), sampling)
     }
 
     /// Continues tokens, exactly as given.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::PromptTooLong`], or [`ErrorKind::InvalidInput`] for no tokens, an unknown one or a setting out of range.
     pub fn generate(&self, tokens: &[u32], sampling: &Sampling) -> Result<Generation> {
         let grammar = sampling.schema.as_ref().map(|schema| self.0.grammars.compile(schema, false)).transpose()?;
         self.start_generation(plain(tokens), sampling, grammar, None)
@@ -202,6 +217,20 @@ impl Engine {
             Some(token) => Err(Error::invalid(format!("token {token} is outside the vocabulary of {vocabulary}"))),
             None => Ok(()),
         }
+    }
+
+    /// Refuses a vast text without tokenizing all of it. What follows a start changes only its last few tokens.
+    fn check_start(&self, text: &str) -> Result<()> {
+        let (context, mut bytes) = (self.plan().context(), FIRST_LOOK_BYTES);
+        while 2 * bytes < text.len() {
+            let start = (0..=bytes).rev().find_map(|end| text.get(..end)).unwrap_or_default();
+            let sure = self.0.tokenizer.encode_raw(start).len() * 9 / 10;
+            if sure > context {
+                return Err(Error::too_long(format_args!("over {sure}"), context));
+            }
+            bytes *= 4;
+        }
+        Ok(())
     }
 
     fn start_generation(

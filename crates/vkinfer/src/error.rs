@@ -2,17 +2,17 @@ use std::fmt::{self, Display};
 use std::path::Path;
 
 /// A result with vkinfer's [`Error`].
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong. Its message names the cause and, where there is one, the remedy.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
 }
 
 /// The kind of an [`Error`], for programs that treat some differently.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An option or an argument is out of range, or contradicts another.
@@ -46,7 +46,7 @@ impl Error {
         Error::new(ErrorKind::BadFile, format!("{}: {cause}", path.display()))
     }
 
-    pub(crate) fn too_long(tokens: usize, context: usize) -> Error {
+    pub(crate) fn too_long(tokens: impl Display, context: usize) -> Error {
         let message =
             format!("the prompt has {tokens} tokens, and the context holds {context}; shorten it, or raise -c");
         Error::new(ErrorKind::PromptTooLong, message)

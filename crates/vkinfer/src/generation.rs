@@ -73,7 +73,7 @@ pub struct Logprob {
 }
 
 /// A finished answer.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Completion {
     /// Every [`Piece::text`], joined.
@@ -107,7 +107,7 @@ pub struct Completion {
 }
 
 /// Why an answer ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FinishReason {
     /// The model ended its turn, or wrote a stop string.
@@ -224,6 +224,8 @@ impl Iterator for Generation {
         None
     }
 }
+
+impl std::iter::FusedIterator for Generation {}
 
 impl Drop for Watch {
     fn drop(&mut self) {

@@ -13,12 +13,16 @@
 //! An [`Engine`] is cheap to clone and can be used from several threads. It remembers what it has read, so a chat that
 //! sends its whole history each turn pays only for the new part. [`EngineBuilder`] chooses devices and sizes, and
 //! gives a [`Plan`] without loading anything.
+//!
+//! Every failure is an [`Error`], with a message for people and an [`ErrorKind`] for programs. No input makes a function
+//! here panic, and nothing is printed.
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod answer;
 mod backend;
 mod builder;
 mod chat;
+mod choices;
 mod draft;
 mod embedding;
 mod engine;
@@ -43,8 +47,9 @@ mod sharing;
 pub mod support;
 mod trace;
 
-pub use builder::{CacheFormat, EngineBuilder, Kernels, Objective, SplitMode};
+pub use builder::EngineBuilder;
 pub use chat::{ChatOptions, Message};
+pub use choices::{CacheFormat, Kernels, Objective, SplitMode};
 pub use embedding::Embedding;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};

@@ -32,7 +32,7 @@ pub(crate) struct Replica {
 }
 
 /// One opened device.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Stage {
     /// An id such as `vk0` or `cpu`, or a rig file's name, with `#2` and so on for repeats.
@@ -63,7 +63,7 @@ pub struct Stage {
 }
 
 /// One kind of piece from a range of layers.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Part {
     /// `mixer`, `ffn`, `experts` (a feed-forward that has them) or `head`.

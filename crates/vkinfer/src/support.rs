@@ -1,4 +1,4 @@
-//! Helpers that the `vkinfer` command shares with the library. Not part of the stable API.
+//! Helpers that the `vkinfer` command and its server share with the library. Not part of the stable API.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -48,6 +48,14 @@ pub fn read_text_file(path: &Path) -> Result<String> {
 
 pub fn write_text_file(path: &Path, text: &str) -> Result<()> {
     write_atomically(path, |out| out.write_all(text.as_bytes())).map_err(|error| Error::io(path, &error))
+}
+
+/// Calls a builder's method only if there is a value for it.
+pub fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => method(builder, value),
+        None => builder,
+    }
 }
 
 #[cfg(test)]

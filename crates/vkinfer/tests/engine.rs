@@ -127,25 +127,14 @@ fn bad_requests_are_errors_of_their_kind() {
 }
 
 #[test]
-fn huge_activations_give_finite_logits_or_an_error() {
-    let file = vkinfer_gguf::Gguf::open(&fixture("llama.gguf")).unwrap();
-    let with_norm = |value: f32| {
-        let (mut bytes, norm) =
-            (std::fs::read(fixture("llama.gguf")).unwrap(), file.tensor("blk.0.attn_norm.weight").unwrap());
-        bytes[norm.offset as usize..][..norm.bytes as usize]
-            .copy_from_slice(&value.to_le_bytes().repeat(norm.values()));
-        let edited = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(edited.path(), bytes).unwrap();
-        Engine::builder(edited.path())
-            .devices(["cpu"])
-            .load()
-            .unwrap()
-            .generate(&[1, 2, 3], &endless().max_tokens(3))
-            .unwrap()
-            .wait()
-    };
-    assert_eq!(with_norm(1e6).unwrap().tokens.len(), 3);
-    assert!(with_norm(f32::NAN).unwrap_err().to_string().contains("not finite"));
+fn what_is_vast_is_refused_by_its_limit() {
+    let (engine, text) = (builder().load().unwrap(), "né ".repeat(1 << 20));
+    for refusal in [engine.complete(&text, &endless()), engine.chat(&[Message::user(&text)], &endless())] {
+        assert!(refusal.unwrap_err().to_string().contains("the prompt has over "));
+    }
+    let refusal = engine.chat(&vec![Message::user(""); 16385], &endless()).unwrap_err();
+    assert!(refusal.kind() == ErrorKind::InvalidInput && refusal.to_string().contains("is 16384"), "{refusal}");
+    assert!(ChatOptions::new().tools(&format!("[{}]", " ".repeat(1 << 20))).unwrap_err().to_string().contains("limit"));
 }
 
 #[test]

@@ -1,11 +1,14 @@
 //! Whole models against llama.cpp's logits, on the CPU and on every Vulkan device of this machine, whole and split.
 //! A test that the machine cannot run is reported as ignored.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
 use serde_json::{Value as Json, json};
-use vkinfer::{CacheFormat, Engine, EngineBuilder, Kernels, Machine, Objective, Sampling, SplitMode};
+use vkinfer::{CacheFormat, Engine, EngineBuilder, Kernels, Machine, Objective, Progress, Sampling, SplitMode};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)
@@ -83,7 +86,11 @@ fn tensor_groups_match(devices: &[&str], name: &str) {
     for (shares, rows) in [(&[1.0, 1.0][..], 1), (&[3.0, 1.0, 2.0], 40), (&[2.0, 3.0, 2.0, 3.0], 1)] {
         let members = devices.iter().copied().cycle().take(shares.len());
         let settings = builder(name).devices(members).threads(1).context(128).ubatch_size(rows).parallel(2);
-        assert_matches(name, &logits(settings.split_mode(SplitMode::Tensor).tensor_split(shares.iter().copied())));
+        let settings = settings.split_mode(SplitMode::Tensor).tensor_split(shares.iter().copied());
+        assert_matches(name, &logits(settings.clone()));
+        if rows > 1 && entry(name)["q8_0_cache_tolerance"].is_number() {
+            assert_within(name, "q8_0_cache_tolerance", &logits(settings.cache_format(CacheFormat::Q8_0)));
+        }
     }
 }
 
@@ -188,6 +195,23 @@ fn planned_bytes_are_allocated_bytes(device: &str) {
     }
 }
 
+/// Each card's first upload waits for the other's, which would never come if they took turns.
+fn cards_load_side_by_side(device: &str) {
+    let uploaders = Arc::new((Mutex::new(HashSet::new()), Condvar::new()));
+    let (seen, settings) = (uploaders.clone(), builder("llama").devices([device, device]).split([4, 4]));
+    load(settings.context(128).ubatch_size(40).on_progress(move |progress| {
+        if let Progress::Load { .. } = progress {
+            let mut threads = seen.0.lock().unwrap();
+            threads.insert(std::thread::current().id());
+            seen.1.notify_all();
+            let (_threads, wait) =
+                seen.1.wait_timeout_while(threads, Duration::from_secs(600), |all| all.len() < 2).unwrap();
+            assert!(!wait.timed_out());
+        }
+    }));
+    assert_eq!(uploaders.0.lock().unwrap().len(), 2);
+}
+
 fn a_longer_context_takes_more_cards(device: &str) {
     let cap = load(builder("llama").devices([device]).context(512).ubatch_size(64)).plan().stages()[0].planned_bytes;
     let capped =
@@ -290,6 +314,7 @@ fn main() {
             Box::new(|| planned_bytes_are_allocated_bytes(device)),
         );
         if is_card {
+            add(format!("{device}::cards_load_side_by_side"), present, Box::new(|| cards_load_side_by_side(device)));
             add(
                 format!("{device}::a_longer_context_takes_more_cards"),
                 present,

@@ -57,6 +57,7 @@ pub struct Card {
     /// Changes whenever the driver's compiler does.
     pub compiler: [u8; 16],
     /// Kernels whose names start with this are compiled to give wrong results, which rehearses a faulty driver.
+    /// With `hang`, no submit reports its end.
     pub broken: Option<String>,
     /// Why vkinfer cannot run on it.
     pub unusable: Option<String>,
@@ -75,6 +76,10 @@ fn text(text: Result<&CStr, std::ffi::FromBytesUntilNulError>) -> String {
 }
 
 impl Card {
+    pub(crate) fn rehearses_hang(&self) -> bool {
+        self.broken.as_deref() == Some("hang")
+    }
+
     pub(crate) fn query(instance: Arc<Instance>, index: usize, handle: vk::PhysicalDevice) -> Card {
         // SAFETY: `handle` came from this instance, and these queries are all in Vulkan 1.0.
         let (properties, memory, families, extensions) = unsafe {

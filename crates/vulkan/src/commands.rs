@@ -17,6 +17,7 @@ use crate::{CardKind, Counters};
 /// A submit holds at most about a second of work, so one that takes this long never will finish.
 const HANG_AFTER: Duration = Duration::from_secs(60);
 const SOFTWARE_HANG_AFTER: Duration = Duration::from_secs(3600);
+const REHEARSED_HANG_AFTER: Duration = Duration::from_secs(2);
 /// Waking from a sleep takes tens of microseconds, so the wait polls for this long around the expected end.
 const POLL_WINDOW: Duration = Duration::from_micros(600);
 const SETS_PER_POOL: u32 = 16;
@@ -228,9 +229,10 @@ impl Queue {
         let (raw, submit) = (&self.device.raw, vk::SubmitInfo::default().command_buffers(&buffers));
         self.counters.submits += 1;
         let start = Instant::now();
+        let fence = if self.device.card.rehearses_hang() { vk::Fence::null() } else { self.fence };
         // SAFETY: the last submit has finished, so neither the fence nor a command buffer is in use.
         let submitted =
-            unsafe { raw.reset_fences(&[self.fence]).and_then(|()| raw.queue_submit(self.raw, &[submit], self.fence)) };
+            unsafe { raw.reset_fences(&[self.fence]).and_then(|()| raw.queue_submit(self.raw, &[submit], fence)) };
         let result = submitted.map_err(fault("submitting work")).and_then(|()| {
             // Even a panic must not free what the device is using.
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(meanwhile));
@@ -253,7 +255,8 @@ impl Queue {
                 done = self.finished_within(Duration::ZERO)?;
             }
         }
-        let patience = if software { SOFTWARE_HANG_AFTER } else { HANG_AFTER };
+        let usual = if software { SOFTWARE_HANG_AFTER } else { HANG_AFTER };
+        let patience = if self.device.card.rehearses_hang() { REHEARSED_HANG_AFTER } else { usual };
         if self.finished_within(patience)? {
             return Ok(());
         }

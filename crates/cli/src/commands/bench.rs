@@ -3,12 +3,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
+use vkinfer::support::set;
 use vkinfer::{EngineBuilder, Stage};
 
 use super::Output;
 use crate::arguments::Usage;
 use crate::console::{self, Progress};
-use crate::placement::{Model, Placement, set};
+use crate::placement::{Model, Placement};
 use crate::timing::Timer;
 
 #[derive(Args)]

@@ -4,11 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use vkinfer::support::read_text_file;
+use vkinfer::support::{read_text_file, set};
 use vkinfer::{ChatOptions, Engine, Message};
 
 use crate::console;
-use crate::placement::set;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Switch {

@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use vkinfer::support::size;
+use vkinfer::support::{set, size};
 use vkinfer::{Completion, Engine, EngineBuilder, ErrorKind, Objective, Sampling};
 
 use crate::console::{self, Progress};
-use crate::placement::{Model, Placement, set};
+use crate::placement::{Model, Placement};
 
 /// Each client asks again as soon as it is answered, so that prompts and answers come to share passes.
 const REQUESTS_PER_CLIENT: usize = 2;

@@ -3,10 +3,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use vkinfer::EngineBuilder;
-use vkinfer::support::write_text_file;
+use vkinfer::support::{set, write_text_file};
 
 use crate::console::{self, Progress};
-use crate::placement::{Model, Placement, set};
+use crate::placement::{Model, Placement};
 
 #[derive(Args)]
 pub struct Plan {

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
-use vkinfer::support::{read_text, read_text_file};
+use vkinfer::support::{read_text, read_text_file, set};
 use vkinfer::{Canceller, ChatOptions, Completion, Engine, EngineBuilder, FinishReason, Generation, Message, Sampling};
 
 use super::chat_flags::ChatFlags;
 use crate::arguments::Usage;
 use crate::console::{self, Progress};
-use crate::placement::{Model, Placement, set};
+use crate::placement::{Model, Placement};
 
 #[derive(Args)]
 pub struct Run {

@@ -3,14 +3,14 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
-use vkinfer::support::write_text_file;
+use vkinfer::support::{set, write_text_file};
 use vkinfer::{EngineBuilder, ErrorKind};
 
 use super::Output;
 use crate::arguments::Usage;
 use crate::chart::{self, Curve};
 use crate::console::{self, Progress};
-use crate::placement::{Model, Placement, set};
+use crate::placement::{Model, Placement};
 use crate::timing::Timer;
 
 const DEFAULT_CONTEXT: usize = 4096;

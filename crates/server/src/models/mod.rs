@@ -69,7 +69,7 @@ impl Models {
     }
 
     fn builder(&self, path: &Path) -> EngineBuilder {
-        crate::posted::set(
+        vkinfer::support::set(
             (self.settings.builder)(path),
             self.settings.chat_template.clone(),
             EngineBuilder::chat_template,

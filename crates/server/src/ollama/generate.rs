@@ -38,15 +38,18 @@ pub(super) async fn generate(
         let system = Some(system).filter(|text| !text.is_empty()).map(Message::system);
         let (messages, is_chat) =
             (Vec::from_iter(system.into_iter().chain([Message::user(&prompt)])), engine.has_chat_template() && !is_raw);
-        let own = if is_chat { engine.encode_chat(&messages, &options)? } else { engine.encode_raw(&prompt) };
-        // The context already starts with the BOS.
-        let own = own.strip_prefix(&engine.encode("")[..]).filter(|_| !context.is_empty()).unwrap_or(&own);
-        let tokens = [&context, own].concat();
-        let generation = match is_chat && context.is_empty() {
-            true => engine.chat_with(&messages, &options, &sampling)?,
-            false => engine.generate(&tokens, &sampling)?,
+        let all_tokens = || {
+            let own = if is_chat { engine.encode_chat(&messages, &options)? } else { engine.encode_raw(&prompt) };
+            // The context already starts with the BOS.
+            let own = own.strip_prefix(&engine.encode("")[..]).filter(|_| !context.is_empty()).unwrap_or(&own);
+            Ok::<_, vkinfer::Error>([&context, own].concat())
         };
-        Ok((generation, (!is_raw).then_some(tokens)))
+        let generation = match (context.is_empty(), is_chat) {
+            (true, true) => engine.chat_with(&messages, &options, &sampling)?,
+            (true, false) => engine.complete(&prompt, &sampling)?,
+            (false, _) => engine.generate(&all_tokens()?, &sampling)?,
+        };
+        Ok((generation, (!is_raw).then(all_tokens).transpose()?))
     });
     respond(&app, request, place, false, start).await
 }

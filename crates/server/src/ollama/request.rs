@@ -3,12 +3,16 @@
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Number, Value as Json, json};
+use vkinfer::support::set;
 use vkinfer::{ChatOptions, Message, Sampling};
 
 use crate::KeepAlive;
 use crate::failure::{Failure, Result};
-use crate::posted::{Strings, or_default, set};
+use crate::posted::{Strings, or_default};
 use crate::wire::{Role, TEXT_ONLY};
+
+/// Each result is looked for among all of them.
+const MAX_CALLS: usize = 1024;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -123,6 +127,9 @@ pub(super) fn messages(turns: Vec<Turn>) -> Result<Vec<Message>> {
             ));
         }
         unanswered.clear();
+        if turn.tool_calls.as_ref().is_some_and(|calls| calls.len() > MAX_CALLS) {
+            return Err(Failure::bad(format_args!("a message has more than {MAX_CALLS} tool calls")));
+        }
         let thinking = turn.thinking.as_deref().filter(|text| !text.is_empty());
         let mut message = set(Message::new(turn.role.name(), content), thinking, Message::with_reasoning);
         for PastCall { id, function: PastFunction { name, arguments } } in turn.tool_calls.into_iter().flatten() {

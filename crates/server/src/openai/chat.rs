@@ -7,6 +7,7 @@ use axum::extract::State;
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
+use vkinfer::support::set;
 use vkinfer::{ChatOptions, Completion, Logprob, Message, Piece, ToolCall};
 
 use super::choices::{Envelope, Form};
@@ -14,7 +15,7 @@ use super::request::Request;
 use crate::App;
 use crate::answers::Answers;
 use crate::failure::{Failure, Result};
-use crate::posted::{Posted, or_default, set};
+use crate::posted::{Posted, check_values, or_default};
 use crate::wire::{Role, TEXT_ONLY, logprob};
 
 #[derive(Deserialize)]
@@ -101,6 +102,8 @@ fn options(request: &Request) -> Result<(ChatOptions, bool)> {
 pub(super) async fn chat(State(app): State<Arc<App>>, Posted(mut request, place): Posted<Request>) -> Result<Response> {
     let turns = request.messages.take().filter(|turns| !turns.is_empty());
     let turns = turns.ok_or_else(|| Failure::bad("messages is required, with at least one message"))?;
+    let calls = turns.iter().flat_map(|turn| &turn.tool_calls);
+    check_values(calls.filter_map(|call| call.function.arguments.as_str()).map(str::as_bytes))?;
     let messages = turns.into_iter().map(Turn::message).collect::<Result<Vec<_>>>()?;
     let (samplings, (options, may_call)) = (request.samplings(1)?, options(&request)?);
     let (slot, choices) = (app.models.find(request.model.as_deref()).await?, samplings.len());

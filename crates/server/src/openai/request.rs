@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value as Json;
+use vkinfer::support::set;
 use vkinfer::{Engine, Sampling};
 
 use super::chat::Turn;
 use crate::failure::{Failure, Result};
-use crate::posted::{Strings, or_default, set};
+use crate::posted::{Strings, or_default};
 
 const MAX_CHOICES: usize = 64;
 

@@ -6,7 +6,7 @@ use super::Fleet;
 use crate::{Error, lock};
 
 /// An engine at one moment.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Status {
     /// Whether it can answer.
@@ -30,7 +30,7 @@ pub struct Status {
 }
 
 /// Whether an engine can answer.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Health {
     /// It can.

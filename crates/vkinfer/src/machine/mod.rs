@@ -1,5 +1,7 @@
 //! This machine's devices: what is there, what is used and why, and how fast each is.
 
+mod devices;
+mod gather;
 mod host;
 mod measure;
 mod selection;
@@ -22,7 +24,7 @@ use crate::support::write_text_file;
 use crate::{Checkup, Error, Kernels, Progress, Result};
 
 /// A GPU or the processor, whether or not vkinfer can use it.
-#[derive(Clone, Debug, Default, serde::Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// `vk0`, `vk1` and so on, `cpu`, or the PCI address of a card that Vulkan cannot see.
@@ -54,7 +56,7 @@ pub struct DeviceInfo {
 }
 
 /// What a device achieves with vkinfer's kernels.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Measured {
     /// Streaming Q4_K weights while decoding, in GB/s.

@@ -13,6 +13,9 @@ use crate::progress::Reporter;
 use crate::support::{read_text_file, write_text_file};
 use crate::{Error, Result};
 
+/// Measured figures are optional in a rig file, so one that was cut short would still read.
+const LAST_LINE: &str = "# The end.\n";
+
 fn cache_path(device: &Device, backend: &Backend) -> PathBuf {
     // If the standard library ever changes this hash, devices are only measured once more.
     let mut hasher = std::hash::DefaultHasher::new();
@@ -23,11 +26,11 @@ fn cache_path(device: &Device, backend: &Backend) -> PathBuf {
 /// As the host of a rig file, whose one required table that is. Only its speeds are read back.
 pub(crate) fn to_text(device: &Device) -> Result<String> {
     let entry = Device { memory: 1 << 30, reserve: 0, target: Target::Host, ..device.clone() };
-    rig_file::write(&entry, &[]).map_err(Error::plan)
+    Ok(rig_file::write(&entry, &[]).map_err(Error::plan)? + LAST_LINE)
 }
 
 pub(crate) fn from_text(text: &str) -> Option<Speeds> {
-    Some(rig_file::parse(text).ok()?.pop()?.speeds)
+    Some(rig_file::parse(text.strip_suffix(LAST_LINE)?).ok()?.pop()?.speeds)
 }
 
 /// Measures whatever the cache lacks, or everything if `afresh`. A damaged cache counts as empty.

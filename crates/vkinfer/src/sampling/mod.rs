@@ -24,7 +24,7 @@ const MAX_STOP_BYTES: usize = 1024;
 /// How tokens are chosen, and when an answer ends. The filters apply in the order of their methods here.
 ///
 /// A filter that is not set has the value that the model's file recommends, or else the default that is given here.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Sampling {
     pub(crate) schema: Option<Arc<serde_json::Value>>,

@@ -1,65 +1,8 @@
-//! The command as scripts call it: flags, JSON fields, errors and exit statuses. No test needs a Vulkan driver.
-
-use std::io::Write;
-use std::path::Path;
-use std::process::{Command, Stdio};
+//! Flags, JSON fields, errors and exit statuses.
 
 use serde_json::{Value, json};
 
-struct Shell(tempfile::TempDir);
-
-struct Ran {
-    status: i32,
-    out: String,
-    err: String,
-}
-
-impl Shell {
-    fn new() -> Shell {
-        Shell(tempfile::tempdir().unwrap())
-    }
-
-    /// `TMP/` stands for a scratch folder. The loader is told of no driver.
-    fn pipe(&self, line: &str, input: &[u8]) -> Ran {
-        let scratch = self.0.path().to_str().unwrap();
-        let mut child = Command::new(env!("CARGO_BIN_EXE_vkinfer"))
-            .args(line.split(' ').map(|word| word.replace("TMP", scratch)))
-            .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures"))
-            .envs([("XDG_CACHE_HOME", scratch), ("VK_ICD_FILENAMES", "none"), ("VK_DRIVER_FILES", "none")])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        // A command that fails early closes the pipe.
-        let _ = child.stdin.take().unwrap().write_all(input);
-        let output = child.wait_with_output().unwrap();
-        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Ran { status: output.status.code().unwrap(), out, err }
-    }
-
-    fn ok(&self, line: &str) -> Ran {
-        let ran = self.pipe(line, b"");
-        assert_eq!(ran.status, 0, "{line}: {}", ran.err);
-        ran
-    }
-
-    fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.ok(&format!("{line} --json")).out).unwrap()
-    }
-
-    fn read(&self, name: &str) -> Vec<u8> {
-        std::fs::read(self.0.path().join(name)).unwrap()
-    }
-
-    fn write(&self, name: &str, bytes: &[u8]) {
-        std::fs::write(self.0.path().join(name), bytes).unwrap();
-    }
-}
-
-fn fixture(name: &str) -> Vec<u8> {
-    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)).unwrap()
-}
+use crate::{Shell, fixture};
 
 #[test]
 fn run_answers_on_the_cpu_and_says_why() {

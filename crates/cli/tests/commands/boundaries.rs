@@ -31,7 +31,7 @@ fn no_crate_reaches_past_its_layer() {
     let output =
         Command::new(env!("CARGO")).args(["metadata", "--no-deps", "--offline", "--format-version=1"]).output();
     let metadata: Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
-    for package in metadata["packages"].as_array().unwrap().iter().filter(|package| short(package) != "benches") {
+    for package in metadata["packages"].as_array().unwrap().iter().filter(|package| package["publish"].is_null()) {
         let (own, allowed) = ALLOWED.into_iter().find(|(name, _)| *name == short(package)).unwrap();
         for other in package["dependencies"].as_array().unwrap().iter().filter(|other| other["kind"] != "dev") {
             let is_anothers = OWNERS.iter().any(|&(name, owner)| name == short(other) && owner != own);

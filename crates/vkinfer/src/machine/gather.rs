@@ -1,0 +1,166 @@
+//! From a builder's settings to the [`Situation`] that the planner is given.
+
+use vkinfer_gguf::Format;
+use vkinfer_model::Model;
+use vkinfer_plan::saved::SavedPlan;
+use vkinfer_plan::{Device, Grouping, Objective, Placement, Request, rig_file};
+
+use super::{DeviceInfo, Machine, Situation, host, is_cpu, speeds};
+use crate::backend::Backend;
+use crate::support::read_text_file;
+use crate::{EngineBuilder, Error, ModelFile, Result, ranks};
+
+const MAX_THREADS: usize = 1024;
+/// A smaller model runs too quickly to repay the time that tuning takes.
+const MIN_TUNED_BYTES: u64 = 8 << 20;
+
+/// One opening of one of this machine's devices.
+struct Seat<'a> {
+    /// Among the machine's infos.
+    index: usize,
+    info: &'a DeviceInfo,
+    /// Without the cap, which would cut measurements short.
+    whole: &'a Device,
+}
+
+impl Seat<'_> {
+    fn is_real_card(&self) -> bool {
+        !["software", "cpu"].contains(&self.info.kind)
+    }
+
+    /// Itself among them. A card that is named twice, and whatever computes on the processor, gain nothing by working
+    /// at once.
+    fn rivals<'a>(&self, seats: &'a [Seat]) -> impl Iterator<Item = &'a Seat<'a>> {
+        let silicon = |seat: &Seat| seat.is_real_card().then_some(seat.index);
+        let own = silicon(self);
+        seats.iter().filter(move |other| silicon(other) == own)
+    }
+
+    fn bytes_in_use(&self) -> u64 {
+        self.info.memory_bytes.zip(self.info.free_bytes).map_or(0, |(all, free)| all.saturating_sub(free))
+    }
+}
+
+/// Under a given split, speeds decide only the chunk and streaming, which matter on real cards.
+fn speeds_decide(placement: &Placement, seats: &[Seat]) -> bool {
+    match placement {
+        Placement::Saved(replicas) => replicas.len() > 1,
+        Placement::Layers(_) | Placement::Cards { shares: Some(_), .. } => {
+            seats.len() > 1 && seats.iter().any(Seat::is_real_card)
+        }
+        Placement::Auto | Placement::Cards { .. } => seats.len() > 1,
+    }
+}
+
+impl EngineBuilder {
+    /// With `predicting`, speeds are measured even where they decide nothing.
+    pub(crate) fn situation(&self, model: &Model, predicting: bool) -> Result<Situation> {
+        let draft = self.draft_model().map(|name| ModelFile::open(name, &*self.reporter.0)?.model()).transpose()?;
+        let leader = ranks::leader().filter(|_| self.rig.is_none());
+        if leader.is_some() && self.saved_plan.is_some() {
+            return Err(Error::invalid("a saved plan is for one machine; under mpirun give --split instead"));
+        }
+        let mut situation =
+            self.own_situation(model, predicting || leader.is_some() || draft.is_some() && self.devices.len() != 1)?;
+        if let Some(leader) = leader {
+            leader.gather(&ModelFile::with_weights(&self.model, &*self.reporter.0)?, &mut situation)?;
+        }
+        situation.draft = draft.map(Into::into);
+        Ok(situation)
+    }
+
+    /// With the devices of this machine alone, or of the rig file.
+    pub(crate) fn own_situation(&self, model: &Model, predicting: bool) -> Result<Situation> {
+        let (mut request, mut saved) = (self.request()?, None);
+        if let Some(path) = &self.saved_plan {
+            let bad = |error| Error::bad_file(path, error);
+            let plan = saved.insert(SavedPlan::parse(&read_text_file(path)?).map_err(bad)?);
+            request.placement = Placement::Saved(plan.layouts(model).map_err(bad)?);
+        }
+        let Some(path) = &self.rig else { return self.here(model, request, saved.as_ref(), predicting) };
+        let present = rig_file::parse(&read_text_file(path)?).map_err(|error| Error::bad_file(path, error))?;
+        let chosen = self.choose(&present, (0..present.len()).collect(), saved.as_ref(), None, model)?;
+        Ok(Situation::described(self.offer(&present, &chosen)?, request))
+    }
+
+    fn here(&self, model: &Model, request: Request, saved: Option<&SavedPlan>, predicting: bool) -> Result<Situation> {
+        let only_cpu = !self.devices.is_empty() && self.devices.iter().all(|name| is_cpu(name));
+        let machine = if only_cpu { Machine::processor_only() } else { Machine::detect() };
+        let (present, indices) = machine.present();
+        let defaults = (0..present.len()).filter(|&at| machine.infos[indices[at]].used).collect();
+        let chosen = self.choose(&present, defaults, saved, Some(&machine), model)?;
+        let seat = |&at: &usize| Seat { index: indices[at], info: &machine.infos[indices[at]], whole: &present[at] };
+        let (seats, devices) = (Vec::from_iter(chosen.iter().map(seat)), self.offer(&present, &chosen)?);
+        let hosts = devices.iter().filter(|device| device.is_host()).count();
+        let (threads, capped) = (self.threads_for_each(hosts, &request)?, self.vram.len());
+        let backend = |seat: &Seat| machine.backend(seat.index, self.kernels, threads);
+        let in_use = |(place, seat): (usize, &Seat)| if place < capped { 0 } else { seat.bytes_in_use() };
+        let by_default = self.devices.is_empty() && saved.is_none();
+        let mut situation = Situation {
+            backends: seats.iter().map(backend).collect::<Result<_>>()?,
+            draft: None,
+            has_speeds: predicting || speeds_decide(&request.placement, &seats),
+            pageable: (capped..devices.len()).filter(|&at| devices[at].is_host()).collect(),
+            in_use: seats.iter().enumerate().map(in_use).collect(),
+            notes: if by_default { machine.default_notes() } else { Vec::new() },
+            devices,
+            request,
+        };
+        if hosts == seats.len() && !by_default && self.gpu_layers.is_some_and(|layers| layers > 0) {
+            situation.notes.push("--n-gpu-layers does nothing, because no card is named".into());
+        }
+        let has_rival_cards = |seat: &Seat| seat.rivals(&seats).filter(|other| !other.whole.is_host()).count() > 1;
+        if situation.request.grouping != Grouping::Always && seats.iter().any(has_rival_cards) {
+            situation.request.grouping = Grouping::Never;
+        }
+        for place in 0..seats.len() {
+            match self.calibrate(&mut situation, &seats, place, model) {
+                Err(error) if by_default && !seats[place].whole.is_host() => {
+                    situation.notes.push(format!("leaving out {error}"));
+                    situation.devices[place].reserve = situation.devices[place].memory;
+                }
+                outcome => outcome?,
+            }
+        }
+        Ok(situation)
+    }
+
+    /// Stages that run at the same time share the cores. For one answer the planner takes only one of them.
+    fn threads_for_each(&self, hosts: usize, request: &Request) -> Result<usize> {
+        let takes_one = matches!(request.placement, Placement::Auto)
+            && matches!(request.objective, Objective::Latency | Objective::Context)
+            && request.replicas.is_none()
+            && request.grouping != Grouping::Always;
+        let sharing = if takes_one { 1 } else { hosts.max(1) };
+        match self.threads.unwrap_or((host::default_threads() / sharing).max(1)) {
+            threads @ 1..=MAX_THREADS => Ok(threads),
+            threads => {
+                Err(Error::invalid(format!("the number of threads is {threads}, and must be from 1 to {MAX_THREADS}")))
+            }
+        }
+    }
+
+    /// Tunes one device's kernels, and replaces its stand-in speeds if the situation needs real ones.
+    fn calibrate(&self, situation: &mut Situation, seats: &[Seat], place: usize, model: &Model) -> Result<()> {
+        let (device, backend, seat) = (&mut situation.devices[place], &mut situation.backends[place], &seats[place]);
+        if let Backend::Vulkan(card) = backend
+            && model.weight_bytes() >= MIN_TUNED_BYTES
+        {
+            card.tune(device.budget(), &self.reporter, false).map_err(|fault| Error::fault(device, &fault))?;
+        }
+        if !situation.has_speeds {
+            return Ok(());
+        }
+        let is_group = situation.request.grouping == Grouping::Always;
+        // A group's stages on the processor share its bandwidth, so they are measured as one.
+        let hosts = seats.iter().filter(|other| other.whole.is_host()).count();
+        let together = match *backend {
+            Backend::Cpu { threads } if is_group => Some(Backend::Cpu { threads: threads * hosts }),
+            _ => None,
+        };
+        let formats: Vec<Format> = model.linears().map(|linear| linear.format()).collect();
+        device.speeds = speeds::of(seat.whole, together.as_ref().unwrap_or(backend), &formats, &self.reporter, false)?;
+        device.speeds.slow_down(if is_group { seat.rivals(seats).count() as f64 } else { 1.0 });
+        Ok(())
+    }
+}

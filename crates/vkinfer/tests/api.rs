@@ -1,0 +1,100 @@
+//! The public API, as a list. A release may add lines to `api.txt`, and must never change or remove one.
+//! `UPDATE_EXPECT=1 cargo test --workspace --test api` writes it again.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use quote::ToTokens;
+use syn::{Attribute, Fields, ImplItem, Item, Visibility};
+use vkinfer::*;
+
+fn items(path: &Path) -> Vec<Item> {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| items(&entry.unwrap().path())).collect(),
+        Err(_) => syn::parse_file(&std::fs::read_to_string(path).unwrap()).unwrap().items,
+    }
+}
+
+fn text(tokens: impl ToTokens) -> String {
+    let spaced = tokens.to_token_stream().to_string().replace("mut self", "mut_self").replace("(mut_self", "(self");
+    let tight = [" :: ", " <", "< ", " >", " ,", " :", " ;", "& ", " (", "# "];
+    let text = tight.iter().fold(spaced, |text, mark| text.replace(mark, mark.trim()));
+    text.replace("mut_self", "mut self").replace(",)", ")")
+}
+
+fn is_public(visibility: &Visibility) -> bool {
+    matches!(visibility, Visibility::Public(_))
+}
+
+/// A line for each derived trait, and for being open to more fields or variants.
+fn promises(attributes: &[Attribute]) -> Vec<String> {
+    let lines = |attribute: &Attribute| match text(attribute.path()).as_str() {
+        "derive" => {
+            let traits = text(&attribute.meta.require_list().unwrap().tokens);
+            traits.split(", ").map(|name| format!("impl {name}")).collect()
+        }
+        "non_exhaustive" => vec![text(attribute)],
+        _ => Vec::new(),
+    };
+    attributes.iter().flat_map(lines).collect()
+}
+
+fn fields(fields: &Fields, all: bool) -> Vec<String> {
+    let shown = fields.iter().filter(|field| all || is_public(&field.vis));
+    shown.map(|field| format!(".{}: {}", field.ident.as_ref().map_or("0".into(), text), text(&field.ty))).collect()
+}
+
+/// The name that an item belongs to, and what it lets a program do.
+fn describe(item: &Item) -> Option<(String, Vec<String>)> {
+    Some(match item {
+        Item::Fn(own) if is_public(&own.vis) => (text(&own.sig.ident), vec![text(&own.sig)]),
+        Item::Type(own) if is_public(&own.vis) => {
+            (text(&own.ident), vec![format!("{} = {}", text(&own.generics), text(&own.ty))])
+        }
+        Item::Struct(own) if is_public(&own.vis) => {
+            (text(&own.ident), [promises(&own.attrs), fields(&own.fields, false)].concat())
+        }
+        Item::Enum(own) if is_public(&own.vis) => {
+            let variants = own.variants.iter().flat_map(|variant| {
+                let details = [vec![String::new()], promises(&variant.attrs), fields(&variant.fields, true)].concat();
+                details.into_iter().map(|detail| format!("::{} {detail}", variant.ident).trim().to_owned())
+            });
+            (text(&own.ident), variants.chain(promises(&own.attrs)).collect())
+        }
+        Item::Impl(own) => {
+            let members = own.items.iter().filter_map(|member| match member {
+                ImplItem::Fn(method) if is_public(&method.vis) => Some(text(&method.sig)),
+                ImplItem::Type(kind) => Some(text(kind)),
+                _ => None,
+            });
+            let name = |(_, path, _): &(_, syn::Path, _)| format!("impl {}", text(path.segments.last()));
+            (text(&own.self_ty), members.chain(own.trait_.as_ref().map(name)).collect())
+        }
+        _ => return None,
+    })
+}
+
+#[test]
+fn the_api_is_the_released_one() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let uses = items(&source.join("lib.rs")).into_iter().filter_map(|item| match item {
+        Item::Use(own) if is_public(&own.vis) => Some(text(own.tree)),
+        _ => None,
+    });
+    let uses = Vec::from_iter(uses);
+    let exported = BTreeSet::from_iter(uses.iter().flat_map(|own| own.split([':', '{', '}', ',', ' ']).skip(1)));
+    let described = items(&source).iter().filter_map(describe).collect::<Vec<_>>();
+    let described = described.iter().filter(|(name, _)| exported.contains(name.as_str()));
+    let lines = described.flat_map(|(name, lines)| lines.iter().map(move |line| format!("{name}  {line}\n")));
+    expect_test::expect_file!["api.txt"].assert_eq(&String::from_iter(BTreeSet::from_iter(lines)));
+}
+
+/// This holds if it compiles: no signature shows these traits.
+const _: fn(Generation, Embedding) = |mut generation, embedding| {
+    fn is_shared<T: Send + Sync + 'static>() {}
+    fn is_sent(_: impl Send) {}
+    is_shared::<(Engine, EngineBuilder, Generation, Canceller, Embedding, Plan, Machine, ModelFile, Checkup)>();
+    is_shared::<(Error, Sampling, Message, ChatOptions, Completion, Piece, Status, Stage, DeviceInfo)>();
+    is_sent(generation.next_piece());
+    is_sent((generation.finish(), embedding.finish()));
+};

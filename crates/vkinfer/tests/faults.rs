@@ -1,0 +1,103 @@
+//! The faults of memory, numbers and requests, for every family, alone, in a tensor group and with each kind of draft.
+
+use std::path::{Path, PathBuf};
+
+use vkinfer::{Completion, Engine, EngineBuilder, ErrorKind, FinishReason, Sampling, SplitMode};
+
+const CONTEXT: usize = 150;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)
+}
+
+fn families() -> impl Iterator<Item = PathBuf> {
+    let manifest: serde_json::Value = serde_json::from_slice(&std::fs::read(fixture("models.json")).unwrap()).unwrap();
+    let models = manifest["models"].as_array().unwrap().iter().filter(|model| model["layers"].is_number());
+    let names = models.map(|model| model["name"].as_str().unwrap()).chain(["llama", "qwen2", "qwen3"]);
+    Vec::from_iter(names.map(|name| fixture(&format!("{name}.gguf")))).into_iter()
+}
+
+fn arrangements(path: &Path) -> [EngineBuilder; 4] {
+    let plain = Engine::builder(path).devices(["cpu"]).threads(1).context(CONTEXT).ubatch_size(24).parallel(2);
+    let grouped = plain.clone().devices(["cpu", "cpu"]).split_mode(SplitMode::Tensor).tensor_split([1.0, 1.0]);
+    [plain.clone(), grouped.clone(), plain.draft(path).draft_tokens(3), grouped.draft_from_context().draft_tokens(3)]
+}
+
+fn endless() -> Sampling {
+    Sampling::greedy().ignore_end(true)
+}
+
+fn answer(engine: &Engine, tokens: &[u32], sampling: &Sampling) -> vkinfer::Result<Completion> {
+    engine.generate(tokens, sampling)?.wait()
+}
+
+#[test]
+fn caps_of_exactly_the_planned_bytes_run_full_and_one_byte_less_is_never_exceeded() {
+    for settings in families().flat_map(|path| arrangements(&path)) {
+        let plan = settings.load().unwrap().plan();
+        let on = |device: &str| {
+            let all = plan.stages().iter().chain(plan.draft_stages());
+            all.filter(|stage| stage.device == device).map(|stage| stage.allocated_bytes.unwrap()).sum::<u64>()
+        };
+        let mut caps = Vec::from_iter(plan.stages().iter().map(|stage| on(&stage.device)));
+        let engine = settings.clone().vram(caps.clone()).load().unwrap();
+        for full in [5, 6].map(|token| engine.generate(&[token; CONTEXT - 9], &endless()).unwrap()) {
+            let full = full.wait().unwrap();
+            assert_eq!((full.tokens.len(), full.finish_reason), (10, FinishReason::ContextFull), "{settings:?}");
+        }
+        assert_eq!(answer(&engine, &[5; CONTEXT + 1], &endless()).unwrap_err().kind(), ErrorKind::PromptTooLong);
+        caps[0] -= 1;
+        let refusal = settings.clone().vram(caps).load().unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::OutOfMemory, "{refusal}");
+    }
+}
+
+#[test]
+fn stops_and_cancels_lose_no_text_and_no_page() {
+    let sampling = Sampling::new().temperature(1.5).seed(3).ignore_end(true).max_tokens(60);
+    for settings in families().flat_map(|path| arrangements(&path)) {
+        let (engine, prompt) = (settings.clone().context(30_000).load().unwrap(), [[40, 50, 60]; 9].concat());
+        let whole = answer(&engine, &prompt, &sampling).unwrap();
+        let cancelled = engine.generate(&[7; 99], &endless()).unwrap();
+        let stop: String = whole.text.chars().skip(15).take(4).collect();
+        let mut stopped = engine.generate(&prompt, &sampling.clone().stop(&stop)).unwrap();
+        cancelled.canceller().cancel();
+        let streamed = String::from_iter(stopped.by_ref().map(Result::unwrap));
+        assert!(streamed == stopped.wait().unwrap().text && whole.text.split(&stop).next() == Some(&streamed));
+        assert_eq!(cancelled.wait().unwrap().finish_reason, FinishReason::Cancelled);
+        assert_eq!(engine.status().pages_in_use, 0, "{settings:?}");
+    }
+}
+
+#[test]
+fn huge_activations_give_finite_logits_or_an_error() {
+    for path in families() {
+        let (file, mut bytes) = (vkinfer_gguf::Gguf::open(&path).unwrap(), std::fs::read(&path).unwrap());
+        let (norm, edited) = (file.tensor("blk.0.attn_norm.weight").unwrap(), tempfile::NamedTempFile::new().unwrap());
+        for value in [1e6, f32::NAN] {
+            bytes[norm.offset as usize..][..norm.bytes as usize]
+                .copy_from_slice(&value.to_le_bytes().repeat(norm.values()));
+            std::fs::write(edited.path(), &bytes).unwrap();
+            for settings in arrangements(edited.path()) {
+                match answer(&settings.load().unwrap(), &[1, 2, 3], &endless().max_tokens(6)) {
+                    Ok(answer) => assert!(value.is_finite() && answer.tokens.len() == 6, "{path:?}"),
+                    Err(error) => {
+                        assert!(value.is_nan() && error.to_string().contains("not finite"), "{path:?}: {error}")
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_form_of_a_file_gives_the_same_answer() {
+    let answers = |path: &Path| {
+        arrangements(path)
+            .map(|own| answer(&own.load().unwrap(), &[1, 70, 90], &endless().max_tokens(20)).unwrap().tokens)
+    };
+    let clean = answers(&fixture("forms/clean.gguf"));
+    for form in std::fs::read_dir(fixture("forms")).unwrap() {
+        assert_eq!(answers(&form.unwrap().path()), clean);
+    }
+}
