@@ -12,6 +12,7 @@ struct Newcomer(tempfile::TempDir);
 
 struct Ran {
     status: i32,
+    out: String,
     json: Value,
     err: String,
 }
@@ -22,16 +23,19 @@ impl Newcomer {
     }
 
     fn run(&self, variables: &[(&str, &str)], line: &str) -> Ran {
+        self.run_as_typed(variables, &format!("{line} --json"))
+    }
+
+    fn run_as_typed(&self, variables: &[(&str, &str)], line: &str) -> Ran {
         let output = Command::new(env!("CARGO_BIN_EXE_vkinfer"))
-            .args(line.split(' ').chain(["--json"]))
+            .args(line.split(' '))
             .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures"))
             .env("XDG_CACHE_HOME", self.0.path())
             .envs(variables.iter().copied())
             .output()
             .unwrap();
-        let (json, err) =
-            (serde_json::from_slice(&output.stdout).unwrap_or_default(), String::from_utf8(output.stderr).unwrap());
-        Ran { status: output.status.code().unwrap(), json, err }
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Ran { status: output.status.code().unwrap(), json: serde_json::from_str(&out).unwrap_or_default(), out, err }
     }
 
     fn perplexity(&self, variables: &[(&str, &str)], flags: &str) -> Ran {
@@ -65,8 +69,22 @@ fn a_card_with_no_right_kernel_is_refused() {
 }
 
 fn a_card_that_hangs_is_named() {
-    let ran = Newcomer::new().perplexity(&[("VKINFER_BREAK", "hang")], "-dev vk0");
-    assert!(ran.status == 1 && ran.err.contains("error: vk0 (") && ran.err.contains("it hung"), "{}", ran.err);
+    let user = Newcomer::new();
+    for (hang, flags) in [("hang:0", "vk0"), ("hang:500", "vk0"), ("hang:500", "cpu,vk0 -sm tensor -ts 1,1")] {
+        let line = format!("run q4_0.gguf --raw -p a --seed 1 --ignore-eos -c 1024 -ub 2 --kernels fp32 -dev {flags}");
+        let ran = user.run_as_typed(&[("VKINFER_BREAK", hang)], &line);
+        assert!(ran.status == 1 && ran.err.contains("error: vk0 (") && ran.err.contains("it hung"), "{}", ran.err);
+        assert_eq!(ran.out.is_empty(), hang == "hang:0");
+    }
+}
+
+fn a_card_with_no_optional_feature_gives_the_same_answers() {
+    let (user, all) = (Newcomer::new(), "int8,fp16,coopmat,subgroups,timestamps,host-import,memory-budget");
+    let expected = user.perplexity(&[], "-dev cpu").json["perplexity"].as_f64().unwrap();
+    for flags in ["-dev vk0 -ub 2", "-dev vk0,cpu -sm tensor -ts 3,1 -ub 2"] {
+        let ran = user.perplexity(&[("VKINFER_HIDE", all)], flags);
+        assert!((ran.json["perplexity"].as_f64().expect(&ran.err) / expected - 1.0).abs() < 0.02, "{}", ran.out);
+    }
 }
 
 fn results_are_kept_and_a_damaged_cache_is_rebuilt() {
@@ -126,7 +144,8 @@ fn main() {
     let has = |feature: &str| {
         card["id"] == "vk0" && card["features"].to_string().replace("no integer dot", "").contains(feature)
     };
-    let tests: [(&str, &str, fn()); 10] = [
+    let tests: [(&str, &str, fn()); 11] = [
+        ("no_optional_feature_is_needed", "", a_card_with_no_optional_feature_gives_the_same_answers),
         ("a_card_that_hangs_is_named", "", a_card_that_hangs_is_named),
         ("a_wrong_matmul_in_a_tensor_group_is_replaced", "", || {
             let flags = "-dev vk0,cpu -sm tensor -ts 3,1 --kernels fp32 -ub 64";

@@ -65,8 +65,12 @@ def test_a_client_that_reads_nothing_holds_nobody_up(featured):
         until(lambda: server.metric("generated_tokens_total") == 24_003, seconds=600)
 
 
-def test_another_num_ctx_between_two_turns_costs_neither_a_load_nor_the_cache(serve, parrot_file):
-    server, messages = serve(parrot_file, "-c", "1024", "--parallel", "1"), user("a long question " * 30)
+@pytest.mark.parametrize("flags", ["", "--device cpu,cpu -sm tensor -ts 1,1", "--draft ngram"])
+def test_another_num_ctx_between_two_turns_costs_neither_a_load_nor_the_cache(serve, parrot_file, flags):
+    server, messages = (
+        serve(parrot_file, "-c", "1024", "--parallel", "1", *flags.split()),
+        user("a long question " * 30),
+    )
     first = server.ollama.chat("parrot", messages)
     server.ollama.generate("parrot", "Give this chat a title", options={"num_ctx": 128})
     server.ollama.chat("parrot", [*messages, first.message, *user("more")])

@@ -156,40 +156,59 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_refused_allocation_leads_to_a_smaller_plan_and_a_note() {
-        const REALLY_FREE: u64 = 12 << 20;
-        let rig = "[host]\nmemory='4G'\nbandwidth_gbs=1\ntflops=1\n[[device]]\nname='card'\nmemory='1G'\nbandwidth_gbs=900\ntflops=9\nlink_gbs=1";
-        let notes = Arc::new(Mutex::new(Vec::new()));
-        let seen = notes.clone();
-        let settings = Engine::builder("model")
-            .context(512)
-            .ubatch_size(8)
-            .on_progress(move |note| seen.lock().unwrap().push(format!("{note:?}")));
-        let situation =
-            || Situation::described(vkinfer_plan::rig_file::parse(rig).unwrap(), settings.request().unwrap());
-        let (file, model) = Shape { layers: 8, ..Shape::awkward(Format::Q4_K) }.build(0).unwrap();
-        let loader = Loader {
-            file: file.into(),
-            model: model.into(),
-            trace: None,
-            settings: settings.clone(),
-            draft_file: None,
-        };
-        let place = |situation: &mut Situation| situation.place(&loader.model);
+    const REALLY_FREE: u64 = 12 << 20;
 
+    fn loader(settings: EngineBuilder) -> Loader {
+        let (file, model) = Shape { layers: 8, ..Shape::awkward(Format::Q4_K) }.build(0).unwrap();
+        let settings = settings.context(512).ubatch_size(8);
+        Loader { file: file.into(), model: model.into(), trace: None, settings, draft_file: None }
+    }
+
+    fn situation(loader: &Loader, cards: &[&str]) -> Situation {
+        let card = |name| format!("[[device]]\nname='{name}'\nmemory='1G'\nbandwidth_gbs=900\ntflops=9\nlink_gbs=1\n");
+        let rig =
+            format!("[host]\nmemory='4G'\nbandwidth_gbs=1\ntflops=1\n{}", String::from_iter(cards.iter().map(card)));
+        Situation::described(vkinfer_plan::rig_file::parse(&rig).unwrap(), loader.settings.request().unwrap())
+    }
+
+    /// The plan that opens when the device named `card` refuses over `free` bytes.
+    fn opened(loader: &Loader, cards: &[&str], free: u64) -> vkinfer_plan::Plan {
         let refusing = |_: &Situation, plans: &[vkinfer_plan::Plan]| {
-            let overfull = plans[0].stages.iter().find(|stage| stage.device.id == "card" && stage.bytes > REALLY_FREE);
+            let overfull = plans[0].stages.iter().find(|stage| stage.device.id == "card" && stage.bytes > free);
             overfull
                 .map_or(Ok(plans[0].clone()), |stage| Err((stage.index, Fault::OutOfMemory { doing: "allocating" })))
         };
-        let plan = loader.plan_and_open(&mut situation(), place, refusing).unwrap();
+        loader.plan_and_open(&mut situation(loader, cards), |own| own.place(&loader.model), refusing).unwrap()
+    }
+
+    #[test]
+    fn a_member_that_refuses_an_allocation_gets_a_smaller_share() {
+        let loader = loader(Engine::builder("model").split_mode(crate::SplitMode::Tensor));
+        let bytes = |free| {
+            let plan = opened(&loader, &["card", "other"], free);
+            assert_eq!(plan.layout.groups.len(), 1);
+            plan.stages.iter().find(|stage| stage.device.id == "card").unwrap().bytes
+        };
+        let even = bytes(u64::MAX);
+        assert!(bytes(even - 1) < even);
+    }
+
+    #[test]
+    fn a_refused_allocation_leads_to_a_smaller_plan_and_a_note() {
+        let notes = Arc::new(Mutex::new(Vec::new()));
+        let seen = notes.clone();
+        let loader =
+            loader(Engine::builder("model").on_progress(move |note| seen.lock().unwrap().push(format!("{note:?}"))));
+        let place = |situation: &mut Situation| situation.place(&loader.model);
+
+        let plan = opened(&loader, &["card"], REALLY_FREE);
         let card = plan.stages.iter().find(|stage| stage.device.id == "card").unwrap();
         assert!(!card.parts.is_empty() && card.bytes <= REALLY_FREE && plan.stages.len() == 2);
         assert!(notes.lock().unwrap()[0].contains("card (card): out of memory while allocating; planning again"));
 
-        let lost =
-            loader.plan_and_open(&mut situation(), place, |_, _| Err::<(), _>((0, Fault::Device("lost".into()))));
+        let lost = loader.plan_and_open(&mut situation(&loader, &["card"]), place, |_, _| {
+            Err::<(), _>((0, Fault::Device("lost".into())))
+        });
         assert_eq!(lost.unwrap_err().to_string(), "card (card): lost");
     }
 }

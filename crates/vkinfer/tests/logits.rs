@@ -223,6 +223,18 @@ fn a_longer_context_takes_more_cards(device: &str) {
     assert_eq!(full.finish_reason, vkinfer::FinishReason::ContextFull);
 }
 
+fn uploaded_weights_leave_host_memory(device: &str) {
+    let copy = tempfile::NamedTempFile::new().unwrap();
+    let bytes = std::fs::copy(fixture("llama.gguf"), &copy).unwrap();
+    let alone = Engine::builder(&copy).devices([device]).kernels(Kernels::Fp32).context(128).ubatch_size(1);
+    for settings in [alone.clone(), alone.devices([device; 2]).split_mode(SplitMode::Tensor).tensor_split([1.0; 2])] {
+        let (_engine, maps) = (settings.load().unwrap(), std::fs::read_to_string("/proc/self/smaps").unwrap());
+        let resident = maps.split_once(copy.path().to_str().unwrap()).unwrap().1.split_once("Rss:").unwrap().1;
+        let kib: u64 = resident.split_whitespace().next().unwrap().parse().unwrap();
+        assert!(kib * 1024 < bytes / 2, "{kib} KiB of {bytes} bytes");
+    }
+}
+
 fn main() {
     let cache = tempfile::tempdir().unwrap();
     // SAFETY: no other thread has started yet.
@@ -314,6 +326,11 @@ fn main() {
             Box::new(|| planned_bytes_are_allocated_bytes(device)),
         );
         if is_card {
+            add(
+                format!("{device}::uploaded_weights_leave_host_memory"),
+                present && cfg!(target_os = "linux"),
+                Box::new(|| uploaded_weights_leave_host_memory(device)),
+            );
             add(format!("{device}::cards_load_side_by_side"), present, Box::new(|| cards_load_side_by_side(device)));
             add(
                 format!("{device}::a_longer_context_takes_more_cards"),

@@ -57,7 +57,7 @@ pub struct Card {
     /// Changes whenever the driver's compiler does.
     pub compiler: [u8; 16],
     /// Kernels whose names start with this are compiled to give wrong results, which rehearses a faulty driver.
-    /// With `hang`, no submit reports its end.
+    /// With `hang:20`, a queue's submits after that many report no end.
     pub broken: Option<String>,
     /// Why vkinfer cannot run on it.
     pub unusable: Option<String>,
@@ -76,8 +76,9 @@ fn text(text: Result<&CStr, std::ffi::FromBytesUntilNulError>) -> String {
 }
 
 impl Card {
-    pub(crate) fn rehearses_hang(&self) -> bool {
-        self.broken.as_deref() == Some("hang")
+    pub(crate) fn rehearses_hang(&self, submits: u64) -> bool {
+        let good = self.broken.as_deref().and_then(|name| name.strip_prefix("hang:")?.parse::<u64>().ok());
+        good.is_some_and(|good| submits > good)
     }
 
     pub(crate) fn query(instance: Arc<Instance>, index: usize, handle: vk::PhysicalDevice) -> Card {

@@ -229,7 +229,7 @@ impl Queue {
         let (raw, submit) = (&self.device.raw, vk::SubmitInfo::default().command_buffers(&buffers));
         self.counters.submits += 1;
         let start = Instant::now();
-        let fence = if self.device.card.rehearses_hang() { vk::Fence::null() } else { self.fence };
+        let fence = if self.rehearses_hang() { vk::Fence::null() } else { self.fence };
         // SAFETY: the last submit has finished, so neither the fence nor a command buffer is in use.
         let submitted =
             unsafe { raw.reset_fences(&[self.fence]).and_then(|()| raw.queue_submit(self.raw, &[submit], fence)) };
@@ -245,6 +245,10 @@ impl Queue {
         Ok(())
     }
 
+    fn rehearses_hang(&self) -> bool {
+        self.device.card.rehearses_hang(self.counters.submits)
+    }
+
     fn wait(&self, expected: Option<Duration>) -> Result<(), Fault> {
         // A software driver needs the core that polling would take.
         let software = self.device.card.kind == CardKind::Software;
@@ -256,7 +260,7 @@ impl Queue {
             }
         }
         let usual = if software { SOFTWARE_HANG_AFTER } else { HANG_AFTER };
-        let patience = if self.device.card.rehearses_hang() { REHEARSED_HANG_AFTER } else { usual };
+        let patience = if self.rehearses_hang() { REHEARSED_HANG_AFTER } else { usual };
         if self.finished_within(patience)? {
             return Ok(());
         }
