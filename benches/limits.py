@@ -107,22 +107,24 @@ def refusals_of_files() -> None:
     run("A plan nested a million deep", "[" * MIB, "recursion", "plan", MODEL, "--plan", "input")
     run("A plan of 60 MiB", "[" + "1," * (30 * MIB) + "1]", "error: input", "plan", MODEL, "--plan", "input")
     asking = ("run", MODEL, *ON_CPU, "-c", 4096)
-    run("A prompt of 65 MiB", repeated(PROSE, 65 * MIB), "limit of 64 MiB", *asking)
+    run("A prompt of 65 MiB", repeated(PROSE, 65 * MIB), "limit of 64.0 MiB", *asking)
     for kind, text in ("prose", PROSE), ("one word", "the"):
         run(f"A prompt of 63 MiB of {kind}", repeated(text, 63 * MIB), "the context holds", *asking)
     templated = (*asking, "-p", "a", "--chat-template-file", "input")
     run("A template of 2 MiB", "a" * 2 * MIB, "the limit is", *templated)
     run("A template nested 100,000 deep", "{{ " + "(" * 100_000, "template failed", *templated)
-    loops = "{% for a in range(9999) %}{% for b in range(9999) %}{{ 'a' * 999 }}{% endfor %}{% endfor %}"
-    run("A template that writes without end", loops, "writes more than", *templated)
+    loops = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}"
+    run("A template that loops", loops, "does not finish", *templated)
+    pages = "{% set page = 'x' * 999999 %}{% for a in range(9999) %}{{ page }}{% endfor %}"
+    run("A template that writes without end", pages, "writes more than", *templated)
 
 
 def refusals_of_requests() -> None:
     def chat(**fields: object) -> str:
         return json.dumps({"messages": [{"role": "user", "content": "a"}], "stream": False} | fields)
 
-    prose, call = repeated(PROSE, 8 * MIB - 99), {"id": "7", "function": {"name": "f", "arguments": {}}}
-    calling = [{"role": "assistant", "tool_calls": [call] * 1000}] * 100
+    prose, arguments = repeated(PROSE, 8 * MIB - 99), json.dumps({"a": [[]] * 1_500_000})
+    calling = [{"role": "assistant", "tool_calls": [{"id": "7", "function": {"name": "f", "arguments": arguments}}]}]
     cases = [
         ("A body of 9 MiB", "/api/chat", chat(x=" " * 9 * MIB), "status 413"),
         ("A body of 900,000 small objects", "/api/chat", chat(tools=[{"": 0}] * 900_000), "status 413"),
@@ -130,7 +132,7 @@ def refusals_of_requests() -> None:
         ("A body nested a million deep", "/api/chat", '{"format": ' + "[" * MIB, "recursion"),
         ("A schema of 2 MiB", "/api/chat", chat(format={"enum": list(range(300_000))}), "status 400"),
         ("200,000 messages", "/api/chat", chat(messages=[{"role": "user"}] * 200_000), "the limit is"),
-        ("100,000 calls in 100 messages", "/v1/chat/completions", chat(messages=calling), "status 4"),
+        ("A call with 1,500,000 arguments", "/v1/chat/completions", chat(messages=calling), "status 413"),
         ("A chat of 8 MiB", "/api/chat", chat(messages=[{"role": "user", "content": prose}]), "context holds"),
         ("A text of 8 MiB to complete", "/v1/completions", json.dumps({"prompt": prose}), "context holds"),
         ("A text of 8 MiB to embed", "/api/embed", json.dumps({"input": prose}), "context holds"),

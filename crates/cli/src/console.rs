@@ -1,7 +1,8 @@
 //! Results go to standard output. Progress, notes and timings go to standard error.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -28,14 +29,29 @@ pub fn leave_at_once(status: i32) -> ! {
     std::process::exit(status)
 }
 
-/// Finds a mistyped folder before a long run rather than after it.
-pub fn check_folders<'a>(outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
-    let missing =
-        |path: &&PathBuf| path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir());
-    outputs
-        .into_iter()
-        .find(missing)
-        .map_or(Ok(()), |path| anyhow::bail!("{}: its folder does not exist", path.display()))
+/// Finds a mistyped folder before a long run rather than after it, and keeps a report from replacing a model.
+pub fn check_outputs<'a>(outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
+    for path in outputs {
+        let has_folder = path.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder.is_dir());
+        anyhow::ensure!(has_folder, "{}: its folder does not exist", path.display());
+        let mut magic = [0; 4];
+        let is_read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok();
+        anyhow::ensure!(!is_read || &magic != b"GGUF", "{}: it is a model; name another file to write", path.display());
+    }
+    Ok(())
+}
+
+/// Whether a pipe or a file on standard input has bytes that nothing has read.
+pub fn has_unread_input() -> bool {
+    #[cfg(unix)]
+    {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request writes one int, to `bytes`.
+        let is_known = unsafe { libc::ioctl(libc::STDIN_FILENO, libc::FIONREAD, &mut bytes) } == 0;
+        is_known && bytes > 0 && !io::IsTerminal::is_terminal(&io::stdin())
+    }
+    #[cfg(not(unix))]
+    false
 }
 
 pub fn note(text: impl Display) {

@@ -133,7 +133,9 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = Cli::parse_from(arguments::respell(std::env::args_os())).command.take_part();
+    let words = arguments::respell(std::env::args_os());
+    let outcome = arguments::check_command(words.get(1)).map_err(anyhow::Error::from);
+    let outcome = outcome.and_then(|()| Cli::parse_from(words).command.take_part());
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever was reading, such as `head`, has all that they wanted.
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
@@ -142,4 +144,18 @@ fn main() -> ExitCode {
     console::tell(format_args!("error: {error:#}"));
     let kind = error.downcast_ref::<vkinfer::Error>().map(vkinfer::Error::kind);
     ExitCode::from(if error.is::<arguments::Usage>() || kind == Some(vkinfer::ErrorKind::InvalidInput) { 2 } else { 1 })
+}
+
+/// `--help` does not show these, and scripts rely on them all the same.
+#[test]
+fn hidden_flags_are_the_released_ones() {
+    let mut lines = Vec::from_iter(arguments::SPELLINGS.map(|(short, long)| format!("{short} {long}\n")));
+    for command in Cli::command().get_subcommands() {
+        for flag in command.get_arguments() {
+            let hidden = flag.get_long().filter(|_| flag.is_hide_set());
+            let names = hidden.into_iter().chain(flag.get_all_aliases().unwrap_or_default());
+            lines.extend(names.map(|name| format!("{} --{name}\n", command.get_name())));
+        }
+    }
+    expect_test::expect_file!["../tests/commands/hidden.txt"].assert_eq(&lines.concat());
 }

@@ -96,7 +96,7 @@ pub struct Placement {
     /// Devices that may be used: vk0, Vulkan0, a PCI address or cpu (-dev) [default: every real GPU and the CPU]
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     pub device: Vec<String>,
-    /// The most to allocate on each device, as in 6GiB,48MiB
+    /// The most to allocate, with a size for each device in order, as in 6GiB,48MiB
     #[arg(long, value_delimiter = ',', value_parser = size::parse, value_name = "SIZES")]
     pub vram: Vec<u64>,
     /// Exact layer counts, in the order of the devices
@@ -206,7 +206,7 @@ impl Placement {
         builder = set(builder, self.n_cpu_moe.or(self.cpu_moe.then_some(usize::MAX)), EngineBuilder::cpu_expert_layers);
         builder =
             set(builder, self.draft.as_ref(), |builder, draft| match draft.as_os_str().eq_ignore_ascii_case("ngram") {
-                true => builder.draft_from_context(),
+                true => builder.draft_ngram(),
                 false => builder.draft(draft),
             });
         builder = set(builder, self.draft_tokens, EngineBuilder::draft_tokens);

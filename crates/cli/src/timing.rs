@@ -37,7 +37,7 @@ impl<'a> Timer<'a> {
         self.last_first = (self.last_first + 1) % vocabulary;
         self.text.push(self.last_first);
         self.text.resize_with(depth + prompt, || self.rng.u32(..vocabulary));
-        Ok(self.engine.generate(&self.text, &Sampling::greedy().ignore_end(true).max_tokens(passes + 1))?.wait()?)
+        Ok(self.engine.generate(&self.text, &Sampling::greedy().ignore_eos(true).max_tokens(passes + 1))?.wait()?)
     }
 
     pub fn prefill(&mut self, depth: usize, tokens: usize) -> Result<Duration> {

@@ -86,7 +86,10 @@ async fn run(settings: Arc<Settings>) -> Result<(), Error> {
 }
 
 fn router(app: Arc<App>) -> Router {
-    let unknown = async |uri: Uri| Failure::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()));
+    let unknown = async |uri: Uri| {
+        let message = format!("there is no route {}; OpenAI's are under /v1, and Ollama's under /api", uri.path());
+        Failure::new(StatusCode::NOT_FOUND, message)
+    };
     let other_method = async |method: Method, uri: Uri| {
         Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
     };

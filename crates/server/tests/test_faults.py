@@ -124,6 +124,7 @@ def nested(depth):
             400,
             "thing",
         ),
+        ("/v1/chat/completions", '"grammar": "root ::= [a]"', 400, "grammar"),
         ("/v1/completions", '"prompt": []', 400, "empty"),
         ("/v1/completions", '"prompt": [4000000000]', 400, "vocabulary"),
         ("/v1/embeddings", '"input": "x", "dimensions": 0', 400, "dimensions"),
@@ -141,6 +142,14 @@ def test_bad_values_get_an_error_in_that_apis_shape(server, path, fields, status
     response = server.http.post(path, content=f'{{"model": "llama", "messages": {json.dumps(user("hi"))}, {fields}}}')
     error = response.json()["error"]
     assert response.status_code == status and cause in (error if path.startswith("/api") else error["message"])
+
+
+def test_llama_cpps_constraints_are_not_passed_over(server):
+    def answer(**fields):
+        return server.http.post("/v1/completions", json={"prompt": "a", "seed": 1} | fields).json()
+
+    assert answer(n_predict=20, ignore_eos=True)["usage"]["completion_tokens"] == 20
+    assert json.loads(answer(json_schema={"const": 7}, max_tokens=99)["choices"][0]["text"]) == 7
 
 
 def test_json_inside_a_calls_arguments_counts_against_the_limit(server):

@@ -47,7 +47,7 @@ impl Answer {
     /// The most tokens that it may have, and whether the model cannot end it sooner.
     pub fn limit(&self) -> (usize, bool) {
         let settings = &self.sampler.settings;
-        (settings.max_tokens.unwrap_or(usize::MAX), settings.ignore_end && settings.max_tokens.is_some())
+        (settings.max_tokens.unwrap_or(usize::MAX), settings.ignore_eos && settings.max_tokens.is_some())
     }
 
     /// How many of the largest logits are enough, if any number is.
@@ -64,7 +64,7 @@ impl Answer {
         if max_tokens == Some(0) {
             return Ok(ended(FinishReason::Length));
         }
-        if self.tokenizer.ends_turn(token) && (!settings.ignore_end || self.grammar.is_some()) {
+        if self.tokenizer.ends_turn(token) && (!settings.ignore_eos || self.grammar.is_some()) {
             return Ok(ended(FinishReason::Stop));
         }
         let is_complete = self.follow_grammar(token)?;

@@ -65,7 +65,8 @@ impl EngineBuilder {
         EngineBuilder { devices: names.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// The most bytes to allocate on each device, in order. Nothing further is held back on those.
+    /// The most bytes to allocate on the first devices, in order. Nothing further is held back on those, and any
+    /// others keep their usual limits.
     pub fn vram(self, bytes: impl IntoIterator<Item = u64>) -> Self {
         EngineBuilder { vram: bytes.into_iter().collect(), ..self }
     }
@@ -102,7 +103,7 @@ impl EngineBuilder {
     }
 
     /// As [`EngineBuilder::draft`], but guesses that the prompt and the answer will repeat themselves.
-    pub fn draft_from_context(self) -> Self {
+    pub fn draft_ngram(self) -> Self {
         EngineBuilder { draft: Some(Draft::Context), ..self }
     }
 

@@ -13,15 +13,15 @@ use crate::{Error, Result};
 /// An embedding in progress. Several that are started together share passes. Dropping one cancels it.
 #[derive(Debug)]
 #[must_use]
-pub struct Embedding(pub(crate) Watch);
+pub struct PendingEmbedding(pub(crate) Watch);
 
-impl Embedding {
+impl PendingEmbedding {
     /// Waits for the vector, whose length is 1.
     pub fn wait(self) -> Result<Vec<f32>> {
         vector(self.0.events.recv_blocking().ok())
     }
 
-    /// As [`Embedding::wait`], under any async runtime.
+    /// As [`PendingEmbedding::wait`], under any async runtime.
     pub async fn finish(self) -> Result<Vec<f32>> {
         vector(self.0.events.recv().await.ok())
     }

@@ -12,8 +12,8 @@ use crate::load::Loader;
 use crate::pipeline::Pipeline;
 use crate::sampling::{Advice, Grammar, Grammars, Sampler};
 use crate::{
-    Canceller, ChatOptions, Embedding, EngineBuilder, Error, ErrorKind, Generation, Message, Plan, Result, Sampling,
-    Status,
+    Canceller, ChatOptions, EngineBuilder, Error, ErrorKind, Generation, Message, PendingEmbedding, Plan, Result,
+    Sampling, Status,
 };
 
 /// A template opens the reasoning within this many tokens of the prompt's end, if it does.
@@ -159,10 +159,10 @@ impl Engine {
 
     /// One vector for all the tokens: the mean of their last activations, unless the model's file asks for the first or
     /// the last token's.
-    pub fn embed(&self, tokens: &[u32]) -> Result<Embedding> {
+    pub fn embed(&self, tokens: &[u32]) -> Result<PendingEmbedding> {
         self.check(tokens)?;
         let pooling = Pooling::new(&self.loader().file, &self.loader().model, tokens.len())?;
-        Ok(Embedding(self.submit(plain(tokens), Goal::Embed(pooling))))
+        Ok(PendingEmbedding(self.submit(plain(tokens), Goal::Embed(pooling))))
     }
 
     /// Calls `each` with every position, in order, and the logits for the token after it.

@@ -148,9 +148,20 @@ pub fn fetch(model: impl AsRef<Path>, on_progress: impl Fn(Progress)) -> Result<
     vkinfer_hub::resolve(model.as_ref(), &Settings::from_environment(), &from_hub(&on_progress)).map_err(Error::hub)
 }
 
-/// The models that Ollama has downloaded and those in the Hugging Face cache: a name for each, and what to load.
-pub fn local_models() -> Vec<(String, PathBuf)> {
-    vkinfer_hub::local_models(&Settings::from_environment())
+/// A model that is already on this machine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LocalModel {
+    /// What Ollama or the hub calls it.
+    pub name: String,
+    /// What to load.
+    pub path: PathBuf,
+}
+
+/// The models that Ollama has downloaded, and those in the Hugging Face cache.
+pub fn local_models() -> Vec<LocalModel> {
+    let found = vkinfer_hub::local_models(&Settings::from_environment());
+    found.into_iter().map(|(name, path)| LocalModel { name, path }).collect()
 }
 
 /// Converts safetensors, in a folder or on the hub, to a GGUF file that llama.cpp also loads.

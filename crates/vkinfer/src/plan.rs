@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 use vkinfer_model::program::Target;
 use vkinfer_model::{Capacity, Model};
 use vkinfer_plan::saved::SavedPlan;
-use vkinfer_plan::{Explanation, PartKind, Placement, Planner, Request};
+use vkinfer_plan::{Explanation, Placement, Planner, Request};
 
 use crate::machine::Situation;
 use crate::support::write_text_file;
@@ -62,12 +62,28 @@ pub struct Stage {
     pub allocated_bytes: Option<u64>,
 }
 
+/// The pieces that a model is divided into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum PartKind {
+    /// A layer's attention or delta net.
+    Mixer,
+    /// A dense feed-forward.
+    #[serde(rename = "ffn")]
+    FeedForward,
+    /// A feed-forward that has experts.
+    Experts,
+    /// The output head.
+    Head,
+}
+
 /// One kind of piece from a range of layers.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Part {
-    /// `mixer`, `ffn`, `experts` (a feed-forward that has them) or `head`.
-    pub kind: &'static str,
+    /// Which piece of those layers it is.
+    pub kind: PartKind,
     /// The first layer, and the one after the last. The head counts as one more layer.
     pub layers: [usize; 2],
     /// How much of them it holds: 1, or in a tensor group the mean over these layers.
@@ -93,10 +109,10 @@ fn stages(replica: usize, plan: &vkinfer_plan::Plan, allocated: Option<&[u64]>) 
         let parts = &stage.parts;
         let part = |part: &vkinfer_plan::Part| {
             let kind = match part.kind {
-                PartKind::Mixer => "mixer",
-                PartKind::FeedForward => "ffn",
-                PartKind::Experts => "experts",
-                PartKind::Head => "head",
+                vkinfer_plan::PartKind::Mixer => PartKind::Mixer,
+                vkinfer_plan::PartKind::FeedForward => PartKind::FeedForward,
+                vkinfer_plan::PartKind::Experts => PartKind::Experts,
+                vkinfer_plan::PartKind::Head => PartKind::Head,
             };
             Part { kind, layers: [part.layers.start, part.layers.end], share: part.share }
         };
@@ -105,7 +121,11 @@ fn stages(replica: usize, plan: &vkinfer_plan::Plan, allocated: Option<&[u64]>) 
             name: stage.device.name.clone(),
             replica,
             group: stage.place,
-            layers: parts.iter().filter(|part| part.kind == PartKind::Mixer).map(|part| part.layers.len()).sum(),
+            layers: parts
+                .iter()
+                .filter(|part| part.kind == vkinfer_plan::PartKind::Mixer)
+                .map(|part| part.layers.len())
+                .sum(),
             parts: parts.iter().map(part).collect(),
             holdings: stage.holdings(),
             streams: stage.streams,
@@ -149,7 +169,7 @@ impl Plan {
                 members.iter().max_by_key(|own| own.layers).unwrap_or(&members[0]),
                 Vec::from_iter(members.iter().map(|own| &*own.device)),
             );
-            let parts = stage.parts.iter().filter(|part| part.kind == "experts");
+            let parts = stage.parts.iter().filter(|part| part.kind == PartKind::Experts);
             let (prefix, layers) = match (stage.layers, parts.map(|part| part.layers[1] - part.layers[0]).sum()) {
                 (0, experts @ 1..) => ("experts of ", experts),
                 (layers, _) => ("", layers),

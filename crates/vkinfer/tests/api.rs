@@ -90,10 +90,10 @@ fn the_api_is_the_released_one() {
 }
 
 /// This holds if it compiles: no signature shows these traits.
-const _: fn(Generation, Embedding) = |mut generation, embedding| {
+const _: fn(Generation, PendingEmbedding) = |mut generation, embedding| {
     fn is_shared<T: Send + Sync + 'static>() {}
     fn is_sent(_: impl Send) {}
-    is_shared::<(Engine, EngineBuilder, Generation, Canceller, Embedding, Plan, Machine, ModelFile, Checkup)>();
+    is_shared::<(Engine, EngineBuilder, Generation, Canceller, PendingEmbedding, Plan, Machine, ModelFile, Checkup)>();
     is_shared::<(Error, Sampling, Message, ChatOptions, Completion, Piece, Status, Stage, DeviceInfo)>();
     is_sent(generation.next_piece());
     is_sent((generation.finish(), embedding.finish()));

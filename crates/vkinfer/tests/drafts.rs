@@ -17,7 +17,7 @@ fn builder(name: &str) -> EngineBuilder {
 fn answers(builder: EngineBuilder) -> Vec<Completion> {
     let (engine, mut all) = (builder.load().unwrap(), Vec::<Completion>::new());
     let samplings = [Sampling::greedy(), Sampling::new().temperature(0.3).seed(4).frequency_penalty(0.05)]
-        .map(|own| own.ignore_end(true));
+        .map(|own| own.ignore_eos(true));
     let mut prompts = [7, 11].map(|period| Vec::from_iter((0..50).map(|index| 40 + index % period)));
     for limit in [90, 1000] {
         let start = |at: usize| engine.generate(&prompts[at], &samplings[at].clone().max_tokens(limit)).unwrap();
@@ -48,8 +48,8 @@ fn pages_windows_and_recurrent_state_are_all_taken_back() {
         // A model guesses its own greedy answer, and not always its sampled one.
         let [right, wrong] = assert_unchanged(name, builder(name).draft(fixture(name)).draft_tokens(3));
         assert!(right > 150 && wrong > 10, "{name}: {right} {wrong}");
-        assert!(assert_unchanged(name, builder(name).draft_from_context().draft_tokens(7)) != [0, 0], "{name}");
-        assert_unchanged(name, builder(name).draft_from_context());
+        assert!(assert_unchanged(name, builder(name).draft_ngram().draft_tokens(7)) != [0, 0], "{name}");
+        assert_unchanged(name, builder(name).draft_ngram());
     }
 }
 
@@ -66,7 +66,7 @@ fn another_model_drafts_for_a_pipeline() {
 fn sampling_keeps_the_distribution_that_the_logits_give() {
     const ANSWERS: usize = 3000;
     let (engine, prompt) = (builder("llama").draft(fixture("llama")).draft_tokens(2).load().unwrap(), [1, 50, 60]);
-    let sampling = Sampling::new().temperature(1.0).top_k(0).top_p(1.0).min_p(0.0).ignore_end(true).max_tokens(3);
+    let sampling = Sampling::new().temperature(1.0).top_k(0).top_p(1.0).min_p(0.0).ignore_eos(true).max_tokens(3);
     let chances = |tokens: &[u32]| {
         let mut weights = Vec::new();
         engine
@@ -101,8 +101,5 @@ fn sampling_keeps_the_distribution_that_the_logits_give() {
 fn a_draft_with_other_tokens_is_refused() {
     let refusal = builder("llama").draft(fixture("qwen3")).load().unwrap_err();
     assert!(refusal.to_string().contains("cannot draft"), "{refusal}");
-    assert_eq!(
-        builder("llama").draft_from_context().draft_tokens(8).load().unwrap_err().kind(),
-        ErrorKind::InvalidInput
-    );
+    assert_eq!(builder("llama").draft_ngram().draft_tokens(8).load().unwrap_err().kind(), ErrorKind::InvalidInput);
 }

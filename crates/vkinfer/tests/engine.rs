@@ -13,7 +13,7 @@ fn builder() -> EngineBuilder {
 }
 
 fn endless() -> Sampling {
-    Sampling::greedy().ignore_end(true)
+    Sampling::greedy().ignore_eos(true)
 }
 
 fn generate(engine: &Engine, tokens: &[u32], sampling: Sampling) -> Completion {
@@ -23,7 +23,7 @@ fn generate(engine: &Engine, tokens: &[u32], sampling: Sampling) -> Completion {
 #[test]
 fn pieces_join_to_the_text_and_a_seed_repeats_it() {
     let (engine, sampling) =
-        (builder().load().unwrap(), Sampling::new().temperature(1.5).ignore_end(true).max_tokens(60));
+        (builder().load().unwrap(), Sampling::new().temperature(1.5).ignore_eos(true).max_tokens(60));
     let answer = |seed| {
         let mut generation = engine.chat(&[Message::user("hi")], &sampling.clone().seed(seed)).unwrap();
         let pieces: Vec<_> = generation.by_ref().map(Result::unwrap).collect();
@@ -51,11 +51,11 @@ fn a_stop_string_or_the_end_of_turn_ends_the_answer() {
     let seeded = |seed| sampling.clone().seed(seed);
     let seed = (0..50).find(|&seed| generate(&engine, &[1], seeded(seed)).finish_reason == FinishReason::Stop).unwrap();
     let (ended, whole) =
-        (generate(&engine, &[1], seeded(seed)), generate(&engine, &[1], seeded(seed).ignore_end(true)));
+        (generate(&engine, &[1], seeded(seed)), generate(&engine, &[1], seeded(seed).ignore_eos(true)));
     assert_eq!(whole.tokens[..=ended.tokens.len()], [&ended.tokens[..], &[260]].concat());
 
     let stop: String = whole.text.chars().skip(20).take(3).collect();
-    let stopped = generate(&engine, &[1], seeded(seed).ignore_end(true).stop(&stop));
+    let stopped = generate(&engine, &[1], seeded(seed).ignore_eos(true).stop(&stop));
     assert_eq!(
         (stopped.text.as_str(), stopped.finish_reason),
         (whole.text.split(&stop).next().unwrap(), FinishReason::Stop)

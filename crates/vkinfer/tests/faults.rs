@@ -20,11 +20,11 @@ fn families() -> impl Iterator<Item = PathBuf> {
 fn arrangements(path: &Path) -> [EngineBuilder; 4] {
     let plain = Engine::builder(path).devices(["cpu"]).threads(1).context(CONTEXT).ubatch_size(24).parallel(2);
     let grouped = plain.clone().devices(["cpu", "cpu"]).split_mode(SplitMode::Tensor).tensor_split([1.0, 1.0]);
-    [plain.clone(), grouped.clone(), plain.draft(path).draft_tokens(3), grouped.draft_from_context().draft_tokens(3)]
+    [plain.clone(), grouped.clone(), plain.draft(path).draft_tokens(3), grouped.draft_ngram().draft_tokens(3)]
 }
 
 fn endless() -> Sampling {
-    Sampling::greedy().ignore_end(true)
+    Sampling::greedy().ignore_eos(true)
 }
 
 fn answer(engine: &Engine, tokens: &[u32], sampling: &Sampling) -> vkinfer::Result<Completion> {
@@ -54,7 +54,7 @@ fn caps_of_exactly_the_planned_bytes_run_full_and_one_byte_less_is_never_exceede
 
 #[test]
 fn stops_and_cancels_lose_no_text_and_no_page() {
-    let sampling = Sampling::new().temperature(1.5).seed(3).ignore_end(true).max_tokens(60);
+    let sampling = Sampling::new().temperature(1.5).seed(3).ignore_eos(true).max_tokens(60);
     for settings in families().flat_map(|path| arrangements(&path)) {
         let (engine, prompt) = (settings.clone().context(30_000).load().unwrap(), [[40, 50, 60]; 9].concat());
         let whole = answer(&engine, &prompt, &sampling).unwrap();

@@ -76,7 +76,10 @@ fn a_split_matches(device: &str, name: &str) {
         let settings =
             builder(name).devices([device]).split([layers]).cpu_expert_layers(2).context(128).ubatch_size(40);
         let host = load(settings.clone()).plan().stages()[1].clone();
-        assert_eq!((host.device.as_str(), host.parts[0].kind, host.parts[0].layers), ("cpu", "experts", [0, 2]));
+        assert_eq!(
+            (host.device.as_str(), host.parts[0].kind, host.parts[0].layers),
+            ("cpu", vkinfer::PartKind::Experts, [0, 2])
+        );
         assert_matches(name, &logits(settings));
     }
 }
@@ -106,7 +109,7 @@ fn a_pipeline_of_groups_answers_alike(device: &str) {
     );
     grouped.plan().save(file.path()).unwrap();
     let results = |engine: Engine| {
-        let (prompt, sampling) = (Vec::from_iter(0..100), Sampling::greedy().ignore_end(true).max_tokens(20));
+        let (prompt, sampling) = (Vec::from_iter(0..100), Sampling::greedy().ignore_eos(true).max_tokens(20));
         (
             engine.generate(&prompt, &sampling).unwrap().wait().unwrap().tokens,
             engine.embed(&prompt).unwrap().wait().unwrap(),
@@ -145,7 +148,7 @@ fn overlapped_prefill_changes_nothing(device: &str) {
                 .ubatch_size(16),
         );
         engine
-            .generate(&(0..200).collect::<Vec<_>>(), &Sampling::greedy().ignore_end(true).max_tokens(20))
+            .generate(&(0..200).collect::<Vec<_>>(), &Sampling::greedy().ignore_eos(true).max_tokens(20))
             .unwrap()
             .wait()
             .unwrap()
@@ -188,7 +191,7 @@ fn planned_bytes_are_allocated_bytes(device: &str) {
         let planned: Vec<_> = load(settings.clone()).plan().stages().iter().map(|stage| stage.planned_bytes).collect();
         let engine = load(settings.clone().vram(planned.clone()));
         let answer =
-            engine.generate(&vec![7; context - 3], &Sampling::greedy().ignore_end(true)).unwrap().wait().unwrap();
+            engine.generate(&vec![7; context - 3], &Sampling::greedy().ignore_eos(true)).unwrap().wait().unwrap();
         assert_eq!((answer.tokens.len(), answer.finish_reason), (4, vkinfer::FinishReason::ContextFull));
         let refusal = settings.vram([planned[0] - 1]).load().unwrap_err().to_string();
         assert!(refusal.contains(&format!("({} bytes) and may use {} bytes", planned[0], planned[0] - 1)), "{refusal}");
@@ -219,7 +222,7 @@ fn a_longer_context_takes_more_cards(device: &str) {
     let (one, two) = (load(capped(1)), load(capped(2)));
     assert!(two.plan().context() > one.plan().context() && two.plan().stages().len() == 2, "{one:?} {two:?}");
     let full =
-        two.generate(&vec![9; two.plan().context()], &Sampling::greedy().ignore_end(true)).unwrap().wait().unwrap();
+        two.generate(&vec![9; two.plan().context()], &Sampling::greedy().ignore_eos(true)).unwrap().wait().unwrap();
     assert_eq!(full.finish_reason, vkinfer::FinishReason::ContextFull);
 }
 

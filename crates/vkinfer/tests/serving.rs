@@ -15,7 +15,7 @@ fn builder() -> EngineBuilder {
 /// All at once.
 fn answers(engine: &Engine, prompts: &[Vec<u32>]) -> Vec<Completion> {
     let start =
-        |prompt: &Vec<u32>| engine.generate(prompt, &Sampling::greedy().ignore_end(true).max_tokens(20)).unwrap();
+        |prompt: &Vec<u32>| engine.generate(prompt, &Sampling::greedy().ignore_eos(true).max_tokens(20)).unwrap();
     Vec::from_iter(prompts.iter().map(start)).into_iter().map(Generation::wait).map(Result::unwrap).collect()
 }
 

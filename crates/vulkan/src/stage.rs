@@ -205,11 +205,6 @@ impl VulkanStage {
         block.tray.is_none().then(|| unsafe { block.host(0..bytes) })
     }
 
-    /// Whether it reads and writes its group's trays directly.
-    pub fn has_imported_trays(&self) -> bool {
-        self.bench.memory.blocks.iter().any(|block| block.tray.is_some())
-    }
-
     pub(crate) fn mail<T: bytemuck::Pod>(&mut self, offset: usize, len: usize) -> &mut [T] {
         // SAFETY: the queue waits for all that it submits, so the device is idle.
         bytemuck::cast_slice_mut(unsafe { self.bench.memory.transfer().host(offset..offset + len * size_of::<T>()) })

@@ -28,6 +28,12 @@ fn read(editor: &mut rustyline::DefaultEditor) -> Result<Option<String>> {
     }
 }
 
+/// One word after a slash, or a command of Ollama's. A question may well start with a path.
+fn is_meant_as_command(text: &str) -> bool {
+    let is_ollamas = ["/set ", "/show ", "/load ", "/save "].iter().any(|command| text.starts_with(command));
+    is_ollamas || text.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic))
+}
+
 /// `opening` is the system message, if any. With `raw`, each entry is continued on its own.
 pub(super) fn chat(answerer: &Answerer, opening: Vec<Message>, raw: bool) -> Result<()> {
     let (Answerer { engine, sampling, options, .. }, mut messages) = (answerer, opening.clone());
@@ -39,7 +45,7 @@ pub(super) fn chat(answerer: &Answerer, opening: Vec<Message>, raw: bool) -> Res
             "/exit" | "/quit" | "/bye" => break,
             "/help" | "/?" => console::tell(HELP),
             "/clear" => messages = opening.clone(),
-            word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
+            word if is_meant_as_command(word) => {
                 console::note(format_args!("there is no command {word}. {HELP}"));
             }
             _ => {

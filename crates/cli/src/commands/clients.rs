@@ -89,7 +89,7 @@ impl Trial {
             let tokens = Vec::from_iter((0..prompt).map(|_| rng.u32(..engine.vocabulary_size() as u32)));
             let start = Instant::now();
             let Completion { decode_time, .. } =
-                engine.generate(&tokens, &Sampling::greedy().ignore_end(true).max_tokens(answer))?.wait()?;
+                engine.generate(&tokens, &Sampling::greedy().ignore_eos(true).max_tokens(answer))?.wait()?;
             Ok([start.elapsed() - decode_time, start.elapsed()].map(|time| time.as_secs_f64()))
         };
         (0..REQUESTS_PER_CLIENT).map(request).collect()

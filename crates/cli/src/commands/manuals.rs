@@ -7,6 +7,23 @@ use clap::{Args, Command};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
+const LAST_SECTIONS: &str = "\
+.SH EXIT STATUS
+0, 1 for a failure, 2 for wrong usage, or 130 when Ctrl\\-C stopped an answer outside a chat.
+.SH ENVIRONMENT
+.IP GGML_VK_VISIBLE_DEVICES
+The cards that are used by default.
+.IP \"HF_ENDPOINT, HF_TOKEN, HF_HOME, HF_HUB_OFFLINE\"
+As for Hugging Face's own programs.
+.IP OLLAMA_MODELS
+Where Ollama keeps its models.
+.SH FILES
+.IP ~/.cache/vkinfer
+Converted models, compiled kernels and measured speeds. All may be deleted.
+.IP ~/.cache/huggingface
+Downloads.
+";
+
 #[derive(Args)]
 pub struct Completions {
     #[arg(value_enum)]
@@ -37,5 +54,5 @@ pub fn man(program: Command) -> Result<()> {
         }
         writeln!(out, ".fi")?;
     }
-    Ok(())
+    Ok(out.write_all(LAST_SECTIONS.as_bytes())?)
 }

@@ -6,12 +6,17 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 use vkinfer::support::{read_text, read_text_file, set};
-use vkinfer::{Canceller, ChatOptions, Completion, Engine, EngineBuilder, FinishReason, Generation, Message, Sampling};
+use vkinfer::{
+    Canceller, ChatOptions, Completion, Engine, EngineBuilder, FinishReason, Generation, Message, Sampling, ToolCall,
+};
 
 use super::chat_flags::ChatFlags;
 use crate::arguments::Usage;
 use crate::console::{self, Progress};
 use crate::placement::{Model, Placement};
+
+/// What shells expect of a program that Ctrl-C stopped.
+const INTERRUPTED: i32 = 130;
 
 #[derive(Args)]
 pub struct Run {
@@ -22,8 +27,8 @@ pub struct Run {
     prompt: Option<String>,
     #[arg(short = 'p', long = "prompt", group = "input", hide = true, allow_hyphen_values = true)]
     prompt_flag: Option<String>,
-    /// Read the prompt from a file
-    #[arg(short, long, group = "input")]
+    /// Read the prompt from a file, or with - from standard input. A PROMPT follows it after a blank line
+    #[arg(short, long)]
     file: Option<PathBuf>,
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with = "ChatFlags")]
@@ -49,7 +54,7 @@ pub struct Run {
 #[command(next_help_heading = "Sampling (where the model's file recommends a value, that is the default)")]
 struct SamplingFlags {
     /// The most tokens in an answer; negative means no limit
-    #[arg(short = 'n', long, alias = "predict", allow_negative_numbers = true, value_name = "N")]
+    #[arg(short = 'n', long, aliases = ["predict", "max-tokens"], allow_negative_numbers = true, value_name = "N")]
     n_predict: Option<i64>,
     /// 0 always takes the likeliest token [default: 0.8]
     #[arg(long, alias = "temperature", allow_negative_numbers = true)]
@@ -79,7 +84,7 @@ struct SamplingFlags {
 
 impl SamplingFlags {
     fn sampling(&self) -> Result<Sampling> {
-        let mut sampling = self.stop.iter().fold(Sampling::new().ignore_end(self.ignore_eos), Sampling::stop);
+        let mut sampling = self.stop.iter().fold(Sampling::new().ignore_eos(self.ignore_eos), Sampling::stop);
         sampling = set(sampling, self.n_predict.and_then(|count| count.try_into().ok()), Sampling::max_tokens);
         sampling = set(sampling, self.temp, Sampling::temperature);
         sampling = set(sampling, self.top_k, Sampling::top_k);
@@ -102,15 +107,25 @@ pub(super) struct Answerer<'a> {
 }
 
 impl Run {
-    pub fn execute(self) -> Result<()> {
-        console::check_folders(&self.trace)?;
-        let (sampling, stdin) = (self.sampling.sampling()?, io::stdin());
-        let prompt = match (self.prompt.clone().or(self.prompt_flag.clone()), &self.file) {
-            (Some(prompt), _) => Some(prompt),
-            (None, Some(path)) => Some(read_text_file(path)?),
-            (None, None) if stdin.is_terminal() => None,
-            (None, None) => Some(read_text(stdin, Path::new("standard input"))?),
+    /// `None` opens a chat. Beside a prompt, standard input is left alone: it may be a loop's, or never close.
+    fn prompt(&self) -> Result<Option<String>> {
+        let (typed, piped) =
+            (self.prompt.clone().or(self.prompt_flag.clone()), || read_text(io::stdin(), Path::new("standard input")));
+        let read = match &self.file {
+            Some(path) if path == Path::new("-") => piped()?,
+            Some(path) => read_text_file(path)?,
+            None if typed.is_some() || io::stdin().is_terminal() => return Ok(typed),
+            None => piped()?,
         };
+        Ok(Some(match typed {
+            Some(typed) => format!("{}\n\n{typed}", read.trim_end_matches('\n')),
+            None => read,
+        }))
+    }
+
+    pub fn execute(self) -> Result<()> {
+        console::check_outputs(&self.trace)?;
+        let (sampling, prompt) = (self.sampling.sampling()?, self.prompt()?);
         if !self.raw && prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty()) {
             return Err(Usage("the prompt is empty; give one as an argument, or pipe one in".into()).into());
         }
@@ -125,25 +140,32 @@ impl Run {
             console::note(format_args!("{lack}, so the text is continued as it is"));
         }
 
+        if self.file.is_none() && console::has_unread_input() {
+            console::note("the piped input is not read, because there is a prompt; add `-f -` to put it first");
+        }
         self.chat.note_unheeded(&engine, &options)?;
         let answerer = Answerer::new(&engine, sampling, options, self.json)?;
         let mut messages = Vec::from_iter(self.chat.system.clone().map(Message::system));
-        match prompt {
-            None => super::chat::chat(&answerer, messages, raw)?,
-            Some(prompt) if raw => drop(answerer.show(engine.complete(&prompt, &answerer.sampling)?)?),
+        let generation = match prompt {
+            None => super::chat::chat(&answerer, messages, raw).map(|()| None)?,
+            Some(prompt) if raw => Some(engine.complete(&prompt, &answerer.sampling)?),
             Some(prompt) => {
                 // The line end that `echo` and editors add is no part of the question.
                 messages.push(Message::user(prompt.strip_suffix('\n').unwrap_or(&prompt)));
-                answerer.show(engine.chat_with(&messages, &answerer.options, &answerer.sampling)?)?;
+                Some(engine.chat_with(&messages, &answerer.options, &answerer.sampling)?)
             }
+        };
+        let answer = generation.map(|generation| answerer.show(generation)).transpose()?;
+        self.trace.map_or(Ok(()), |path| engine.save_trace(path))?;
+        if answer.is_some_and(|answer| answer.finish_reason == FinishReason::Cancelled) {
+            std::process::exit(INTERRUPTED);
         }
-        Ok(self.trace.map_or(Ok(()), |path| engine.save_trace(path))?)
+        Ok(())
     }
 }
 
 impl<'a> Answerer<'a> {
     fn new(engine: &'a Engine, sampling: Sampling, options: ChatOptions, json: bool) -> Result<Self> {
-        const INTERRUPTED: i32 = 130;
         let in_progress = Arc::new(Mutex::new(None::<Canceller>));
         let shared = in_progress.clone();
         // A second Ctrl-C finds nothing to stop, and so ends a program whose card is slow to answer.
@@ -171,8 +193,11 @@ impl<'a> Answerer<'a> {
                 FinishReason::Cancelled => "cancelled",
                 _ => "length",
             };
+            let call = |call: &ToolCall| json!({"id": call.id, "name": call.name, "arguments": call.arguments});
             let report = json!({
                 "text": completion.text, "tokens": completion.tokens, "finish_reason": finish_reason,
+                "answer": completion.answer, "reasoning": completion.reasoning,
+                "tool_calls": Vec::from_iter(completion.tool_calls.iter().map(call)),
                 "prompt_tokens": completion.prompt_tokens, "cached_tokens": completion.cached_tokens,
                 "prefill_tps": completion.prefill_tps(), "decode_tps": completion.decode_tps(),
                 "drafted_tokens": completion.drafted_tokens, "accepted_tokens": completion.accepted_tokens,

@@ -164,3 +164,12 @@ fn a_device_lost_in_prefill_or_in_decoding_is_named() {
         }
     }
 }
+
+#[test]
+fn an_answer_that_ctrl_c_cut_short_is_no_success() {
+    let shell = Shell::new();
+    let mut endless = shell.start("", "run llama.gguf hi --ignore-eos -dev cpu -c 1000000");
+    endless.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", endless.id())]).status().unwrap();
+    assert_eq!(endless.wait_with_output().unwrap().status.code(), Some(130));
+}

@@ -55,6 +55,9 @@ fn failures_name_their_cause() {
         ("plan llama.gguf -dev cpu -c 512 --depth 999 --rig ../rigs/mi50x8.toml", 2, "cannot occur"),
         ("plan llama.gguf -sm none -ts 3/1 -ngl all --rig ../rigs/mi50x8.toml", 2, "keeps to one card"),
         ("run llama.gguf", 2, "the prompt is empty"),
+        ("plan llama.gguf --save TMP/cut.gguf", 1, "it is a model"),
+        ("eval llama.gguf --tokens 1,2 --logits TMP/cut.gguf", 1, "it is a model"),
+        ("pull a", 2, "hf:owner/repo"),
         ("eval llama.gguf --tokens 1,999 --logits TMP/out.npy", 2, "token 999 is outside"),
         ("convert llama.gguf TMP/out.gguf", 1, "only a folder of safetensors"),
         ("plan llama.gguf --rig models.json", 1, "models.json: "),
@@ -216,4 +219,19 @@ fn groups_drafts_and_clients_have_their_flags_and_fields() {
     assert!(
         rows.as_array().unwrap().len() == 8 && rows[7]["arrangement"] == "a pipeline" && rows[7]["total_tps"].is_f64()
     );
+}
+
+#[test]
+fn input_that_would_be_passed_over_is_pointed_out() {
+    let shell = Shell::new();
+    let tokens = |line: &str| {
+        let ran = shell.pipe(&format!("run llama.gguf -n 5 --temp 0 --json {line}"), b"a text\n");
+        serde_json::from_str::<serde_json::Value>(&ran.out).unwrap()["tokens"].clone()
+    };
+    shell.write("both", b"a text\n\nwhy");
+    assert!(tokens("-f - why") == tokens("-f TMP/both") && tokens("-f - why") != tokens("why"));
+    assert!(shell.after("exec <\"$HOME/both\"", "run llama.gguf why -n 1").err.contains("is not read"));
+    assert!(!shell.ok("run llama.gguf why -n 1").err.contains("is not read"));
+    let plan = shell.ok("plan llama.gguf --rig ../rigs/mi50-w7000.toml --vram 6GiB");
+    assert!(plan.err.contains("no size for FirePro W7000"), "{}", plan.err);
 }

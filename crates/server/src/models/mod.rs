@@ -136,9 +136,9 @@ impl Models {
     /// Brings the offer up to date with what Ollama and the Hugging Face cache hold. What is loaded stays on offer.
     fn scan(&self) {
         let (found, mut unusable) = (vkinfer::local_models(), lock(&self.unusable));
-        let is_there = |slot: &Slot| found.iter().any(|(name, path)| (name, path) == (&slot.name, &slot.path));
+        let is_there = |slot: &Slot| found.iter().any(|own| own.name == slot.name && own.path == slot.path);
         lock(&self.slots).retain(|slot| is_there(slot) || !slot.is_idle() || slot.inspect(|_| ()).is_some());
-        for (name, path) in found {
+        for vkinfer::LocalModel { name, path, .. } in found {
             if unusable.contains(&path) || self.slots().iter().any(|slot| slot.name == name) {
                 continue;
             }

@@ -29,7 +29,9 @@ pub(super) async fn complete(
     if echoes && has_logprobs {
         return Err(Failure::bad("a prompt's logprobs are not given here; `vkinfer eval --logits` saves them"));
     }
-    request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+    if request.n_predict.is_none() {
+        request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+    }
     let (samplings, slot) = (request.samplings(prompts.len())?, app.models.find(request.model.as_deref()).await?);
     let choices = (samplings.len(), samplings.len() * prompts.len());
     let (answers, texts) = Answers::start(app.models.lease(&slot, None).await?, place, move |engine| {

@@ -51,6 +51,9 @@ pub(super) struct Request {
     #[serde(alias = "repetition_penalty")]
     repeat_penalty: Option<f32>,
     ignore_eos: Option<bool>,
+    pub n_predict: Option<i64>,
+    json_schema: Option<Json>,
+    grammar: Option<String>,
     pub chat_template_kwargs: Option<TemplateSwitches>,
 }
 
@@ -132,13 +135,17 @@ impl Request {
                 "n is {choices} for {prompts} prompts, and a request has 1 to {MAX_CHOICES} choices"
             )));
         }
+        if self.grammar.as_ref().is_some_and(|grammar| !grammar.is_empty()) {
+            return Err(Failure::bad("grammar is not supported; send a JSON Schema in response_format"));
+        }
         let mut sampling = Strings::all(self.stop.take()).into_iter().fold(Sampling::new(), Sampling::stop);
         sampling = self
             .logit_bias
             .iter()
             .flatten()
             .fold(sampling, |sampling, (&token, &bias)| sampling.logit_bias(token, bias));
-        sampling = set(sampling, self.max_completion_tokens.or(self.max_tokens), Sampling::max_tokens);
+        let predicted = self.n_predict.and_then(|count| count.try_into().ok());
+        sampling = set(sampling, self.max_completion_tokens.or(self.max_tokens).or(predicted), Sampling::max_tokens);
         sampling = set(sampling, self.temperature, Sampling::temperature);
         sampling = set(sampling, self.top_p, Sampling::top_p);
         sampling = set(sampling, self.top_k.map(|count| count.try_into().unwrap_or(0)), Sampling::top_k);
@@ -146,13 +153,15 @@ impl Request {
         sampling = set(sampling, self.repeat_penalty, Sampling::repeat_penalty);
         sampling = set(sampling, self.presence_penalty, Sampling::presence_penalty);
         sampling = set(sampling, self.frequency_penalty, Sampling::frequency_penalty);
-        sampling = set(sampling, self.ignore_eos, Sampling::ignore_end);
+        sampling = set(sampling, self.ignore_eos, Sampling::ignore_eos);
         sampling = set(sampling, self.alternatives(), Sampling::logprobs);
         if let Some(Format::JsonObject { schema } | Format::JsonSchema { json_schema: NamedSchema { schema } }) =
             &self.response_format
         {
             sampling =
                 sampling.json_schema(&schema.as_ref().map_or(r#"{"type": "object"}"#.into(), Json::to_string))?;
+        } else if let Some(schema) = &self.json_schema {
+            sampling = sampling.json_schema(&schema.to_string())?;
         }
         sampling.validate()?;
         let seed = |choice| self.seed.filter(|&seed| seed != -1).map(|seed| (seed as u64).wrapping_add(choice as u64));

@@ -53,7 +53,7 @@ impl Machine {
 
     /// What to say when the default devices are the processor alone, or leave out a card that needs a fix.
     pub(super) fn default_notes(&self) -> Vec<String> {
-        let hidden = self.infos.iter().filter(|info| info.kind == "hidden");
+        let hidden = self.infos.iter().filter(|info| info.kind == super::DeviceKind::Hidden);
         let mut notes: Vec<_> = hidden
             .filter_map(|info| Some(format!("{} at {} is not used: {}", info.name, info.id, info.reason.as_ref()?)))
             .collect();

@@ -5,7 +5,7 @@ use vkinfer_model::Model;
 use vkinfer_plan::saved::SavedPlan;
 use vkinfer_plan::{Device, Grouping, Objective, Placement, Request, rig_file};
 
-use super::{DeviceInfo, Machine, Situation, host, is_cpu, speeds};
+use super::{DeviceInfo, DeviceKind, Machine, Situation, host, is_cpu, speeds};
 use crate::backend::Backend;
 use crate::support::read_text_file;
 use crate::{EngineBuilder, Error, ModelFile, Result, ranks};
@@ -25,7 +25,7 @@ struct Seat<'a> {
 
 impl Seat<'_> {
     fn is_real_card(&self) -> bool {
-        !["software", "cpu"].contains(&self.info.kind)
+        ![DeviceKind::Software, DeviceKind::Cpu].contains(&self.info.kind)
     }
 
     /// Itself among them. A card that is named twice, and whatever computes on the processor, gain nothing by working

@@ -4,7 +4,7 @@ use std::path::Path;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use vkinfer_cpu::Isa;
 
-use super::DeviceInfo;
+use super::{DeviceInfo, DeviceKind};
 
 /// The physical cores that this process may use.
 pub(super) fn default_threads() -> usize {
@@ -44,7 +44,7 @@ pub(super) fn describe() -> DeviceInfo {
     DeviceInfo {
         id: "cpu".into(),
         name: name.into(),
-        kind: "cpu",
+        kind: DeviceKind::Cpu,
         memory_bytes: Some(total),
         free_bytes: Some(free),
         features: vec![

@@ -23,6 +23,30 @@ use crate::progress::Reporter;
 use crate::support::write_text_file;
 use crate::{Checkup, Error, Kernels, Progress, Result};
 
+/// What sort of device a [`DeviceInfo`] describes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// A card with memory of its own.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// A Vulkan driver that runs on the processor.
+    Software,
+    /// The processor.
+    #[default]
+    Cpu,
+    /// A card that Vulkan cannot see.
+    Hidden,
+}
+
+impl std::fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// A GPU or the processor, whether or not vkinfer can use it.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
@@ -31,8 +55,8 @@ pub struct DeviceInfo {
     pub id: String,
     /// What its driver calls it.
     pub name: String,
-    /// `discrete`, `integrated`, `software`, `cpu`, or `hidden` for a card that Vulkan cannot see.
-    pub kind: &'static str,
+    /// What sort it is.
+    pub kind: DeviceKind,
     /// The driver's name and version.
     pub driver: Option<String>,
     /// As `0000:03:00.0`.

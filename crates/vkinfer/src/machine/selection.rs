@@ -87,6 +87,9 @@ impl EngineBuilder {
         };
         let mut devices: Vec<_> = chosen.iter().enumerate().map(device).collect();
         Device::number_repeats(&mut devices);
+        if let Some(card) = devices[self.vram.len()..].iter().find(|own| !self.vram.is_empty() && !own.is_host()) {
+            self.reporter.note(format!("--vram has no size for {}, which may use all its memory", card.id));
+        }
         Ok(devices)
     }
 }

@@ -3,8 +3,8 @@
 use vkinfer_plan::size::show;
 use vkinfer_vulkan::{Card, CardKind};
 
-use super::DeviceInfo;
 use super::sysfs::PciCard;
+use super::{DeviceInfo, DeviceKind};
 
 const VENDORS: [(u32, &str, &str); 3] = [
     (0x1002, "AMD", "mesa-vulkan-drivers"),
@@ -35,9 +35,9 @@ pub(super) fn describe(card: &Card) -> Seen {
         id: format!("vk{}", card.index),
         name: card.name.clone(),
         kind: match card.kind {
-            CardKind::Discrete => "discrete",
-            CardKind::Integrated => "integrated",
-            CardKind::Software => "software",
+            CardKind::Discrete => DeviceKind::Discrete,
+            CardKind::Integrated => DeviceKind::Integrated,
+            CardKind::Software => DeviceKind::Software,
         },
         driver: Some(card.driver.clone()),
         pci_address: card.pci_address.clone(),
@@ -92,7 +92,8 @@ pub(super) fn survey(
         }
         let listed = visible.is_none_or(|list| list.split([',', ' ']).any(|entry| entry.parse() == Ok(index)));
         let software = format!("it is a software driver, slower than the CPU backend; --device {} uses it", info.id);
-        let reasons = [(info.kind == "software", software), (!listed, "GGML_VK_VISIBLE_DEVICES leaves it out".into())];
+        let reasons =
+            [(info.kind == DeviceKind::Software, software), (!listed, "GGML_VK_VISIBLE_DEVICES leaves it out".into())];
         info.reason =
             info.reason.take().or(reasons.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason));
     }
@@ -122,7 +123,7 @@ pub(super) fn survey(
         Some(DeviceInfo {
             id: card.address.clone(),
             name: format!("{vendor} card {:04x}:{:04x}", card.vendor, card.product),
-            kind: "hidden",
+            kind: DeviceKind::Hidden,
             driver: card.kernel_driver.clone(),
             pci_address: Some(card.address.clone()),
             link: card.link.map(link_name),
@@ -136,16 +137,17 @@ pub(super) fn survey(
 
 #[cfg(test)]
 mod tests {
+    use super::DeviceKind::{Discrete, Software};
     use super::*;
 
     const MI50: (u32, u32) = (0x1002, 0x66a1);
 
-    fn seen(cards: &[(&'static str, &str, Option<u8>)]) -> Vec<Seen> {
+    fn seen(cards: &[(DeviceKind, &str, Option<u8>)]) -> Vec<Seen> {
         let info = |(index, &(kind, driver, bus)): (usize, &(_, &str, Option<u8>))| {
             let (id, pci_address) = (format!("vk{index}"), bus.map(|bus| pci(bus, None).address));
             (
                 DeviceInfo { id, kind, driver: Some(driver.into()), pci_address, ..Default::default() },
-                if kind == "software" { (0x10005, 0) } else { MI50 },
+                if kind == Software { (0x10005, 0) } else { MI50 },
             )
         };
         cards.iter().enumerate().map(info).collect()
@@ -163,9 +165,9 @@ mod tests {
     #[test]
     fn one_card_under_two_drivers_is_one_card() {
         let cards = seen(&[
-            ("discrete", "AMD open-source driver", Some(3)),
-            ("discrete", "radv", Some(3)),
-            ("software", "llvmpipe", None),
+            (Discrete, "AMD open-source driver", Some(3)),
+            (Discrete, "radv", Some(3)),
+            (Software, "llvmpipe", None),
         ]);
         let infos = survey(cards, &[pci(3, Some("amdgpu"))], None, None);
         assert_eq!((used(&infos), infos.len(), infos[1].link.as_deref()), (vec!["vk1"], 3, Some("PCIe 1.0 x4")));
@@ -177,7 +179,7 @@ mod tests {
     fn eight_equal_cards_are_eight_with_or_without_addresses() {
         let buses: Vec<_> = (1..=8).map(|bus| pci(bus, Some("amdgpu"))).collect();
         for has_address in [true, false] {
-            let cards: Vec<_> = (1..=8).map(|bus| ("discrete", "radv", has_address.then_some(bus))).collect();
+            let cards: Vec<_> = (1..=8).map(|bus| (Discrete, "radv", has_address.then_some(bus))).collect();
             let infos = survey(seen(&cards), &buses, None, None);
             assert_eq!((used(&infos).len(), infos.len()), (8, 8));
             assert_eq!(used(&survey(seen(&cards), &buses, Some("1,6"), None)), ["vk1", "vk6"]);

@@ -40,7 +40,7 @@ pub struct Sampling {
     seed: Option<u64>,
     pub(crate) max_tokens: Option<usize>,
     pub(crate) stops: Vec<String>,
-    pub(crate) ignore_end: bool,
+    pub(crate) ignore_eos: bool,
     pub(crate) logprobs: Option<usize>,
 }
 
@@ -175,8 +175,8 @@ impl Sampling {
     }
 
     /// Goes on past the model's end-of-turn tokens, as a benchmark must.
-    pub fn ignore_end(self, ignore_end: bool) -> Sampling {
-        Sampling { ignore_end, ..self }
+    pub fn ignore_eos(self, ignore_eos: bool) -> Sampling {
+        Sampling { ignore_eos, ..self }
     }
 
     /// Gives each token's [`Logprob`](crate::Logprob), with up to 100 alternatives.
