@@ -116,7 +116,7 @@ def refusals_of_files() -> None:
     loops = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}"
     run("A template that loops", loops, "does not finish", *templated)
     pages = "{% set page = 'x' * 999999 %}{% for a in range(9999) %}{{ page }}{% endfor %}"
-    run("A template that writes without end", pages, "writes more than", *templated)
+    run("A template that writes without end", pages, "does not finish", *templated)
 
 
 def refusals_of_requests() -> None:

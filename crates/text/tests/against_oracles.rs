@@ -122,7 +122,10 @@ fn a_template_that_fails_loops_or_recurses_is_an_error() {
         ("{{ raise_exception('no system role') }}", "no system role"),
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "does not finish"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
-        ("{% set page = 'x' * 999999 %}{% for a in range(9999) %}{{ page }}{% endfor %}", "more than 128 MiB"),
+        (
+            "{% set n = namespace(a='x') %}{% for _ in range(99) %}{% set n.a = n.a ~ n.a %}{% endfor %}",
+            "does not finish",
+        ),
         ("{% if %}", "syntax"),
     ];
     for (source, expected) in cases {
@@ -230,4 +233,12 @@ fn ollamas_gemma_3_gets_the_template_that_its_file_lacks() {
             .unwrap(),
         "<s><start_of_turn>user\nS\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n<start_of_turn>model\n"
     );
+}
+
+#[test]
+fn many_messages_do_not_let_a_template_write_without_end() {
+    let mut template =
+        Template::new("{% set page = 'x' * 999999 %}{% for a in range(9999) %}{{ page }}{% endfor %}").unwrap();
+    let conversation = Conversation { messages: vec![serde_json::json!({}); 999], ..Default::default() };
+    assert!(template.render(&conversation, ["", ""], true).unwrap_err().to_string().contains("more than 128 MiB"));
 }
