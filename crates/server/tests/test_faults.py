@@ -146,7 +146,7 @@ def test_bad_values_get_an_error_in_that_apis_shape(server, path, fields, status
 
 def test_llama_cpps_constraints_are_not_passed_over(server):
     def answer(**fields):
-        return server.http.post("/v1/completions", json={"prompt": "a", "seed": 1} | fields).json()
+        return server.http.post("/v1/completions", json={"model": "llama", "prompt": "a", "seed": 1} | fields).json()
 
     assert answer(n_predict=20, ignore_eos=True)["usage"]["completion_tokens"] == 20
     assert json.loads(answer(json_schema={"const": 7}, max_tokens=99)["choices"][0]["text"]) == 7
