@@ -2,8 +2,12 @@
 
 use std::ffi::OsString;
 
-/// llama.cpp's flags of one dash and several letters.
-pub const SPELLINGS: [(&str, &str); 14] = [
+use clap::{Arg, Command};
+
+use crate::exit::Usage;
+
+/// llama.cpp's spellings of flags. Clap takes none of one dash and several letters.
+pub const SPELLINGS: [(&str, &str); 17] = [
     ("-no-cnv", "--raw"),
     ("-md", "--draft"),
     ("-rea", "--think"),
@@ -18,19 +22,14 @@ pub const SPELLINGS: [(&str, &str); 14] = [
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
     ("-sys", "--system"),
+    ("-fa", "--flash-attn"),
+    ("-hf", "--hf-repo"),
+    ("-m", "--model"),
 ];
 
-/// Wrong usage that clap cannot see. Like clap's own, it exits with status 2.
-#[derive(Debug)]
-pub struct Usage(pub String);
-
-impl std::fmt::Display for Usage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
+/// llama.cpp's flags that ask for what vkinfer always does, or for a slower way to the same answer, with their values.
+pub const PASSED_OVER: [(&str, &[&str]); 3] =
+    [("--flash-attn", &["on", "off", "auto", "0", "1"]), ("-cnv", &[]), ("-st", &[])];
 
 /// What Ollama's and llama.cpp's users type first, and what does that here.
 const OTHER_COMMANDS: [(&str, &str); 6] = [
@@ -47,38 +46,59 @@ pub fn check_command(word: Option<&OsString>) -> Result<(), Usage> {
     other.map_or(Ok(()), |(name, advice)| Err(Usage(format!("there is no command {name}; {advice}"))))
 }
 
-/// Rewrites llama.cpp's and Ollama's spellings, and moves the value of `-m` to where MODEL belongs.
-pub fn respell(typed: impl Iterator<Item = OsString>) -> Vec<OsString> {
-    let (mut typed, mut arguments) = (typed.peekable(), Vec::<OsString>::new());
+fn flag<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
+    command.get_arguments().find(|flag| {
+        let mut names = flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default());
+        names.any(|name| word.strip_prefix("--") == Some(name))
+            || flag.get_short().is_some_and(|letter| word == format!("-{letter}"))
+    })
+}
+
+/// Rewrites llama.cpp's and Ollama's spellings, and moves the value of `-m` or `-hf` to where MODEL belongs.
+pub fn respell(typed: impl Iterator<Item = OsString>, program: &Command) -> Vec<OsString> {
+    let mut typed = typed.peekable();
+    let (mut arguments, mut models) = (Vec::from_iter(typed.by_ref().take(2)), 0);
+    let Some(command) = arguments.get(1).and_then(|name| program.find_subcommand(name)) else {
+        return arguments.into_iter().chain(typed).collect();
+    };
     while let Some(word) = typed.next_if(|word| word != "--") {
-        let respelt = SPELLINGS.iter().find(|(short, _)| word == *short).map_or(word, |(_, long)| long.into());
-        let mut value_among = |values: &[&str]| typed.next_if(|next| values.iter().any(|value| next == value));
-        match respelt.to_str() {
-            // These ask for what vkinfer always does, or for a slower way to the same answer.
-            Some("-fa" | "--flash-attn") => _ = value_among(&["on", "off", "auto", "0", "1"]),
-            Some("-cnv" | "-st") => {}
-            Some("--n-gpu-layers") if value_among(&["auto"]).is_some() => {}
-            Some("--think") => {
-                arguments.extend([respelt, value_among(&["on", "off", "auto", "true", "false"]).unwrap_or("on".into())])
-            }
-            Some("-hf" | "--hf-repo") => {
-                arguments.push("-m".into());
-                arguments.extend(typed.next().map(|name| format!("hf:{}", name.display()).into()));
-            }
-            _ => arguments.push(respelt),
+        let word = SPELLINGS.iter().find(|(short, _)| word == *short).map_or(word, |(_, long)| long.into());
+        let name = word.to_str().unwrap_or_default();
+        if let Some((_, values)) = PASSED_OVER.iter().find(|(flag, _)| *flag == name) {
+            typed.next_if(|next| values.iter().any(|value| next == value));
+            continue;
         }
+        let value = match (name, flag(command, name)) {
+            ("--model" | "--hf-repo", _) if typed.peek().is_some() => {
+                let mut model = OsString::from(if name == "--hf-repo" { "hf:" } else { "" });
+                model.extend(typed.next());
+                arguments.insert(2 + models, model);
+                models += 1;
+                continue;
+            }
+            (_, Some(flag)) if flag.get_long() == Some("n-gpu-layers") && typed.next_if_eq("auto").is_some() => {
+                continue;
+            }
+            // Its value is optional, and clap would take MODEL or PROMPT for one.
+            (_, Some(flag)) if flag.get_long() == Some("think") => {
+                let values = flag.get_possible_values();
+                let is_value =
+                    |next: &OsString| values.iter().any(|value| value.matches(&next.to_string_lossy(), false));
+                typed.next_if(is_value).or(Some("on".into()))
+            }
+            // Free text, which may spell a flag.
+            (_, Some(flag)) if flag.is_allow_hyphen_values_set() => typed.next(),
+            _ => None,
+        };
+        arguments.extend([word].into_iter().chain(value));
     }
-    let flags = arguments.len();
-    arguments.extend(typed);
-    if let Some(at) = (2..flags.saturating_sub(1)).find(|&at| arguments[at] == "-m" || arguments[at] == "--model") {
-        arguments.remove(at);
-        arguments[2..=at].rotate_right(1);
-    }
-    arguments
+    arguments.into_iter().chain(typed).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use clap::CommandFactory;
+
     use super::*;
 
     #[test]
@@ -86,10 +106,12 @@ mod tests {
         for (typed, meant) in [
             ("run -fa on -hf a/b:Q4_0 -ngl auto -st -no-cnv hi", "run hf:a/b:Q4_0 --raw hi"),
             ("run m -fa hi -ngl 9", "run m hi --n-gpu-layers 9"),
-            ("run --think m hi -rea off", "run --think on m hi --think off"),
+            ("run --think m hi -rea false --reasoning", "run --think on m hi --think false --reasoning on"),
             ("run m -- -fa", "run m -- -fa"),
+            ("run --stop -st -p -m -sys -fa -m a", "run a --stop -st -p -m --system -fa"),
+            ("serve --port 0 -m a --model b", "serve a b --port 0"),
         ] {
-            let words = respell(format!("vkinfer {typed}").split(' ').map(OsString::from));
+            let words = respell(format!("vkinfer {typed}").split(' ').map(OsString::from), &crate::Cli::command());
             assert_eq!(words[1..].join(" ".as_ref()), meant);
         }
     }

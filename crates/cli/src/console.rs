@@ -1,8 +1,7 @@
 //! Results go to standard output. Progress, notes and timings go to standard error.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -29,16 +28,9 @@ pub fn leave_at_once(status: i32) -> ! {
     std::process::exit(status)
 }
 
-/// Finds a mistyped folder before a long run rather than after it, and keeps a report from replacing a model.
-pub fn check_outputs<'a>(outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
-    for path in outputs {
-        let has_folder = path.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder.is_dir());
-        anyhow::ensure!(has_folder, "{}: its folder does not exist", path.display());
-        let mut magic = [0; 4];
-        let is_read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok();
-        anyhow::ensure!(!is_read || &magic != b"GGUF", "{}: it is a model; name another file to write", path.display());
-    }
-    Ok(())
+/// For the start of a command, so that a long run is not wasted.
+pub fn check_outputs<'a>(outputs: impl IntoIterator<Item = &'a PathBuf>) -> vkinfer::Result<()> {
+    outputs.into_iter().try_for_each(|path| vkinfer::support::check_output(path))
 }
 
 /// Whether a pipe or a file on standard input has bytes that nothing has read.

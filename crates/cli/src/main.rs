@@ -4,6 +4,7 @@ mod arguments;
 mod chart;
 mod commands;
 mod console;
+mod exit;
 mod launcher;
 mod placement;
 mod timing;
@@ -124,7 +125,7 @@ impl Command {
         }
         let builder = |model: &PathBuf| placement.builder(&Model { model: model.clone() }, &Default::default());
         let outcome = match models {
-            [] => Err(arguments::Usage("under mpirun, name the models to serve".into()).into()),
+            [] => Err(exit::Usage("under mpirun, name the models to serve".into()).into()),
             _ => models.iter().map(builder).collect::<Result<Vec<_>>>().and_then(|builders| Ok(ranks.work(&builders)?)),
         };
         // Leaving in order would wait for rank 0, which waits for this one. mpirun ends the job instead.
@@ -133,23 +134,16 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let words = arguments::respell(std::env::args_os());
+    let words = arguments::respell(std::env::args_os(), &Cli::command());
     let outcome = arguments::check_command(words.get(1)).map_err(anyhow::Error::from);
-    let outcome = outcome.and_then(|()| Cli::parse_from(words).command.take_part());
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // Whoever was reading, such as `head`, has all that they wanted.
-    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
-    console::tell(format_args!("error: {error:#}"));
-    let kind = error.downcast_ref::<vkinfer::Error>().map(vkinfer::Error::kind);
-    ExitCode::from(if error.is::<arguments::Usage>() || kind == Some(vkinfer::ErrorKind::InvalidInput) { 2 } else { 1 })
+    exit::report(outcome.and_then(|()| Cli::parse_from(words).command.take_part()))
 }
 
 /// `--help` does not show these, and scripts rely on them all the same.
 #[test]
 fn hidden_flags_are_the_released_ones() {
     let mut lines = Vec::from_iter(arguments::SPELLINGS.map(|(short, long)| format!("{short} {long}\n")));
+    lines.extend(arguments::PASSED_OVER.map(|(flag, values)| format!("{flag} {values:?}\n")));
     for command in Cli::command().get_subcommands() {
         for flag in command.get_arguments() {
             let hidden = flag.get_long().filter(|_| flag.is_hide_set());

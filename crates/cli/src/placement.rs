@@ -7,8 +7,8 @@ use clap::{Args, ValueEnum};
 use vkinfer::support::{set, size};
 use vkinfer::{Engine, EngineBuilder};
 
-use crate::arguments::Usage;
 use crate::console::Progress;
+use crate::exit::Usage;
 
 #[derive(Args)]
 pub struct Model {

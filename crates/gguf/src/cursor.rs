@@ -16,18 +16,22 @@ impl<'a> Cursor<'a> {
     }
 
     /// Checks that `len` more bytes exist, so that a huge count is refused before anything loops over it.
+    #[inline]
     pub fn require(&self, len: u64) -> Result<()> {
-        let (needed, found) = (len.saturating_add(self.at as u64), self.bytes.len() as u64);
-        if needed > MAX_HEADER_BYTES {
-            let limit = MAX_HEADER_BYTES >> 20;
-            Err(Error::Malformed(format!("a length near byte {} passes the header limit of {limit} MiB", self.at)))
-        } else if needed > found {
-            Err(Error::Truncated { needed, found })
-        } else {
-            Ok(())
-        }
+        let needed = len.saturating_add(self.at as u64);
+        if needed > MAX_HEADER_BYTES.min(self.bytes.len() as u64) { Err(self.refusal(needed)) } else { Ok(()) }
     }
 
+    #[cold]
+    fn refusal(&self, needed: u64) -> Error {
+        if needed <= MAX_HEADER_BYTES {
+            return Error::Truncated { needed, found: self.bytes.len() as u64 };
+        }
+        let limit = MAX_HEADER_BYTES >> 20;
+        Error::Malformed(format!("a length near byte {} passes the header limit of {limit} MiB", self.at))
+    }
+
+    #[inline]
     pub fn take(&mut self, len: u64) -> Result<&'a [u8]> {
         self.require(len)?;
         let start = self.at;
@@ -45,10 +49,12 @@ impl<'a> Cursor<'a> {
         self.fixed().map(u32::from_le_bytes)
     }
 
+    #[inline]
     pub fn u64(&mut self) -> Result<u64> {
         self.fixed().map(u64::from_le_bytes)
     }
 
+    #[inline]
     pub fn string(&mut self) -> Result<&'a [u8]> {
         let len = self.u64()?;
         self.take(len)

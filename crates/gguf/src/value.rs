@@ -48,7 +48,8 @@ impl<'a> Value<'a> {
                 return Err(Error::Malformed(format!("metadata arrays are nested more than {MAX_NESTING} deep")));
             }
             match array.kind {
-                kind::STRING | kind::ARRAY => {
+                kind::STRING => (0..array.remaining).try_for_each(|_| cursor.string().map(drop))?,
+                kind::ARRAY => {
                     for _ in 0..array.remaining {
                         Value::read(cursor, array.kind, depth + 1)?;
                     }

@@ -18,6 +18,8 @@ pub enum Error {
     Unusable(String),
     #[error("cannot convert this model: {0}")]
     Convert(String),
+    #[error("cannot convert this model: {0}")]
+    Unsupported(String),
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;

@@ -178,6 +178,9 @@ impl Planner<'_> {
         let with = |request: Request| {
             Planner::new(self.model, self.devices, &request).is_ok_and(|other| other.fits(route, context))
         };
+        if self.request.one_card && with(Request { one_card: false, ..self.request.clone() }) {
+            remedies.push("it fits on several cards, without --split-mode none".into());
+        }
         if self.request.chunk.is_some() && with(Request { chunk: None, ..self.request.clone() }) {
             remedies.push(format!("--ubatch-size {} would fit", CHUNKS[CHUNKS.len() - 1]));
         }
@@ -220,7 +223,11 @@ impl Planner<'_> {
             let middle = too_little.midpoint(enough);
             *if fits_with(middle) { &mut enough } else { &mut too_little } = middle;
         }
-        let usable = || (0..self.devices.len()).filter(allowed).map(|index| &self.devices[index]);
+        let largest_card = self.cards().into_iter().max_by_key(|&card| self.devices[card].budget());
+        let counts = |index: &usize| {
+            allowed(index) && (!self.request.one_card || self.devices[*index].is_host() || largest_card == Some(*index))
+        };
+        let usable = || (0..self.devices.len()).filter(counts).map(|index| &self.devices[index]);
         let sum =
             |pooled: bool| usable().filter(|device| device.pool.is_some() == pooled).map(Device::budget).sum::<u64>();
         let total = sum(false) + sum(true).min(usable().filter_map(|device| device.pool).max().unwrap_or(0));

@@ -50,7 +50,11 @@ impl Answers {
         let ((generations, more), (sender, receiver)) = (started?, unbounded_channel());
         tokio::spawn(async move {
             let all = stream::select_all(generations.into_iter().enumerate().map(updates));
-            all.take_until(sender.closed()).for_each(async |update| _ = sender.send(update)).await;
+            let forward = all.take_until(sender.closed()).for_each(async |update| _ = sender.send(update));
+            if let Err(failure) = lease.cover(forward).await {
+                _ = sender.send(Err(failure));
+            }
+            // Before the sender, so that a client which has its answer finds the model idle.
             drop(lease);
         });
         Ok((Answers { updates: receiver, _place: place }, more))
@@ -106,9 +110,9 @@ pub(crate) async fn embed<T: Send + 'static>(
     let start_all = move || {
         (inputs.into_iter().enumerate().map(|input| start(lease.engine(), input)).collect::<Result<Vec<_>>>(), lease)
     };
-    let ((started, _lease), mut vectors, mut total) = (blocking(start_all).await, Vec::new(), 0);
+    let ((started, lease), mut vectors, mut total) = (blocking(start_all).await, Vec::new(), 0);
     for (embedding, tokens) in started? {
-        let mut vector = embedding.finish().await?;
+        let mut vector = lease.cover(embedding.finish()).await??;
         if let Some(dimensions) = dimensions {
             if !(1..=vector.len()).contains(&dimensions) {
                 return Err(Failure::bad(format_args!(

@@ -63,7 +63,7 @@ impl From<vkinfer::Error> for Failure {
     fn from(error: vkinfer::Error) -> Failure {
         match error.kind() {
             ErrorKind::PromptTooLong => Failure::bad(error).with_code("context_length_exceeded"),
-            ErrorKind::InvalidInput | ErrorKind::BadFile => Failure::bad(error),
+            ErrorKind::InvalidInput | ErrorKind::BadFile | ErrorKind::Unsupported => Failure::bad(error),
             _ => Failure::new(StatusCode::SERVICE_UNAVAILABLE, error),
         }
     }

@@ -12,7 +12,7 @@ mod posted;
 mod settings;
 mod wire;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
@@ -26,6 +26,8 @@ use crate::models::Models;
 
 /// After a signal, answers in progress get this long to end.
 const GRACE: Duration = Duration::from_secs(2);
+/// Those that have not ended then get this long to send their error.
+const LAST_WORD: Duration = Duration::from_millis(500);
 
 /// They tokenize and load. More would only take memory, and cores from the model.
 const BLOCKING_THREADS: usize = 8;
@@ -42,14 +44,29 @@ struct App {
 
 /// Serves until SIGTERM or Ctrl-C. Threads may then still be loading or computing, so the caller should end the process.
 pub fn serve(settings: Settings) -> Result<(), Error> {
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
-        .max_blocking_threads(BLOCKING_THREADS)
-        .enable_all()
-        .build()?;
+    let runtime = runtime()?;
     let outcome = runtime.block_on(run(Arc::new(settings)));
     std::mem::forget(runtime);
     outcome
+}
+
+/// Every thread starts now and stays. The allocator keeps a heap for each, so a pool that grew with each new peak of
+/// requests would raise the server's memory long after it had warmed up.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(BLOCKING_THREADS)
+        .thread_keep_alive(KeepAlive::ALWAYS.0)
+        .enable_all()
+        .build()?;
+    // While it is shut no thread is idle, so each task gets a new one.
+    let gate = Arc::new(Mutex::new(()));
+    let shut = lock(&gate);
+    for gate in std::iter::repeat_n(gate.clone(), BLOCKING_THREADS) {
+        runtime.spawn_blocking(move || drop(lock(&gate)));
+    }
+    drop(shut);
+    Ok(runtime)
 }
 
 async fn run(settings: Arc<Settings>) -> Result<(), Error> {
@@ -74,14 +91,17 @@ async fn run(settings: Arc<Settings>) -> Result<(), Error> {
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     let server =
         axum::serve(listener, router(app)).with_graceful_shutdown(async move { drop(stopped.changed().await) });
-    let server = tokio::spawn(server.into_future());
+    let mut server = tokio::spawn(server.into_future());
     tokio::spawn(models.clone().revive());
     tokio::select! {
         () = signal => {}
         Err(error) = models.start() => return Err(error),
     }
     drop(stop);
-    drop(tokio::time::timeout(GRACE, server).await);
+    if tokio::time::timeout(GRACE, &mut server).await.is_err() {
+        models.revoke_leases();
+        drop(tokio::time::timeout(LAST_WORD, server).await);
+    }
     Ok(())
 }
 
@@ -114,7 +134,7 @@ fn signal() -> std::io::Result<impl Future<Output = ()>> {
     Ok(async move { _ = interrupt.recv().await })
 }
 
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 

@@ -3,6 +3,8 @@
 import json
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -200,3 +202,37 @@ def test_sigterm_ends_it_while_answering_and_while_loading(featured, serve):
         for own in busy, loading:
             own.process.send_signal(signal.SIGTERM)
             assert own.process.wait(5) == 0
+
+
+def test_answers_that_sigterm_cuts_short_end_in_an_error(serve):
+    server = serve(LLAMA, *VAST)
+    with ThreadPoolExecutor() as clients:
+        whole = clients.submit(server.http.post, "/v1/completions", json=ENDLESS | {"stream": False})
+        stream = complete(server, [1], max_tokens=1 << 30, stream=True)
+        until(lambda: server.metric("requests_running") + server.metric("requests_waiting") == 2)
+        server.process.send_signal(signal.SIGTERM)
+        assert whole.result().status_code == 503
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+    assert server.process.wait(5) == 0
+
+
+def test_a_message_may_have_1024_calls(server):
+    def status(calls):
+        message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}] * calls}
+        return server.http.post("/api/chat", json={"model": "llama", "messages": [message], "stream": False}).text
+
+    assert "more than 1024 tool calls" in status(1025) and "tool calls" not in status(1024)
+
+
+def test_no_thread_starts_under_load(serve):
+    server = serve(LLAMA, "-c", "256")
+    threads, body = Path(f"/proc/{server.process.pid}/task"), {"input": "the World " * 100_000}
+    complete(server, [1], max_tokens=1)
+    before = set(threads.iterdir())
+    with ThreadPoolExecutor(32) as clients:
+        assert all(
+            own.status_code == 400
+            for own in clients.map(lambda _: server.http.post("/api/embed", json=body), range(32))
+        )
+    assert set(threads.iterdir()) <= before

@@ -91,6 +91,21 @@ fn an_unknown_pre_tokenizer_is_named() {
 }
 
 #[test]
+fn special_tokens_have_limits_of_length_and_of_total() {
+    const CONTROL: f32 = 3.0;
+    let read = |count: usize, bytes: usize| {
+        let tokens = Entry::Strings((0..count).map(|index| format!("{index:0>bytes$}")).collect());
+        let [scores, kinds] = [0.0, CONTROL].map(|value| Entry::Floats(vec![value; count]));
+        tokenizer("sentencepiece", &[("ggml.tokens", tokens), ("ggml.scores", scores), ("ggml.token_type", kinds)])
+            .map(drop)
+    };
+    read(4, 1024).unwrap();
+    for (count, bytes) in [(4, 1025), (8193, 1024)] {
+        assert!(read(count, bytes).unwrap_err().to_string().contains("special tokens pass the limit"));
+    }
+}
+
+#[test]
 fn templates_render_as_in_jinja2() {
     // `models/tools/compare_templates.py` names a file of published templates.
     let cases = json(&std::env::var("VKINFER_TEMPLATE_CASES").unwrap_or("templates.json".into()));

@@ -11,9 +11,9 @@ use crate::job::{Event, Goal, Job};
 use crate::load::Loader;
 use crate::pipeline::Pipeline;
 use crate::sampling::{Advice, Grammar, Grammars, Sampler};
+use crate::support::write_output;
 use crate::{
-    Canceller, ChatOptions, EngineBuilder, Error, ErrorKind, Generation, Message, PendingEmbedding, Plan, Result,
-    Sampling, Status,
+    Canceller, ChatOptions, EngineBuilder, Error, Generation, Message, PendingEmbedding, Plan, Result, Sampling, Status,
 };
 
 /// A template opens the reasoning within this many tokens of the prompt's end, if it does.
@@ -109,8 +109,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::PromptTooLong`], [`ErrorKind::InvalidInput`] for a setting out of range, or [`ErrorKind::BadFile`] if
-    /// the model has no template or that refuses the messages. A device's failure comes later, from the [`Generation`].
+    /// `PromptTooLong`, `InvalidInput` for a setting out of range, `Unsupported` if the model has no template, or
+    /// `BadFile` if that refuses the messages. A device's failure comes later, from the [`Generation`].
     pub fn chat(&self, messages: &[Message], sampling: &Sampling) -> Result<Generation> {
         self.chat_with(messages, &ChatOptions::new(), sampling)
     }
@@ -135,10 +135,7 @@ impl Engine {
     }
 
     fn prompt(&self, messages: &[Message], options: &ChatOptions, with_landmarks: bool) -> Result<Prompt> {
-        self.0
-            .tokenizer
-            .encode_chat(&options.conversation(messages)?, with_landmarks)
-            .map_err(|error| Error::new(ErrorKind::BadFile, error))
+        self.0.tokenizer.encode_chat(&options.conversation(messages)?, with_landmarks).map_err(Error::text)
     }
 
     /// Continues a text, with no template. The names of control tokens in it become those tokens.
@@ -151,7 +148,7 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::PromptTooLong`], or [`ErrorKind::InvalidInput`] for no tokens, an unknown one or a setting out of range.
+    /// `PromptTooLong`, or `InvalidInput` for no tokens, an unknown one or a setting out of range.
     pub fn generate(&self, tokens: &[u32], sampling: &Sampling) -> Result<Generation> {
         let grammar = sampling.schema.as_ref().map(|schema| self.0.grammars.compile(schema, false)).transpose()?;
         self.start_generation(plain(tokens), sampling, grammar, None)
@@ -201,8 +198,7 @@ impl Engine {
         let trace = self.loader().trace.as_ref();
         let trace = trace.ok_or_else(|| Error::invalid("the engine was loaded without tracing"))?;
         self.0.fleet.pipelines().iter().for_each(|pipeline| pipeline.flush_trace());
-        vkinfer_hub::write_atomically(path.as_ref(), |out| trace.write(out))
-            .map_err(|error| Error::io(path.as_ref(), &error))
+        write_output(path.as_ref(), |out| trace.write(out))
     }
 
     fn check(&self, tokens: &[u32]) -> Result<()> {

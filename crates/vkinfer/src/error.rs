@@ -19,8 +19,10 @@ pub enum ErrorKind {
     InvalidInput,
     /// There is no such file or repository.
     NotFound,
-    /// A file is damaged, or holds something that vkinfer does not support.
+    /// A file is damaged, incomplete, or not of the kind that was expected.
     BadFile,
+    /// A model is sound, but vkinfer lacks its architecture, format or tokenizer, or the model lacks a chat template.
+    Unsupported,
     /// The hub could not be reached, or refused.
     Network,
     /// Reading or writing a file failed.
@@ -43,7 +45,11 @@ impl Error {
     }
 
     pub(crate) fn bad_file(path: &Path, cause: impl Display) -> Error {
-        Error::new(ErrorKind::BadFile, format!("{}: {cause}", path.display()))
+        Error::new(ErrorKind::BadFile, cause).in_file(path)
+    }
+
+    pub(crate) fn in_file(self, path: &Path) -> Error {
+        Error::new(self.kind, format!("{}: {self}", path.display()))
     }
 
     pub(crate) fn too_long(tokens: impl Display, context: usize) -> Error {
@@ -58,7 +64,7 @@ impl Error {
 
     pub(crate) fn io(path: &Path, cause: &std::io::Error) -> Error {
         let kind = if cause.kind() == std::io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Io };
-        Error::new(kind, format!("{}: {cause}", path.display()))
+        Error::new(kind, cause).in_file(path)
     }
 
     // These are functions rather than `From` impls, which would make the internal crates' types public.
@@ -70,8 +76,32 @@ impl Error {
             NotFound(_) => ErrorKind::NotFound,
             Unreachable(_) | Refused(_) => ErrorKind::Network,
             Unusable(_) | Convert(_) => ErrorKind::BadFile,
+            Unsupported(_) => ErrorKind::Unsupported,
         };
         Error::new(kind, error)
+    }
+
+    pub(crate) fn gguf(error: vkinfer_gguf::Error) -> Error {
+        use vkinfer_gguf::Error::*;
+        let kind = match &error {
+            Io(cause) if cause.kind() == std::io::ErrorKind::NotFound => ErrorKind::NotFound,
+            Io(_) => ErrorKind::Io,
+            Version(_) | UnsupportedFormat { .. } => ErrorKind::Unsupported,
+            _ => ErrorKind::BadFile,
+        };
+        Error::new(kind, error)
+    }
+
+    pub(crate) fn model(error: vkinfer_model::Error) -> Error {
+        use vkinfer_model::Error::*;
+        let is_sound = matches!(error, UnknownArchitecture { .. } | Unsupported(_));
+        Error::new(if is_sound { ErrorKind::Unsupported } else { ErrorKind::BadFile }, error)
+    }
+
+    pub(crate) fn text(error: vkinfer_text::Error) -> Error {
+        use vkinfer_text::Error::*;
+        let is_sound = matches!(error, Unsupported { .. } | NoTemplate);
+        Error::new(if is_sound { ErrorKind::Unsupported } else { ErrorKind::BadFile }, error)
     }
 
     pub(crate) fn plan(error: vkinfer_plan::Error) -> Error {

@@ -58,7 +58,7 @@ pub use generation::{Canceller, Completion, FinishReason, Generation, Logprob, P
 pub use kernels::Checkup;
 pub use machine::{DeviceInfo, DeviceKind, Machine, Measured};
 pub use model_file::{LocalModel, ModelFile, convert, fetch, local_models};
-pub use plan::{Part, PartKind, Plan, Prediction, Stage};
+pub use plan::{Card, Part, PartKind, Plan, Prediction, Stage};
 pub use progress::Progress;
 pub use sampling::Sampling;
 pub use sharing::plan_together;

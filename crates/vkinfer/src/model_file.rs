@@ -9,6 +9,7 @@ use vkinfer_model::Model;
 use vkinfer_text::Tokenizer;
 
 use crate::progress::from_hub;
+use crate::support::is_gguf;
 use crate::{Error, Progress, Result};
 
 /// Longer arrays, such as vocabularies, are summarised.
@@ -42,19 +43,16 @@ impl ModelFile {
     }
 
     fn new(name: &Path, gguf: std::result::Result<Gguf, vkinfer_gguf::Error>) -> Result<ModelFile> {
-        match gguf {
-            Ok(gguf) => Ok(ModelFile { name: name.into(), gguf: Arc::new(gguf), tokenizer: OnceLock::new() }),
-            Err(vkinfer_gguf::Error::Io(error)) => Err(Error::io(name, &error)),
-            Err(error) => Err(Error::bad_file(name, error)),
-        }
+        let gguf = Arc::new(gguf.map_err(|error| Error::gguf(error).in_file(name))?);
+        Ok(ModelFile { name: name.into(), gguf, tokenizer: OnceLock::new() })
     }
 
     pub(crate) fn model(&self) -> Result<Model> {
-        Model::from_header(&self.gguf).map_err(|error| Error::bad_file(&self.name, error))
+        Model::from_header(&self.gguf).map_err(|error| Error::model(error).in_file(&self.name))
     }
 
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::read(&self.gguf).map_err(|error| Error::bad_file(&self.name, error))
+        Tokenizer::read(&self.gguf).map_err(|error| Error::text(error).in_file(&self.name))
     }
 
     /// The text's tokens. No BOS is added, and the names of control tokens stay text.
@@ -166,7 +164,8 @@ pub fn local_models() -> Vec<LocalModel> {
 
 /// Converts safetensors, in a folder or on the hub, to a GGUF file that llama.cpp also loads.
 ///
-/// `format` is `F16`, `Q8_0` or `Q4_0`. Without one it is the reference's own, or else `Q8_0`.
+/// `format` is `F16`, `Q8_0` or `Q4_0`. Without one it is the reference's own, or else `Q8_0`. A file at `out` is
+/// replaced once the new one is whole.
 pub fn convert(
     model: impl AsRef<Path>,
     out: impl AsRef<Path>,
@@ -177,6 +176,7 @@ pub fn convert(
     let report = from_hub(&on_progress);
     match vkinfer_hub::locate(model.as_ref(), &Settings::from_environment(), &report).map_err(Error::hub)? {
         Source::Safetensors(folder, named) => {
+            check_target(&folder, out.as_ref())?;
             let format = format.or(named).unwrap_or(vkinfer_hub::DEFAULT_FORMAT);
             vkinfer_hub::convert(&folder, out.as_ref(), format, &report).map_err(Error::hub)
         }
@@ -184,4 +184,14 @@ pub fn convert(
             Err(Error::bad_file(&path, "only a folder of safetensors can be converted, and this is a file"))
         }
     }
+}
+
+/// Keeps a conversion from replacing a file that it reads.
+fn check_target(folder: &Path, out: &Path) -> Result<()> {
+    let Some(target) = out.canonicalize().ok().filter(|target| !is_gguf(target)) else { return Ok(()) };
+    let mut sources = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    if sources.any(|source| source.path().canonicalize().is_ok_and(|source| source == target)) {
+        return Err(Error::invalid("it is part of the model to convert; name another file to write").in_file(out));
+    }
+    Ok(())
 }

@@ -90,6 +90,16 @@ pub struct Part {
     pub share: f64,
 }
 
+/// A card that a [`Plan`] had to choose from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Card {
+    /// As in [`Stage::device`].
+    pub device: String,
+    /// The most that may be allocated on it.
+    pub budget_bytes: u64,
+}
+
 /// Predicted tokens per second.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
@@ -233,13 +243,10 @@ impl Plan {
         &self.draft_stages
     }
 
-    /// Each card that the planner could choose from, used or not: its id, and the bytes that it may use.
-    pub fn cards(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.situation
-            .devices
-            .iter()
-            .filter(|device| !device.is_host())
-            .map(|device| (device.id.as_str(), device.budget()))
+    /// Each card that the planner could choose from, used or not.
+    pub fn cards(&self) -> Vec<Card> {
+        let cards = self.situation.devices.iter().filter(|device| !device.is_host());
+        cards.map(|card| Card { device: card.id.clone(), budget_bytes: card.budget() }).collect()
     }
 
     /// Speeds for a prompt of `prompt_tokens` after `depth` cached ones, on the fastest replica.

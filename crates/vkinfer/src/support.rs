@@ -1,13 +1,14 @@
 //! Helpers that the `vkinfer` command and its server share with the library. Not part of the stable API.
 
-use std::io::{Read, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 pub use vkinfer_hub::write_atomically;
 pub use vkinfer_plan::size;
 
 pub use crate::ranks::Ranks;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Hundreds of times any context, or any rig or plan.
 pub const MAX_TEXT_BYTES: u64 = 64 << 20;
@@ -43,11 +44,32 @@ pub fn read_text(source: impl Read, name: &Path) -> Result<String> {
 }
 
 pub fn read_text_file(path: &Path) -> Result<String> {
-    read_text(std::fs::File::open(path).map_err(|error| Error::io(path, &error))?, path)
+    read_text(File::open(path).map_err(|error| Error::io(path, &error))?, path)
+}
+
+/// Finds a mistyped folder before a long run rather than after it, and keeps a report from replacing a model.
+pub fn check_output(path: &Path) -> Result<()> {
+    if path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
+        return Err(Error::new(ErrorKind::NotFound, "its folder does not exist").in_file(path));
+    }
+    if is_gguf(path) || path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
+        return Err(Error::new(ErrorKind::Io, "it is a model; name another file to write").in_file(path));
+    }
+    Ok(())
+}
+
+pub(crate) fn is_gguf(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && &magic == b"GGUF"
+}
+
+pub(crate) fn write_output(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {
+    check_output(path)?;
+    write_atomically(path, write).map_err(|error| Error::io(path, &error))
 }
 
 pub fn write_text_file(path: &Path, text: &str) -> Result<()> {
-    write_atomically(path, |out| out.write_all(text.as_bytes())).map_err(|error| Error::io(path, &error))
+    write_output(path, |out| out.write_all(text.as_bytes()))
 }
 
 /// Calls a builder's method only if there is a value for it.

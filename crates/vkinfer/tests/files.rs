@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use vkinfer::Engine;
+use vkinfer::{Engine, ErrorKind};
 
 fn form(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures/forms").join(name)
@@ -53,4 +53,35 @@ fn a_missing_cut_foreign_or_renamed_shard_is_named() {
     }
     fs::rename(place(1), folder.path().join("model.gguf")).unwrap();
     assert!(logits(&folder.path().join("model.gguf")).unwrap_err().contains("NAME-00001-of-00003.gguf"));
+}
+
+#[test]
+fn a_damaged_model_is_told_from_an_unsupported_one() {
+    let (folder, clean) = (tempfile::tempdir().unwrap(), fs::read(form("clean.gguf")).unwrap());
+    let (path, at) = (folder.path().join("model"), clean.windows(5).position(|bytes| bytes == b"llama").unwrap());
+    for (content, kind) in [
+        (clean[..clean.len() / 2].to_vec(), ErrorKind::BadFile),
+        ([b"GGUF\x04", &clean[5..]].concat(), ErrorKind::Unsupported),
+        ([&clean[..at], b"mamba", &clean[at + 5..]].concat(), ErrorKind::Unsupported),
+    ] {
+        fs::write(&path, content).unwrap();
+        assert_eq!(Engine::builder(&path).devices(["cpu"]).load().unwrap_err().kind(), kind);
+    }
+}
+
+#[test]
+fn nothing_that_is_saved_replaces_the_model() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model");
+    fs::copy(form("clean.gguf"), &path).unwrap();
+    let engine = Engine::builder(&path).devices(["cpu"]).threads(1).context(64).trace(true).load().unwrap();
+    for outcome in [engine.plan().save(&path), engine.save_trace(&path)] {
+        assert!(outcome.unwrap_err().to_string().contains("it is a model"));
+    }
+    assert!(fs::read(&path).unwrap() == fs::read(form("clean.gguf")).unwrap());
+
+    let weights = folder.path().join("model.safetensors");
+    fs::write(folder.path().join("config.json"), "{}").and_then(|()| fs::write(&weights, "weights")).unwrap();
+    let error = vkinfer::convert(folder.path(), &weights, None, |_| ()).unwrap_err();
+    assert!(error.to_string().contains("part of the model"), "{error}");
 }

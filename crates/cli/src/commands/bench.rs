@@ -7,8 +7,8 @@ use vkinfer::support::set;
 use vkinfer::{EngineBuilder, Stage};
 
 use super::Output;
-use crate::arguments::Usage;
 use crate::console::{self, Progress};
+use crate::exit::Usage;
 use crate::placement::{Model, Placement};
 use crate::timing::Timer;
 

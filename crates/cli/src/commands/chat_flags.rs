@@ -22,7 +22,7 @@ enum Switch {
 #[command(next_help_heading = "Chat")]
 pub(super) struct ChatFlags {
     /// A system message (-sys)
-    #[arg(long, alias = "system-prompt", value_name = "TEXT")]
+    #[arg(long, alias = "system-prompt", allow_hyphen_values = true, value_name = "TEXT")]
     pub system: Option<String>,
     /// Whether to reason before answering; auto leaves it to the template (--reasoning, -rea) [default: auto]
     #[arg(long, alias = "reasoning", value_enum, num_args = 0..=1, default_missing_value = "on")]

@@ -59,7 +59,7 @@ impl Trial {
         let plan = base.clone().objective(Objective::Latency).plan()?;
         let opened = |id: &str| id.split('#').next().unwrap_or(id).to_owned();
         let devices = match &placement.device[..] {
-            [] => Vec::from_iter(plan.cards().map(|(id, _)| opened(id))),
+            [] => Vec::from_iter(plan.cards().iter().map(|card| opened(&card.device))),
             named => named.to_vec(),
         };
         let (best, throughput) = (&plan.stages()[0], base.clone().objective(Objective::Throughput));

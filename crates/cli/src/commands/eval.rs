@@ -7,8 +7,8 @@ use serde_json::json;
 use vkinfer::Engine;
 use vkinfer::support::{read_text_file, write_atomically};
 
-use crate::arguments::Usage;
 use crate::console::{self, Progress};
+use crate::exit::Usage;
 use crate::placement::{Model, Placement};
 
 #[derive(Args)]

@@ -11,12 +11,9 @@ use vkinfer::{
 };
 
 use super::chat_flags::ChatFlags;
-use crate::arguments::Usage;
 use crate::console::{self, Progress};
+use crate::exit::{INTERRUPTED, Interrupted, Usage};
 use crate::placement::{Model, Placement};
-
-/// What shells expect of a program that Ctrl-C stopped.
-const INTERRUPTED: i32 = 130;
 
 #[derive(Args)]
 pub struct Run {
@@ -158,7 +155,7 @@ impl Run {
         let answer = generation.map(|generation| answerer.show(generation)).transpose()?;
         self.trace.map_or(Ok(()), |path| engine.save_trace(path))?;
         if answer.is_some_and(|answer| answer.finish_reason == FinishReason::Cancelled) {
-            std::process::exit(INTERRUPTED);
+            return Err(Interrupted.into());
         }
         Ok(())
     }
@@ -171,7 +168,7 @@ impl<'a> Answerer<'a> {
         // A second Ctrl-C finds nothing to stop, and so ends a program whose card is slow to answer.
         ctrlc::set_handler(move || match shared.lock().unwrap_or_else(PoisonError::into_inner).take() {
             Some(canceller) => canceller.cancel(),
-            None => std::process::exit(INTERRUPTED),
+            None => std::process::exit(INTERRUPTED.into()),
         })?;
         Ok(Answerer { engine, sampling, options, json, in_progress })
     }

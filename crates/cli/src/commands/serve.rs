@@ -9,8 +9,8 @@ use clap::builder::NonEmptyStringValueParser;
 use vkinfer::support::read_text_file;
 use vkinfer_server::{KeepAlive, Named, Settings};
 
-use crate::arguments::Usage;
 use crate::console::{self, Progress};
+use crate::exit::Usage;
 use crate::placement::{Model, Placement};
 
 const OLLAMA_PORT: u16 = 11434;

@@ -7,9 +7,9 @@ use vkinfer::support::{set, write_text_file};
 use vkinfer::{EngineBuilder, ErrorKind};
 
 use super::Output;
-use crate::arguments::Usage;
 use crate::chart::{self, Curve};
 use crate::console::{self, Progress};
+use crate::exit::Usage;
 use crate::placement::{Model, Placement};
 use crate::timing::Timer;
 
@@ -100,7 +100,7 @@ impl Sweep {
         base = set(base, self.rig.clone(), EngineBuilder::rig);
         let memories: Vec<_> = match self.placement.is_fixed() {
             true => Vec::new(),
-            false => base.plan()?.cards().map(|(_, bytes)| bytes as f64).collect(),
+            false => base.plan()?.cards().iter().map(|card| card.budget_bytes as f64).collect(),
         };
         let by_memory = (1..=memories.len()).map(|count| {
             let name = if count == 1 { "1 card".into() } else { format!("{count} cards by memory") };

@@ -48,6 +48,11 @@ fn failures_name_their_cause() {
         ("run llama.gguf one,two,three -c 8", 1, "and the context holds 8"),
         ("run llama.gguf hi --device vk0", 1, "there is no device \"vk0\""),
         ("run llama.gguf hi --vram 99KiB", 1, "does not fit"),
+        (
+            "plan llama.gguf -c 64 -sm none -dev 0,1,2 --vram 300KiB,300KiB,300KiB --rig ../rigs/mi50x8.toml",
+            1,
+            "300 KiB in all",
+        ),
         ("run llama.gguf hi --split 9", 2, "adds up to 9 layers, but the model has 8"),
         ("run llama.gguf hi --top-p 2", 2, "top-p is 2"),
         ("run llama.gguf hi --vram lots", 2, "is not a size"),

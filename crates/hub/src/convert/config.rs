@@ -63,7 +63,7 @@ impl Config {
         let kind = json["model_type"].as_str().unwrap_or_default();
         let Some(&(_, architecture)) = ARCHITECTURES.iter().find(|(name, _)| *name == kind) else {
             let supported = ARCHITECTURES.map(|(name, _)| name).join(", ");
-            return Err(Error::Convert(format!("model type {kind:?} is not supported; supported: {supported}")));
+            return Err(Error::Unsupported(format!("model type {kind:?} is not supported; supported: {supported}")));
         };
         if json["quantization_config"].is_object() {
             return Err(Error::Convert("it is already quantised for another engine; use the original weights".into()));
@@ -123,7 +123,7 @@ impl Config {
                     set("rope.scaling.original_context_length", Entry::Integer(original));
                 }
             }
-            kind => return Err(Error::Convert(format!("rope scaling {kind:?} is not supported"))),
+            kind => return Err(Error::Unsupported(format!("rope scaling {kind:?} is not supported"))),
         }
         Ok(())
     }

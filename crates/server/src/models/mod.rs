@@ -24,6 +24,7 @@ pub(crate) struct Models {
     /// Found on the machine, and not for vkinfer to run.
     unusable: Mutex<HashSet<PathBuf>>,
     has_started: watch::Sender<bool>,
+    is_ending: watch::Sender<bool>,
     /// One model loads at a time, so that each plans for the memory that is really left.
     loading: tokio::sync::Mutex<()>,
     /// Read while an engine is freeing its memory, which a load waits for.
@@ -44,9 +45,9 @@ fn names(Named { reference, alias }: &Named) -> Vec<String> {
 
 impl Models {
     pub fn new(settings: Arc<Settings>) -> Arc<Models> {
-        let (slots, unusable, loading, closing) = Default::default();
-        let (has_started, runtime) = (watch::Sender::new(false), tokio::runtime::Handle::current());
-        Arc::new(Models { settings, slots, unusable, has_started, loading, closing, runtime })
+        let (slots, unusable, has_started, is_ending, loading, closing) = Default::default();
+        let runtime = tokio::runtime::Handle::current();
+        Arc::new(Models { settings, slots, unusable, has_started, is_ending, loading, closing, runtime })
     }
 
     /// Fetches the named models, and loads them all if they fit together, or else the first.
@@ -154,6 +155,10 @@ impl Models {
 
     pub fn has_started(&self) -> bool {
         *self.has_started.borrow()
+    }
+
+    pub fn revoke_leases(&self) {
+        self.is_ending.send_replace(true);
     }
 
     /// As they are now, without waiting or looking for more.

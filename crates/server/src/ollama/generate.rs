@@ -44,12 +44,11 @@ pub(super) async fn generate(
             let own = own.strip_prefix(&engine.encode("")[..]).filter(|_| !context.is_empty()).unwrap_or(&own);
             Ok::<_, vkinfer::Error>([&context, own].concat())
         };
-        let generation = match (context.is_empty(), is_chat) {
-            (true, true) => engine.chat_with(&messages, &options, &sampling)?,
-            (true, false) => engine.complete(&prompt, &sampling)?,
-            (false, _) => engine.generate(&all_tokens()?, &sampling)?,
-        };
-        Ok((generation, (!is_raw).then(all_tokens).transpose()?))
+        if is_chat && context.is_empty() {
+            return Ok((engine.chat_with(&messages, &options, &sampling)?, Some(all_tokens()?)));
+        }
+        let tokens = all_tokens()?;
+        Ok((engine.generate(&tokens, &sampling)?, (!is_raw).then_some(tokens)))
     });
     respond(&app, request, place, false, start).await
 }
