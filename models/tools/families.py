@@ -136,5 +136,6 @@ def draft(name: str, **changes: Any) -> Draft:
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     for variant in VARIANTS:
         draft(variant).write(Path(sys.argv[1]) / f"{variant}.gguf")

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use vkinfer::support::{check_output, taken};
 
 /// Unlike `println!`, it gives an error rather than a panic when the pipe is closed.
 pub fn print(text: impl Display) -> io::Result<()> {
@@ -29,8 +30,15 @@ pub fn leave_at_once(status: i32) -> ! {
 }
 
 /// For the start of a command, so that a long run is not wasted.
-pub fn check_outputs<'a>(outputs: impl IntoIterator<Item = &'a PathBuf>) -> vkinfer::Result<()> {
-    outputs.into_iter().try_for_each(|path| vkinfer::support::check_output(path))
+pub fn check_outputs(outputs: &[&Option<PathBuf>], inputs: &[&Option<PathBuf>]) -> vkinfer::Result<()> {
+    let inputs = Vec::from_iter(inputs.iter().filter_map(|path| path.as_ref()?.canonicalize().ok()));
+    for path in outputs.iter().copied().flatten() {
+        check_output(path)?;
+        if path.is_file() && path.canonicalize().is_ok_and(|path| inputs.contains(&path)) {
+            return Err(taken(path, "an input of this command"));
+        }
+    }
+    Ok(())
 }
 
 /// Whether a pipe or a file on standard input has bytes that nothing has read.

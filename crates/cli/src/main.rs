@@ -134,9 +134,8 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let words = arguments::respell(std::env::args_os(), &Cli::command());
-    let outcome = arguments::check_command(words.get(1)).map_err(anyhow::Error::from);
-    exit::report(outcome.and_then(|()| Cli::parse_from(words).command.take_part()))
+    let words = arguments::respell(std::env::args_os(), &Cli::command()).map_err(anyhow::Error::from);
+    exit::report(words.and_then(|words| Cli::parse_from(words).command.take_part()))
 }
 
 /// `--help` does not show these, and scripts rely on them all the same.
@@ -144,6 +143,7 @@ fn main() -> ExitCode {
 fn hidden_flags_are_the_released_ones() {
     let mut lines = Vec::from_iter(arguments::SPELLINGS.map(|(short, long)| format!("{short} {long}\n")));
     lines.extend(arguments::PASSED_OVER.map(|(flag, values)| format!("{flag} {values:?}\n")));
+    lines.extend(arguments::AUTOMATIC.map(|(flag, value)| format!("--{flag} {value}\n")));
     for command in Cli::command().get_subcommands() {
         for flag in command.get_arguments() {
             let hidden = flag.get_long().filter(|_| flag.is_hide_set());

@@ -20,6 +20,8 @@ pub enum Error {
     UnsupportedFormat { tensor: String, format: String },
     #[error("shard {name}: {problem}")]
     Shard { name: String, problem: String },
+    #[error("shard {name}: {cause}")]
+    InShard { name: String, cause: Box<Error> },
     #[error("metadata key {0:?} is missing")]
     MissingKey(String),
     #[error("metadata key {key:?} should be {expected}")]

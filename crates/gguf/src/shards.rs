@@ -38,7 +38,7 @@ pub(crate) fn open_all(path: &Path, count: usize) -> Result<Gguf> {
         Err(Error::Io(error)) if error.kind() == std::io::ErrorKind::NotFound => {
             Err(Error::Shard { name, problem: format!("it is missing; put all {count} shards in one folder") })
         }
-        Err(error) => Err(Error::Shard { name, problem: error.to_string() }),
+        Err(error) => Err(Error::InShard { name, cause: error.into() }),
     };
     join(names.into_iter().map(open).collect::<Result<_>>()?)
 }

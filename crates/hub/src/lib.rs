@@ -14,7 +14,7 @@ mod resolve;
 mod settings;
 
 pub use atomic::write_atomically;
-pub use convert::{convert, parse_format};
+pub use convert::{convert, is_in_checkpoint, parse_format};
 pub use error::Error;
 pub use local::local_models;
 pub use resolve::{DEFAULT_FORMAT, Outline, Source, locate, outline, resolve};

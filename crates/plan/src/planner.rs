@@ -58,8 +58,8 @@ impl<'a> Planner<'a> {
         check_capacity(request.context, request.chunk, request.sequences)?;
         check_range("the number of replicas", request.replicas, MAX_SEQUENCES)?;
         check_range("the prompt length", Some(request.prompt), MAX_CONTEXT)?;
-        check_range("the depth", Some(request.depth.max(1)), MAX_CONTEXT)?;
-        if let Some(context) = request.context.filter(|&context| request.depth > context) {
+        let context = request.context.unwrap_or(MAX_CONTEXT);
+        if request.depth > context {
             return Err(Error::Request(format!("a depth of {} cannot occur in a context of {context}", request.depth)));
         }
         let cache =

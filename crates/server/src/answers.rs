@@ -51,7 +51,7 @@ impl Answers {
         tokio::spawn(async move {
             let all = stream::select_all(generations.into_iter().enumerate().map(updates));
             let forward = all.take_until(sender.closed()).for_each(async |update| _ = sender.send(update));
-            if let Err(failure) = lease.cover(forward).await {
+            if let Err(failure) = lease.unless_ending(forward).await {
                 _ = sender.send(Err(failure));
             }
             // Before the sender, so that a client which has its answer finds the model idle.
@@ -110,9 +110,9 @@ pub(crate) async fn embed<T: Send + 'static>(
     let start_all = move || {
         (inputs.into_iter().enumerate().map(|input| start(lease.engine(), input)).collect::<Result<Vec<_>>>(), lease)
     };
-    let ((started, lease), mut vectors, mut total) = (blocking(start_all).await, Vec::new(), 0);
+    let ((started, _lease), mut vectors, mut total) = (blocking(start_all).await, Vec::new(), 0);
     for (embedding, tokens) in started? {
-        let mut vector = lease.cover(embedding.finish()).await??;
+        let mut vector = embedding.finish().await?;
         if let Some(dimensions) = dimensions {
             if !(1..=vector.len()).contains(&dimensions) {
                 return Err(Failure::bad(format_args!(

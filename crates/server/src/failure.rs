@@ -58,12 +58,14 @@ impl Failure {
     }
 }
 
-/// For errors of a model that is loaded. Those of its template are the request's doing.
+/// For errors of a model that is loaded. Those of its template are taken for the request's doing.
 impl From<vkinfer::Error> for Failure {
     fn from(error: vkinfer::Error) -> Failure {
         match error.kind() {
             ErrorKind::PromptTooLong => Failure::bad(error).with_code("context_length_exceeded"),
-            ErrorKind::InvalidInput | ErrorKind::BadFile | ErrorKind::Unsupported => Failure::bad(error),
+            ErrorKind::InvalidInput | ErrorKind::BadFile | ErrorKind::Unsupported | ErrorKind::Template => {
+                Failure::bad(error)
+            }
             _ => Failure::new(StatusCode::SERVICE_UNAVAILABLE, error),
         }
     }

@@ -24,7 +24,9 @@ pub(crate) async fn guard(State(app): State<Arc<App>>, request: Request, next: N
     let is_open = path == "/health" || page::has(&path);
     let mut response = match known {
         Ok(()) if request.method() == Method::OPTIONS => preflight(headers),
-        Ok(()) if is_open || has_key(&app.settings, headers) => next.run(request).await,
+        Ok(()) if is_open || has_key(&app.settings, headers) => {
+            app.models.unless_ending(next.run(request)).await.into_response()
+        }
         Ok(()) => {
             Failure::new(StatusCode::UNAUTHORIZED, "this server needs its API key, as `Authorization: Bearer KEY`")
                 .with_code("invalid_api_key")

@@ -99,7 +99,7 @@ async fn run(settings: Arc<Settings>) -> Result<(), Error> {
     }
     drop(stop);
     if tokio::time::timeout(GRACE, &mut server).await.is_err() {
-        models.revoke_leases();
+        models.end();
         drop(tokio::time::timeout(LAST_WORD, server).await);
     }
     Ok(())

@@ -196,12 +196,13 @@ def test_sigterm_ends_it_while_answering_and_while_loading(featured, serve):
     # A hub that accepts the connection and never answers.
     hub = socket.create_server(("127.0.0.1", 0))
     loading = serve("hf:owner/repo", env={"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}, waits=False)
-    with hub, busy.ask_unread("/v1/completions", ENDLESS), loading.ask_unread("/v1/completions", ENDLESS):
+    with hub, busy.ask_unread("/v1/completions", ENDLESS), loading.ask_unread("/v1/completions", ENDLESS) as waiting:
         until(lambda: busy.metric("generated_tokens_total") > 0)
         assert loading.http.get("/health").json() == {"status": "loading"}
         for own in busy, loading:
             own.process.send_signal(signal.SIGTERM)
             assert own.process.wait(5) == 0
+        assert waiting.recv(100).startswith(b"HTTP/1.1 503")
 
 
 def test_answers_that_sigterm_cuts_short_end_in_an_error(serve):

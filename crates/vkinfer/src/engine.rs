@@ -109,8 +109,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// `PromptTooLong`, `InvalidInput` for a setting out of range, `Unsupported` if the model has no template, or
-    /// `BadFile` if that refuses the messages. A device's failure comes later, from the [`Generation`].
+    /// `PromptTooLong`, `Template`, or `InvalidInput` for a setting out of range. A device's failure comes later, from
+    /// the [`Generation`].
     pub fn chat(&self, messages: &[Message], sampling: &Sampling) -> Result<Generation> {
         self.chat_with(messages, &ChatOptions::new(), sampling)
     }

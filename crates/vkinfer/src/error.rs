@@ -21,8 +21,10 @@ pub enum ErrorKind {
     NotFound,
     /// A file is damaged, incomplete, or not of the kind that was expected.
     BadFile,
-    /// A model is sound, but vkinfer lacks its architecture, format or tokenizer, or the model lacks a chat template.
+    /// A model is sound, but vkinfer lacks its architecture, format or tokenizer.
     Unsupported,
+    /// The model has no chat template, or that failed or refused the messages.
+    Template,
     /// The hub could not be reached, or refused.
     Network,
     /// Reading or writing a file failed.
@@ -83,7 +85,8 @@ impl Error {
 
     pub(crate) fn gguf(error: vkinfer_gguf::Error) -> Error {
         use vkinfer_gguf::Error::*;
-        let kind = match &error {
+        let cause = if let InShard { cause, .. } = &error { cause } else { &error };
+        let kind = match cause {
             Io(cause) if cause.kind() == std::io::ErrorKind::NotFound => ErrorKind::NotFound,
             Io(_) => ErrorKind::Io,
             Version(_) | UnsupportedFormat { .. } => ErrorKind::Unsupported,
@@ -100,8 +103,12 @@ impl Error {
 
     pub(crate) fn text(error: vkinfer_text::Error) -> Error {
         use vkinfer_text::Error::*;
-        let is_sound = matches!(error, Unsupported { .. } | NoTemplate);
-        Error::new(if is_sound { ErrorKind::Unsupported } else { ErrorKind::BadFile }, error)
+        let kind = match error {
+            Unsupported { .. } => ErrorKind::Unsupported,
+            NoTemplate | Template(_) => ErrorKind::Template,
+            Gguf(_) | Vocabulary(_) => ErrorKind::BadFile,
+        };
+        Error::new(kind, error)
     }
 
     pub(crate) fn plan(error: vkinfer_plan::Error) -> Error {

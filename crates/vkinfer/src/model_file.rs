@@ -9,7 +9,7 @@ use vkinfer_model::Model;
 use vkinfer_text::Tokenizer;
 
 use crate::progress::from_hub;
-use crate::support::is_gguf;
+use crate::support::check_model_output;
 use crate::{Error, Progress, Result};
 
 /// Longer arrays, such as vocabularies, are summarised.
@@ -165,7 +165,7 @@ pub fn local_models() -> Vec<LocalModel> {
 /// Converts safetensors, in a folder or on the hub, to a GGUF file that llama.cpp also loads.
 ///
 /// `format` is `F16`, `Q8_0` or `Q4_0`. Without one it is the reference's own, or else `Q8_0`. A file at `out` is
-/// replaced once the new one is whole.
+/// replaced once the new one is whole, unless it is part of a folder of safetensors.
 pub fn convert(
     model: impl AsRef<Path>,
     out: impl AsRef<Path>,
@@ -173,10 +173,10 @@ pub fn convert(
     on_progress: impl Fn(Progress),
 ) -> Result<()> {
     let format = format.map(vkinfer_hub::parse_format).transpose().map_err(Error::invalid)?;
+    check_model_output(out.as_ref())?;
     let report = from_hub(&on_progress);
     match vkinfer_hub::locate(model.as_ref(), &Settings::from_environment(), &report).map_err(Error::hub)? {
         Source::Safetensors(folder, named) => {
-            check_target(&folder, out.as_ref())?;
             let format = format.or(named).unwrap_or(vkinfer_hub::DEFAULT_FORMAT);
             vkinfer_hub::convert(&folder, out.as_ref(), format, &report).map_err(Error::hub)
         }
@@ -184,14 +184,4 @@ pub fn convert(
             Err(Error::bad_file(&path, "only a folder of safetensors can be converted, and this is a file"))
         }
     }
-}
-
-/// Keeps a conversion from replacing a file that it reads.
-fn check_target(folder: &Path, out: &Path) -> Result<()> {
-    let Some(target) = out.canonicalize().ok().filter(|target| !is_gguf(target)) else { return Ok(()) };
-    let mut sources = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    if sources.any(|source| source.path().canonicalize().is_ok_and(|source| source == target)) {
-        return Err(Error::invalid("it is part of the model to convert; name another file to write").in_file(out));
-    }
-    Ok(())
 }

@@ -47,7 +47,7 @@ pub struct Stage {
     pub layers: usize,
     /// What it holds.
     pub parts: Vec<Part>,
-    /// The same for people, as `0-11, 12 attention`.
+    /// The same for people, as `0-11, 12 attention`. The wording may change.
     pub holdings: String,
     /// Whether it also multiplies for the host's layers in prefill.
     pub streams: bool,

@@ -49,18 +49,24 @@ pub fn read_text_file(path: &Path) -> Result<String> {
 
 /// Finds a mistyped folder before a long run rather than after it, and keeps a report from replacing a model.
 pub fn check_output(path: &Path) -> Result<()> {
-    if path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
-        return Err(Error::new(ErrorKind::NotFound, "its folder does not exist").in_file(path));
-    }
-    if is_gguf(path) || path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
-        return Err(Error::new(ErrorKind::Io, "it is a model; name another file to write").in_file(path));
-    }
-    Ok(())
+    let mut magic = [0; 4];
+    let is_read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok();
+    if is_read && &magic == b"GGUF" { Err(taken(path, "a model")) } else { check_model_output(path) }
 }
 
-pub(crate) fn is_gguf(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && &magic == b"GGUF"
+/// As [`check_output`], but a GGUF file may be replaced.
+pub(crate) fn check_model_output(path: &Path) -> Result<()> {
+    let lacks_folder = path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir());
+    match () {
+        () if lacks_folder => Err(Error::new(ErrorKind::NotFound, "its folder does not exist").in_file(path)),
+        () if path.is_dir() => Err(taken(path, "a folder")),
+        () if vkinfer_hub::is_in_checkpoint(path) => Err(taken(path, "part of a model")),
+        () => Ok(()),
+    }
+}
+
+pub fn taken(path: &Path, by: &str) -> Error {
+    Error::invalid(format_args!("it is {by}; name another file to write")).in_file(path)
 }
 
 pub(crate) fn write_output(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {

@@ -83,5 +83,6 @@ fn nothing_that_is_saved_replaces_the_model() {
     let weights = folder.path().join("model.safetensors");
     fs::write(folder.path().join("config.json"), "{}").and_then(|()| fs::write(&weights, "weights")).unwrap();
     let error = vkinfer::convert(folder.path(), &weights, None, |_| ()).unwrap_err();
-    assert!(error.to_string().contains("part of the model"), "{error}");
+    assert!(error.to_string().contains("part of a model"), "{error}");
+    assert_eq!(engine.plan().save(folder.path().join("config.json")).unwrap_err().kind(), ErrorKind::InvalidInput);
 }

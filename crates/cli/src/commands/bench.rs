@@ -63,7 +63,7 @@ impl Row<'_> {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        console::check_outputs(&self.trace)?;
+        console::check_outputs(&[&self.trace], &[&self.placement.plan])?;
         let lengths = self.n_prompt.iter().map(|&count| (count, 0)).chain(self.n_gen.iter().map(|&count| (0, count)));
         let lengths: Vec<_> = lengths.filter(|&lengths| lengths != (0, 0)).collect();
         let tests: Vec<_> = self

@@ -1,7 +1,9 @@
 //! The interactive half of `run`.
 
 use anyhow::Result;
+use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use rustyline::history::DefaultHistory;
 use vkinfer::{ErrorKind, Message};
 
 use super::run::Answerer;
@@ -11,7 +13,9 @@ const HELP: &str =
     "Ctrl-C stops an answer. End a line with \\ to go on typing. /clear starts over. /exit or Ctrl-D leaves.";
 
 /// Reads one message, which may span lines. `None` means leave.
-fn read(editor: &mut rustyline::DefaultEditor) -> Result<Option<String>> {
+fn read(history: &mut DefaultHistory) -> Result<Option<String>> {
+    // An editor takes Ctrl-C for as long as it lives, so none may outlast the reading.
+    let mut editor = DefaultEditor::with_history(Default::default(), std::mem::take(history))?;
     let mut text = String::new();
     loop {
         match editor.readline(if text.is_empty() { "> " } else { ". " }) {
@@ -19,6 +23,7 @@ fn read(editor: &mut rustyline::DefaultEditor) -> Result<Option<String>> {
             Ok(line) => {
                 text += &line;
                 editor.add_history_entry(&text)?;
+                *history = std::mem::take(editor.history_mut());
                 return Ok(Some(text));
             }
             Err(ReadlineError::Interrupted) => text.clear(),
@@ -37,9 +42,9 @@ fn is_meant_as_command(text: &str) -> bool {
 /// `opening` is the system message, if any. With `raw`, each entry is continued on its own.
 pub(super) fn chat(answerer: &Answerer, opening: Vec<Message>, raw: bool) -> Result<()> {
     let (Answerer { engine, sampling, options, .. }, mut messages) = (answerer, opening.clone());
-    let mut editor = rustyline::DefaultEditor::new()?;
+    let mut history = DefaultHistory::new();
     console::tell(HELP);
-    while let Some(text) = read(&mut editor)? {
+    while let Some(text) = read(&mut history)? {
         match text.trim() {
             "" => {}
             "/exit" | "/quit" | "/bye" => break,

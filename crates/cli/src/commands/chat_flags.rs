@@ -10,12 +10,15 @@ use vkinfer::{ChatOptions, Engine, Message};
 use crate::console;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Switch {
-    #[value(alias = "true")]
+enum Think {
+    #[value(aliases = ["true", "1", "enabled"])]
     On,
-    #[value(alias = "false")]
+    #[value(aliases = ["false", "0", "disabled"])]
     Off,
     Auto,
+    Low,
+    Medium,
+    High,
 }
 
 #[derive(Args)]
@@ -24,15 +27,15 @@ pub(super) struct ChatFlags {
     /// A system message (-sys)
     #[arg(long, alias = "system-prompt", allow_hyphen_values = true, value_name = "TEXT")]
     pub system: Option<String>,
-    /// Whether to reason before answering; auto leaves it to the template (--reasoning, -rea) [default: auto]
-    #[arg(long, alias = "reasoning", value_enum, num_args = 0..=1, default_missing_value = "on")]
-    think: Option<Switch>,
+    /// Whether to reason before answering, or how long; auto leaves it to the template (--reasoning, -rea) [default: auto]
+    #[arg(long, alias = "reasoning", value_enum, ignore_case = true, num_args = 0..=1, default_missing_value = "on")]
+    think: Option<Think>,
     /// How long to reason, for models such as gpt-oss that always do
     #[arg(long, value_parser = ["low", "medium", "high"])]
     reasoning_effort: Option<String>,
     /// Offer the tools in this file, a JSON array as in OpenAI's API. Calls are printed, not made
     #[arg(long, value_name = "FILE")]
-    tools: Option<PathBuf>,
+    pub tools: Option<PathBuf>,
     /// Use this Jinja template instead of the model's own
     #[arg(long, value_name = "FILE")]
     pub chat_template_file: Option<PathBuf>,
@@ -40,7 +43,16 @@ pub(super) struct ChatFlags {
 
 impl ChatFlags {
     fn thinking(&self) -> Option<bool> {
-        self.think.filter(|&switch| switch != Switch::Auto).map(|switch| switch == Switch::On)
+        self.think.filter(|&think| think != Think::Auto).map(|think| think != Think::Off)
+    }
+
+    fn effort(&self) -> Option<&str> {
+        self.reasoning_effort.as_deref().or(match self.think {
+            Some(Think::Low) => Some("low"),
+            Some(Think::Medium) => Some("medium"),
+            Some(Think::High) => Some("high"),
+            _ => None,
+        })
     }
 
     pub fn need_a_template(&self) -> bool {
@@ -49,7 +61,7 @@ impl ChatFlags {
 
     pub fn options(&self) -> Result<ChatOptions> {
         let options = set(ChatOptions::new(), self.thinking(), ChatOptions::think);
-        let options = set(options, self.reasoning_effort.clone(), ChatOptions::reasoning_effort);
+        let options = set(options, self.effort(), ChatOptions::reasoning_effort);
         let Some(path) = &self.tools else { return Ok(options) };
         options.tools(&read_text_file(path)?).with_context(|| path.display().to_string())
     }
@@ -57,10 +69,16 @@ impl ChatFlags {
     /// Says which flags the template makes no use of. One that fails will say so itself.
     pub fn note_unheeded(&self, engine: &Engine, options: &ChatOptions) -> Result<()> {
         let (prompt, given) = (|options| engine.encode_chat(&[Message::user("?")], options).ok(), || options.clone());
-        let other_effort = if self.reasoning_effort.as_deref() == Some("low") { "high" } else { "low" };
+        let other_effort = if self.effort() == Some("low") { "high" } else { "low" };
+        let no_thought = given().think(self.thinking() == Some(false));
+        let has_level = self.effort().is_some() && self.reasoning_effort.is_none();
         let opposites = [
             ("--tools", self.tools.is_some(), given().tools("[]")?),
-            ("--think", self.thinking().is_some(), given().think(self.thinking() == Some(false))),
+            (
+                "--think",
+                self.thinking().is_some(),
+                set(no_thought, has_level.then_some(other_effort), ChatOptions::reasoning_effort),
+            ),
             ("--reasoning-effort", self.reasoning_effort.is_some(), given().reasoning_effort(other_effort)),
         ];
         for (flag, _, opposite) in opposites.iter().filter(|(_, is_given, _)| *is_given) {

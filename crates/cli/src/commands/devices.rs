@@ -46,7 +46,7 @@ fn describe(device: &DeviceInfo) -> String {
 
 impl Devices {
     pub fn execute(self) -> Result<()> {
-        console::check_outputs(&self.save)?;
+        console::check_outputs(&[&self.save], &[])?;
         let (mut machine, progress) = (Machine::detect(), Progress::default());
         if self.measure {
             machine.measure(progress.reporter())?;

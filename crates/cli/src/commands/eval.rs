@@ -66,7 +66,7 @@ fn score(engine: &Engine, tokens: &[u32], windowed: bool, mut out: Option<&mut d
 
 impl Eval {
     pub fn execute(self) -> Result<()> {
-        console::check_outputs(&self.logits)?;
+        console::check_outputs(&[&self.logits], &[&self.file, &self.placement.plan])?;
         let text = self.file.as_deref().map(read_text_file).transpose()?;
         let mut builder = self.placement.builder(&self.model, &Progress::default())?;
         if self.tokens.len() > 512 {

@@ -36,7 +36,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn execute(self) -> Result<()> {
-        console::check_outputs(self.svg.iter().chain(&self.save))?;
+        console::check_outputs(&[&self.svg, &self.save], &[&self.rig, &self.placement.plan])?;
         let builder = self.placement.builder(&self.model, &Progress::default())?.workload(self.depth, self.n_prompt);
         let plan = set(builder, self.rig, EngineBuilder::rig).plan()?;
         self.svg.map_or(Ok(()), |path| write_text_file(&path, &plan.to_svg()))?;

@@ -57,8 +57,8 @@ struct SamplingFlags {
     #[arg(long, alias = "temperature", allow_negative_numbers = true)]
     temp: Option<f32>,
     /// Keep this many tokens; 0 keeps all [default: 40]
-    #[arg(long)]
-    top_k: Option<usize>,
+    #[arg(long, allow_negative_numbers = true)]
+    top_k: Option<isize>,
     /// Keep the likeliest tokens up to this total probability [default: 0.95]
     #[arg(long, allow_negative_numbers = true)]
     top_p: Option<f32>,
@@ -84,7 +84,7 @@ impl SamplingFlags {
         let mut sampling = self.stop.iter().fold(Sampling::new().ignore_eos(self.ignore_eos), Sampling::stop);
         sampling = set(sampling, self.n_predict.and_then(|count| count.try_into().ok()), Sampling::max_tokens);
         sampling = set(sampling, self.temp, Sampling::temperature);
-        sampling = set(sampling, self.top_k, Sampling::top_k);
+        sampling = set(sampling, self.top_k.map(|count| count.try_into().unwrap_or(0)), Sampling::top_k);
         sampling = set(sampling, self.top_p, Sampling::top_p);
         sampling = set(sampling, self.min_p, Sampling::min_p);
         sampling = set(sampling, self.repeat_penalty, Sampling::repeat_penalty);
@@ -121,7 +121,8 @@ impl Run {
     }
 
     pub fn execute(self) -> Result<()> {
-        console::check_outputs(&self.trace)?;
+        let inputs = [&self.file, &self.chat.tools, &self.chat.chat_template_file, &self.placement.plan];
+        console::check_outputs(&[&self.trace], &inputs)?;
         let (sampling, prompt) = (self.sampling.sampling()?, self.prompt()?);
         if !self.raw && prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty()) {
             return Err(Usage("the prompt is empty; give one as an argument, or pipe one in".into()).into());

@@ -141,7 +141,7 @@ impl Sweep {
     }
 
     pub fn execute(self) -> Result<()> {
-        console::check_outputs(self.csv.iter().chain(&self.svg))?;
+        console::check_outputs(&[&self.csv, &self.svg], &[&self.rig, &self.placement.plan])?;
         if !self.clients.is_empty() {
             let trial = super::clients::Trial {
                 clients: self.clients.iter().map(|&count| count.into()).collect(),

@@ -1,8 +1,12 @@
 //! Kills, full disks, closed pipes and lost devices. Nothing corrupt is reused, and nothing that was there is lost.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use sha2::Digest;
@@ -170,6 +174,37 @@ fn an_answer_that_ctrl_c_cut_short_is_no_success() {
     let shell = Shell::new();
     let mut endless = shell.start("", "run llama.gguf hi --ignore-eos -dev cpu -c 1000000");
     endless.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", endless.id())]).status().unwrap();
+    interrupt(&endless);
     assert_eq!(endless.wait_with_output().unwrap().status.code(), Some(130));
+}
+
+fn interrupt(program: &Child) {
+    Command::new("sh").args(["-c", &format!("kill -INT {}", program.id())]).status().unwrap();
+}
+
+#[test]
+fn ctrl_c_stops_an_answer_and_the_chat_goes_on() {
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let path = nix::unistd::ttyname(&terminal.slave).unwrap();
+    let (shell, mut keyboard) = (Shell::new(), File::from(terminal.master));
+    let prelude = format!("export TERM=xterm; exec <{0} >{0} 2>&1", path.display());
+    let mut chat = shell.start(&prelude, "run llama.gguf --ignore-eos -dev cpu -t 1 -c 1000000");
+    let (screen, (sender, shown)) = (keyboard.try_clone().unwrap(), mpsc::channel());
+    std::thread::spawn(move || {
+        BufReader::new(screen).bytes().map_while(Result::ok).try_for_each(|byte| sender.send(byte))
+    });
+    let shows = |is_enough: &dyn Fn(&[u8]) -> bool| {
+        let (mut seen, deadline) = (Vec::new(), Instant::now() + Duration::from_secs(60));
+        while !is_enough(&seen) && Instant::now() < deadline {
+            seen.extend(shown.recv_timeout(Duration::from_secs(1)));
+        }
+        is_enough(&seen)
+    };
+    let mut types = |text: &[u8]| shows(&|seen| seen.ends_with(b"> ")) && keyboard.write_all(text).is_ok();
+    let answers = types(b"hi\r") && shows(&|seen| seen.len() > 300);
+    interrupt(&chat);
+    if !(answers && shows(&|seen| seen.ends_with(b"| decode ")) && types(b"/exit\r")) {
+        chat.kill().unwrap();
+    }
+    assert_eq!(chat.wait().unwrap().code(), Some(0));
 }

@@ -43,6 +43,9 @@ fn help_is_the_released_one() {
 #[test]
 fn json_has_the_released_shapes() {
     let (shell, mut lines) = (Shell::new(), BTreeSet::new());
+    let figures = "memory = \"8GiB\"\nbandwidth_gbs = 0.01\ntflops = 0.01";
+    let card = "name = \"card\"\nlink_gbs = 8\nmemory = \"8GiB\"\nbandwidth_gbs = 100\ntflops = 1";
+    shell.write("slow-host", format!("[host]\n{figures}\n[[device]]\n{card}").as_bytes());
     for line in [
         "run llama.gguf hi -n 2 -dev cpu",
         "eval llama.gguf --tokens 1,2 -dev cpu",
@@ -55,6 +58,7 @@ fn json_has_the_released_shapes() {
         "plan llama.gguf --rig ../rigs/mi50x8-rated.toml --draft llama3.gguf",
         "plan llama.gguf --rig ../rigs/mi50x8-rated.toml --objective throughput",
         "plan llama.gguf --rig ../rigs/mi50x8-rated.toml -sm tensor -dev 0,1",
+        "plan mixtral.gguf --rig TMP/slow-host -ncmoe 1",
         "bench llama.gguf -p 8 -n 2 -r 2 -dev cpu",
         "sweep llama.gguf -p 8 -n 2 -c 16 -dev cpu",
         "sweep llama.gguf -p 8 -n 2 --clients 1 -dev cpu",

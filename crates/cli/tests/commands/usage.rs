@@ -60,8 +60,13 @@ fn failures_name_their_cause() {
         ("plan llama.gguf -dev cpu -c 512 --depth 999 --rig ../rigs/mi50x8.toml", 2, "cannot occur"),
         ("plan llama.gguf -sm none -ts 3/1 -ngl all --rig ../rigs/mi50x8.toml", 2, "keeps to one card"),
         ("run llama.gguf", 2, "the prompt is empty"),
-        ("plan llama.gguf --save TMP/cut.gguf", 1, "it is a model"),
-        ("eval llama.gguf --tokens 1,2 --logits TMP/cut.gguf", 1, "it is a model"),
+        ("plan llama.gguf --save TMP/cut.gguf", 2, "it is a model"),
+        ("eval llama.gguf --tokens 1,2 --logits TMP/cut.gguf", 2, "it is a model"),
+        ("eval llama.gguf --file TMP/page.gguf --logits TMP/page.gguf", 2, "it is an input"),
+        ("run llama.gguf hi --trace TMP", 2, "it is a folder"),
+        ("run llama.gguf hi -ps", 2, "there is no flag -ps"),
+        ("run llama.gguf hi --system --json", 2, "--system needs a value"),
+        ("run -m llama.gguf -m qwen2.gguf", 2, "one model"),
         ("pull a", 2, "hf:owner/repo"),
         ("eval llama.gguf --tokens 1,999 --logits TMP/out.npy", 2, "token 999 is outside"),
         ("convert llama.gguf TMP/out.gguf", 1, "only a folder of safetensors"),
@@ -189,6 +194,8 @@ fn chat_flags_reach_the_template_or_get_a_note() {
     std::fs::write(shell.0.path().join("echo"), template).unwrap();
     for (flags, seen) in [
         ("--think off --reasoning-effort low", r#"["hi", false, "low", null]"#),
+        ("--think High", r#"["hi", true, "high", null]"#),
+        ("-rea 0", r#"["hi", false, null, null]"#),
         ("--jinja -rea auto", r#"["hi", null, null, null]"#),
         ("--tools TMP/tools --think", r#"["hi", true, null, [{"function": {"name": "f"}}]]"#),
     ] {

@@ -60,16 +60,18 @@ impl Rope {
 impl Config {
     pub fn read(folder: &Path) -> Result<Config> {
         let json: Value = require_json(folder, "config.json")?;
-        let kind = json["model_type"].as_str().unwrap_or_default();
+        let kind = json["model_type"].as_str().ok_or_else(|| Error::Convert("config.json has no model_type".into()))?;
         let Some(&(_, architecture)) = ARCHITECTURES.iter().find(|(name, _)| *name == kind) else {
             let supported = ARCHITECTURES.map(|(name, _)| name).join(", ");
             return Err(Error::Unsupported(format!("model type {kind:?} is not supported; supported: {supported}")));
         };
         if json["quantization_config"].is_object() {
-            return Err(Error::Convert("it is already quantised for another engine; use the original weights".into()));
+            return Err(Error::Unsupported(
+                "it is already quantised for another engine; use the original weights".into(),
+            ));
         }
         if let Some(activation) = json["hidden_act"].as_str().filter(|name| *name != "silu") {
-            return Err(Error::Convert(format!("its activation is {activation:?}, and only silu is supported")));
+            return Err(Error::Unsupported(format!("its activation is {activation:?}, and only silu is supported")));
         }
         let config: Config =
             serde_json::from_value(json).map_err(|error| Error::Convert(format!("config.json: {error}")))?;

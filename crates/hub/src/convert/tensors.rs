@@ -150,7 +150,9 @@ impl<'a> Tensor<'a> {
             Dtype::F32 => Format::F32,
             Dtype::F16 => Format::F16,
             Dtype::BF16 => Format::BF16,
-            other => return Err(Error::Convert(format!("{name} is {other:?}; only F32, F16 and BF16 are supported"))),
+            other => {
+                return Err(Error::Unsupported(format!("{name} is {other:?}; only F32, F16 and BF16 are supported")));
+            }
         };
         let rotates = config.architecture == "llama" && (name.contains(".attn_q.") || name.contains(".attn_k."));
         let interleave = rotates.then_some(config.head_size() as usize);

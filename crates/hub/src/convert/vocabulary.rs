@@ -155,7 +155,7 @@ impl TokenizerFile {
         let steps = steps(&self.pre_tokenizer);
         let Some((name, _)) = PRETOKENIZERS.iter().find(|(_, known)| *known == steps) else {
             let supported = PRETOKENIZERS.map(|(name, _)| name).join(", ");
-            return Err(Error::Convert(format!(
+            return Err(Error::Unsupported(format!(
                 "its pre-tokenizer ({steps}) is not recognised; supported: {supported}"
             )));
         };

@@ -157,8 +157,19 @@ impl Models {
         *self.has_started.borrow()
     }
 
-    pub fn revoke_leases(&self) {
+    pub fn end(&self) {
         self.is_ending.send_replace(true);
+    }
+
+    /// Gives up the work at [`Models::end`].
+    pub async fn unless_ending<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let mut is_ending = self.is_ending.subscribe();
+        tokio::select! {
+            outcome = work => Ok(outcome),
+            _ = is_ending.wait_for(|&is_ending| is_ending) => {
+                Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down"))
+            }
+        }
     }
 
     /// As they are now, without waiting or looking for more.

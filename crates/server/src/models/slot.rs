@@ -114,15 +114,8 @@ impl Lease {
         &self.held.as_ref().expect("it is taken only by `drop`").0
     }
 
-    /// Fails instead if the server ends first.
-    pub async fn cover<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        let mut is_ending = self.models.is_ending.subscribe();
-        tokio::select! {
-            outcome = work => Ok(outcome),
-            _ = is_ending.wait_for(|&is_ending| is_ending) => {
-                Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down"))
-            }
-        }
+    pub async fn unless_ending<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        self.models.unless_ending(work).await
     }
 }
 
