@@ -16,7 +16,8 @@ import oracle
 import strings
 from tiny_models import finish
 
-TOKENIZE_EACH = "cargo run -q --release -p vkinfer-benches --bin tokenize-each --".split()
+# With the features of the whole workspace, so that nothing is built twice.
+BUILD = "cargo build -q --release --workspace --bin tokenize-each".split()
 
 
 def with_pretokenizer(source: gguf.GGUFReader, name: str, out: Path) -> Path:
@@ -31,7 +32,7 @@ def with_pretokenizer(source: gguf.GGUFReader, name: str, out: Path) -> Path:
 
 def differences(label: str, path: Path, texts: list[str]) -> int:
     output = subprocess.run(
-        [*TOKENIZE_EACH, str(path)], input=json.dumps(texts).encode(), stdout=subprocess.PIPE, check=True
+        ["target/release/tokenize-each", str(path)], input=json.dumps(texts).encode(), stdout=subprocess.PIPE, check=True
     )
     pairs = zip(texts, json.loads(output.stdout), oracle.tokenize(path, texts), strict=True)
     wrong = sorted((text for text, ours, theirs in pairs if ours != theirs), key=len)
@@ -40,6 +41,7 @@ def differences(label: str, path: Path, texts: list[str]) -> int:
 
 
 def main(paths: list[Path], scratch: Path) -> int:
+    subprocess.run(BUILD, check=True)
     texts, total = strings.generate(10_000, 3), 0
     for path in paths:
         total += differences(path.name, path, texts)
