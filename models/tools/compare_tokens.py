@@ -32,7 +32,10 @@ def with_pretokenizer(source: gguf.GGUFReader, name: str, out: Path) -> Path:
 
 def differences(label: str, path: Path, texts: list[str]) -> int:
     output = subprocess.run(
-        ["target/release/tokenize-each", str(path)], input=json.dumps(texts).encode(), stdout=subprocess.PIPE, check=True
+        ["target/release/tokenize-each", str(path)],
+        input=json.dumps(texts).encode(),
+        stdout=subprocess.PIPE,
+        check=True,
     )
     pairs = zip(texts, json.loads(output.stdout), oracle.tokenize(path, texts), strict=True)
     wrong = sorted((text for text, ours, theirs in pairs if ours != theirs), key=len)
