@@ -91,12 +91,12 @@ pub(crate) fn header(folder: &Path, headers: Option<&[Vec<u8>]>, format: Format)
     })
 }
 
-/// Whether this is an existing file that a conversion of its folder would read.
+/// Whether this is an existing file of a checkpoint: its weights, or settings beside weights.
 pub fn is_in_checkpoint(path: &Path) -> bool {
     let has_weights = |path: &Path| path.extension().is_some_and(|extension| extension == "safetensors");
     let is_setting = SIDE_FILES.iter().any(|name| path.ends_with(name));
-    let mut beside = std::fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten();
-    path.is_file() && (has_weights(path) || is_setting && beside.any(|other| has_weights(&other.path())))
+    let beside = || std::fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten();
+    path.is_file() && (has_weights(path) || is_setting && beside().any(|other| has_weights(&other.path())))
 }
 
 pub fn convert(folder: &Path, out: &Path, format: Format, report: Report) -> Result<()> {
