@@ -10,12 +10,18 @@ use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage,
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// The sources that are built once for each of some families. Products are also built for each format.
-const FAMILIES: [(&str, &[&str]); 4] = [
-    ("matvec", &["fp32", "int8"]),
-    ("matmul", &["fp32", "fp16", "int8"]),
-    ("matmul.coopmat", &["coopmat"]),
-    ("peak", &["fp32", "fp16", "int8", "coopmat"]),
+/// The sources that are built once for each of some families, and what the modules' names start with. Products are
+/// also built for each format.
+const FAMILIES: [(&str, &str, &[&str]); 9] = [
+    ("matvec", "matvec", &["fp32", "int8"]),
+    ("matvec.fragments", "matvec", &["fragments", "emulated"]),
+    ("matmul", "matmul", &["fp32", "fp16", "int8"]),
+    ("matmul.coopmat", "matmul", &["coopmat"]),
+    ("matmul.fragments", "matmul", &["fragments", "emulated"]),
+    ("attend.fragments", "attend", &["fragments", "emulated"]),
+    ("attend.fused", "attend.fused", &["lanes", "subgroups"]),
+    ("probe", "probe", &["fragments", "emulated"]),
+    ("peak", "peak", &["fp32", "fp16", "int8", "coopmat"]),
 ];
 
 /// `FORM` is that of the family's activations, as in `lib/prepared.glsl`.
@@ -25,6 +31,9 @@ fn defines(family: &str) -> &'static [(&'static str, Option<&'static str>)] {
         "fp16" => &[("FORM", Some("2"))],
         "int8" => &[("FORM", Some("4"))],
         "coopmat" => &[("FORM", Some("2")), ("COOPMAT", Some("1"))],
+        "fragments" => &[("FORM", Some("2")), ("SUBGROUP_OPERATIONS", Some("1"))],
+        "emulated" => &[("FORM", Some("2")), ("EMULATED", Some("1"))],
+        "subgroups" => &[("SUBGROUP_OPERATIONS", Some("1"))],
         _ => &[],
     }
 }
@@ -65,15 +74,18 @@ fn read_folder(folder: &str) -> Result<Vec<(String, String)>> {
 
 /// The name, format and family of each module that is made from a source.
 fn variants<'a>(stem: &str, source: &str, formats: &'a [(String, String)]) -> Vec<(String, &'a str, &'static str)> {
-    let Some((_, families)) = FAMILIES.iter().find(|(own, _)| *own == stem) else { return vec![(stem.into(), "", "")] };
-    let (op, mut all) = (stem.split('.').next().unwrap_or_default(), Vec::new());
+    let Some((_, op, families)) = FAMILIES.iter().find(|(source, ..)| *source == stem) else {
+        return vec![(stem.into(), "", "")];
+    };
+    let mut all = Vec::new();
     for &family in *families {
         if !source.contains("lib/product.glsl") {
             all.push((format!("{op}.{family}"), "", family));
             continue;
         }
+        let takes_f16 = *op == "matmul" && matches!(family, "coopmat" | "fragments" | "emulated");
         let has_kernel = |(format, include): &&(String, String)| {
-            !include.contains("FLOAT_WEIGHTS") || family == "fp32" || (format.as_str(), family) == ("f16", "coopmat")
+            !include.contains("FLOAT_WEIGHTS") || family == "fp32" || format == "f16" && takes_f16
         };
         all.extend(
             formats

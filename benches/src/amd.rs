@@ -9,7 +9,7 @@ use vkinfer_gguf::Format;
 use vkinfer_model::program::Blueprint;
 use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Heads};
-use vkinfer_vulkan::kernels::{self, Family, Features, Kernel, Tuning, Variants};
+use vkinfer_vulkan::kernels::{self, Candidates, Family, Features, Kernel, Tuning};
 use vkinfer_vulkan::{Card, Compiled, Instance};
 
 /// The MI50, the FirePro W7000, the RX 580 and the RX 6800.
@@ -49,7 +49,7 @@ pub fn pretended() -> Result<Option<(String, Card)>> {
 /// Tunings that between them hold every variant that timing or a failed check may choose.
 pub fn tunings(features: &Features) -> Result<Vec<Tuning>> {
     let base = Tuning::untimed(*features, None).map_err(anyhow::Error::msg)?;
-    let lists = [Variants::of(features, None), Variants::with_last_resorts(features, Family::Fp32)];
+    let lists = [Candidates::of(features, None), Candidates::with_last_resorts(features, Family::Fp32)];
     let lists = lists.into_iter().collect::<Result<Vec<_>, _>>().map_err(anyhow::Error::msg)?;
     Ok(lists.iter().flat_map(|variants| variants.cover(&base)).collect())
 }
@@ -92,9 +92,10 @@ pub fn choosable_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
         for cache in caches {
             let blueprint = Blueprint::new(&model, Capacity { cache, ..Capacity::new(512, 4096, 8) }, card.target());
             let program = blueprint.program(std::slice::from_ref(&(0..model.unit_count())))?;
-            // These make every matrix narrow, and then wide.
-            for (tuning, busy_groups) in tunings.iter().flat_map(|tuning| [(tuning, 1 << 20), (tuning, 1)]) {
-                all.extend(kernels::needed(&program, &Tuning { busy_groups, ..tuning.clone() }));
+            for tuning in
+                tunings.iter().flat_map(|tuning| [true, false].map(|is_narrow| tuning.as_if_narrow(is_narrow)))
+            {
+                all.extend(kernels::needed(&program, &tuning));
             }
         }
     }

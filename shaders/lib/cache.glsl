@@ -13,3 +13,28 @@ uvec2 chunk_place(bool is_key, uint slab, uint token, uint chunk) {
     uint scale = is_key ? chunk / 8 * PAGE_TOKENS + token : token * SCALE_WORDS + chunk / 8;
     return uvec2(slab * (SLAB_WORDS / (Q8 ? 2 : 4)) + own, slab * SLAB_WORDS + PAGE_TOKENS * 2 * CHUNKS + scale);
 }
+
+layout(binding = 2) readonly buffer Keys16 { uvec4 keys16[]; };
+layout(binding = 2) readonly buffer Keys8 { uvec2 keys8[]; };
+layout(binding = 2) readonly buffer Keys4 { uint keys4[]; };
+layout(binding = 3) readonly buffer Values16 { uvec4 values16[]; };
+layout(binding = 3) readonly buffer Values8 { uvec2 values8[]; };
+layout(binding = 3) readonly buffer Values4 { uint values4[]; };
+
+// A chunk as it is stored: four words of halves, or two of bytes and then their scale.
+uvec4 load_key(uint slab, uint token, uint chunk) {
+    uvec2 place = chunk_place(true, slab, token, chunk);
+    if (Q8) return uvec4(keys8[place.x], keys4[place.y] >> chunk / 4 % 2 * 16, 0);
+    return keys16[place.x];
+}
+
+uvec4 load_value(uint slab, uint token, uint chunk) {
+    uvec2 place = chunk_place(false, slab, token, chunk);
+    if (Q8) return uvec4(values8[place.x], values4[place.y] >> chunk / 4 % 2 * 16, 0);
+    return values16[place.x];
+}
+
+mat2x4 widen(uvec4 words) {
+    if (Q8) return mat2x4(signed_bytes(words.x), signed_bytes(words.y)) * unpackHalf2x16(words.z).x;
+    return mat2x4(unpack_halves(words.xy), unpack_halves(words.zw));
+}

@@ -1,3 +1,6 @@
+#ifndef COMMON
+#define COMMON
+
 #extension GL_EXT_control_flow_attributes : require
 
 #define UNROLL [[unroll]]
@@ -50,3 +53,5 @@ uint largest_bits(vec4 values) {
 }
 
 float inverse_or_zero(float scale) { return scale > 1e-30 ? 1.0 / scale : 0.0; }
+
+#endif

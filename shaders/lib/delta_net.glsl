@@ -1,10 +1,9 @@
-// What the two kernels of a delta net share. A convolved row is its channels (queries, keys, values), and then for each
+// What the kernels of a delta net share. A convolved row is its channels (queries, keys, values), and then for each
 // value head its decay and its rate of correction.
 
 #include "lib/common.glsl"
 #include "lib/step.glsl"
 
-layout(local_size_x = 64) in;
 layout(constant_id = 0) const uint HEAD_VECTORS = 32;
 
 layout(push_constant) uniform Shape {

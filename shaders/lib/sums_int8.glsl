@@ -1,17 +1,24 @@
 // Integer dot products: four weights an instruction.
 
-void accumulate_block(Step steps[ROWS], uint block, uint first) {
-    int quants[ROWS * 8];
+// The block in hand.
+int quants[ROWS * 8];
+Factors row_factors[ROWS];
+
+void unpack_block(Step steps[ROWS], uint block) {
     UNROLL for (uint row = 0; row < ROWS; row++) {
         Step step = steps[row];
+        row_factors[row] = step.factors;
         UNROLL for (uint i = 0; i < 8; i++) quants[8 * row + i] = int(step_quants(step, 8 * block + i));
     }
+}
+
+void multiply_block(uint block, uint first) {
     UNROLL for (uint token = 0; token < TOKENS; token++) {
         uint index = token * ENTRY_VECTORS + 2 * block;
         ivec4 low = ivec4(activations(first, index)), high = ivec4(activations(first, index + 1));
         float scale = entry_scales(first, token)[block];
         UNROLL for (uint row = 0; row < ROWS; row++) {
-            Factors factors = steps[row].factors;
+            Factors factors = row_factors[row];
             int low_dot = 0;
             UNROLL for (uint i = 0; i < 4; i++) low_dot += dotPacked4x8EXT(quants[8 * row + i], low[i]);
             int high_dot = GROUP == 32 ? low_dot : 0;
@@ -26,4 +33,9 @@ void accumulate_block(Step steps[ROWS], uint block, uint first) {
             sums[row * TOKENS + token] = sum;
         }
     }
+}
+
+void accumulate_block(Step steps[ROWS], uint block, uint first) {
+    unpack_block(steps, block);
+    multiply_block(block, first);
 }

@@ -4,6 +4,8 @@
 // The part of a delta net that takes all tokens at once. A thread takes four channels, and a workgroup as many whole
 // heads as fit.
 
+layout(local_size_x = 64) in;
+
 #include "lib/delta_net.glsl"
 #include "lib/activation.glsl"
 

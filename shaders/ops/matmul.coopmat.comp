@@ -5,11 +5,14 @@
 // the weights to halves in shared memory, and each subgroup multiplies its share of the rows by its share of the tokens.
 
 #include "lib/cooperative.glsl"
-#define OWN_CONSTANTS 6
+#define OWN_CONSTANTS 7
 #include "lib/product.glsl"
 
 layout(constant_id = 4) const uint TOKENS = 64;
 layout(constant_id = 5) const uint ROW_GROUPS = 2;
+// Whether a step's two blocks serve as two buffers: one is staged while the other is multiplied, and the next step's
+// loads are under way meanwhile.
+layout(constant_id = 6) const bool DOUBLE_BUFFERED = false;
 
 const uint GROUP_ROWS = 2 * TILE_ROWS, TOKEN_GROUPS = 2;
 const uint OWN_ROWS = GROUP_ROWS / ROW_GROUPS / M, OWN_TOKENS = TOKENS / TOKEN_GROUPS / N; // in matrices
@@ -19,28 +22,87 @@ const uint SUM_LINE = GROUP_ROWS / 4 + 1;
 shared uvec4 weights[GROUP_ROWS * LINE];
 shared uvec4 inputs[TOKENS * LINE];
 
-uint first_tile;
+const uint THREADS = gl_WorkGroupSize.x;
+// With more threads than rows, two share a row.
+const uint SHARERS = THREADS > GROUP_ROWS ? 2 : 1, ROW_LOADS = SHARERS * GROUP_ROWS / THREADS;
+// For each block.
+const uint INPUT_LOADS = (4 * TOKENS + THREADS - 1) / THREADS;
 
-void stage_block(Step step, uint row, uint block) {
-    UNROLL for (uint i = 0; i < 4; i++) {
-        uint word = 8 * block + 2 * i;
-        vec4 low = step_weights(step, word).xzyw, high = step_weights(step, word + 1).xzyw;
-        weights[row * LINE + 4 * block + i] = uvec4(pack_halves_roughly(low), pack_halves_roughly(high));
+uint first_tile, own_row, own_token;
+Sums sums[OWN_ROWS * OWN_TOKENS];
+
+// The thread's share of a step, between memory and shared memory.
+Step loaded_steps[ROW_LOADS];
+Scales loaded_scales[ROW_LOADS];
+uvec4 loaded_inputs[2 * INPUT_LOADS];
+
+uint row_of(uint index) { return (index * THREADS + gl_LocalInvocationID.x) % GROUP_ROWS; }
+
+void load(uint step) {
+    UNROLL for (uint i = 0; i < ROW_LOADS; i++) {
+        uint place = span_place(tile_place(first_tile + row_of(i) / TILE_ROWS), step), lane = row_of(i) % TILE_ROWS;
+        loaded_scales[i] = load_scales(place, lane);
+        loaded_steps[i] = load_quants(place, lane, step % SPAN_STEPS);
+    }
+    UNROLL for (uint i = 0; i < 2 * INPUT_LOADS; i++) {
+        uint item = min(i / 2 * THREADS + gl_LocalInvocationID.x, 4 * TOKENS - 1);
+        loaded_inputs[i] = prepared[(step * pitch + first_token + item / 4) * ENTRY_VECTORS + i % 2 * 4 + item % 4];
     }
 }
 
-void stage(uint step) {
-    // With more threads than rows, two share a row.
-    const uint SHARERS = gl_WorkGroupSize.x > GROUP_ROWS ? 2 : 1;
-    for (uint item = gl_LocalInvocationID.x; item < SHARERS * GROUP_ROWS; item += gl_WorkGroupSize.x) {
-        uint row = item % GROUP_ROWS, lane = row % TILE_ROWS;
-        uint place = tile_place(first_tile + row / TILE_ROWS) + step / SPAN_STEPS * SPAN_BYTES;
-        Step own = load_step(place, lane, load_scales(place, lane), step % SPAN_STEPS);
-        if (SHARERS == 1 || item < GROUP_ROWS) stage_block(own, row, 0);
-        if (SHARERS == 1 || item >= GROUP_ROWS) stage_block(own, row, 1);
+void stage(uint step, uint block) {
+    UNROLL for (uint i = 0; i < ROW_LOADS; i++) {
+        Step own = loaded_steps[i];
+        set_factors(own, loaded_scales[i], step % SPAN_STEPS);
+        UNROLL for (uint index = 0; index < 4; index++) {
+            if (SHARERS == 2 && index / 2 != gl_LocalInvocationID.x / GROUP_ROWS) continue;
+            uint vector = 4 * block + index;
+            vec4 low = step_weights(own, 2 * vector).xzyw, high = step_weights(own, 2 * vector + 1).xzyw;
+            weights[row_of(i) * LINE + vector] = uvec4(pack_halves_roughly(low), pack_halves_roughly(high));
+        }
     }
-    for (uint item = gl_LocalInvocationID.x; item < TOKENS * 8; item += gl_WorkGroupSize.x)
-        inputs[item / 8 * LINE + item % 8] = prepared[(step * pitch + first_token + item / 8) * ENTRY_VECTORS + item % 8];
+    UNROLL for (uint i = 0; i < INPUT_LOADS; i++) {
+        uint item = i * THREADS + gl_LocalInvocationID.x;
+        if (item < 4 * TOKENS) inputs[item / 4 * LINE + 4 * block + item % 4] = loaded_inputs[2 * i + block];
+    }
+}
+
+void multiply(uint first_vector, uint end_vector) {
+    LOOP for (uint vector = first_vector; vector < end_vector; vector += K / 8) {
+        Left lefts[OWN_ROWS];
+        UNROLL for (uint i = 0; i < OWN_ROWS; i++) coopMatLoad(lefts[i], weights, (own_row + i * M) * LINE + vector, LINE, BY_ROWS);
+        UNROLL for (uint j = 0; j < OWN_TOKENS; j++) {
+            Right right;
+            coopMatLoad(right, inputs, (own_token + j * N) * LINE + vector, LINE, BY_COLUMNS);
+            UNROLL for (uint i = 0; i < OWN_ROWS; i++) sums[j * OWN_ROWS + i] = coopMatMulAdd(lefts[i], right, sums[j * OWN_ROWS + i]);
+        }
+    }
+}
+
+void accumulate_in_order() {
+    LOOP for (uint step = 0; step < spans * SPAN_STEPS; step++) {
+        load(step);
+        UNROLL for (uint block = 0; block < 2; block++) stage(step, block);
+        barrier();
+        multiply(0, 8);
+        barrier();
+    }
+}
+
+void accumulate_double_buffered() {
+    load(0);
+    stage(0, 0);
+    barrier();
+    LOOP for (uint step = 0; step < spans * SPAN_STEPS; step++) {
+        uint next = min(step + 1, spans * SPAN_STEPS - 1);
+        stage(step, 1);
+        load(next);
+        multiply(0, 4);
+        barrier();
+        multiply(4, 8);
+        stage(next, 0);
+        barrier();
+    }
 }
 
 // Finishes matrix `index` of each token group, from shared memory.
@@ -61,26 +123,14 @@ void finish_staged(uint index) {
 void main() {
     if (!find_tokens(gl_WorkGroupID.x, TOKENS)) return;
     load_codebook();
-    first_tile = 2 * gl_WorkGroupID.y;
+    first_tile = 2 * (first_group + gl_WorkGroupID.y);
     uint token_group = gl_SubgroupID / ROW_GROUPS;
-    uint own_row = gl_SubgroupID % ROW_GROUPS * OWN_ROWS * M, own_token = token_group * OWN_TOKENS * N;
+    own_row = gl_SubgroupID % ROW_GROUPS * OWN_ROWS * M;
+    own_token = token_group * OWN_TOKENS * N;
 
-    Sums sums[OWN_ROWS * OWN_TOKENS];
     UNROLL for (uint i = 0; i < OWN_ROWS * OWN_TOKENS; i++) sums[i] = Sums(0.0);
-    LOOP for (uint step = 0; step < spans * SPAN_STEPS; step++) {
-        stage(step);
-        barrier();
-        LOOP for (uint vector = 0; vector < 8; vector += K / 8) {
-            Left lefts[OWN_ROWS];
-            UNROLL for (uint i = 0; i < OWN_ROWS; i++) coopMatLoad(lefts[i], weights, (own_row + i * M) * LINE + vector, LINE, BY_ROWS);
-            UNROLL for (uint j = 0; j < OWN_TOKENS; j++) {
-                Right right;
-                coopMatLoad(right, inputs, (own_token + j * N) * LINE + vector, LINE, BY_COLUMNS);
-                UNROLL for (uint i = 0; i < OWN_ROWS; i++) sums[j * OWN_ROWS + i] = coopMatMulAdd(lefts[i], right, sums[j * OWN_ROWS + i]);
-            }
-        }
-        barrier();
-    }
+    if (DOUBLE_BUFFERED) accumulate_double_buffered();
+    else accumulate_in_order();
 
     UNROLL for (uint j = 0; j < OWN_TOKENS; j++) {
         UNROLL for (uint i = 0; i < OWN_ROWS; i++)

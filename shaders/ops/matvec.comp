@@ -8,10 +8,9 @@
 // Products for a few tokens. A workgroup is LANES lanes wide, and its slices share out the length of their rows,
 // because a matrix alone has too few rows to keep a card's memory busy.
 //
-// It can also prepare its output for the next product, and finish the norm of its input, which saves three dispatches
-// a layer. Dividing by the root mean square can wait, because it commutes with the product and with rounding to bytes.
+// Workgroups: x is the rows, y the tokens, z the part of the rows' length.
 
-#define OWN_CONSTANTS 9
+#define OWN_CONSTANTS 11
 #include "lib/product.glsl"
 #include "lib/lane_sums.glsl"
 
@@ -24,19 +23,16 @@ layout(constant_id = 6) const bool NORMALIZES = false;
 layout(constant_id = 7) const uint SUBGROUP = 0;
 // Steps whose loads are in flight at once: 1, 2 or 4.
 layout(constant_id = 8) const uint TOGETHER = 1;
-
-layout(binding = 6) readonly buffer NextNorm { vec4 next_norm[]; };
-layout(binding = 7) writeonly buffer Emitted { uint emitted[]; };
-
-#include "lib/write_prepared.glsl"
+// For one token: whether several workgroups may share out the rows' length (split K), and whether what the sums are
+// finished with is loaded before the weights.
+layout(constant_id = 9) const bool SPLIT = false;
+layout(constant_id = 10) const bool PRELOADS = false;
 
 // Rows of output in a workgroup: a power of two, and at least a block.
 const uint WIDTH = LANES * ROWS;
 
-shared float slice_sums[SLICES * TOKENS * DEPTH * WIDTH];
-shared float slice_squares[SLICES * TOKENS];
+#include "lib/matvec_finish.glsl"
 
-uint first_row;
 uint row_places[ROWS], row_lanes[ROWS];
 float squares[TOKENS];
 
@@ -74,8 +70,13 @@ void accumulate_together(uint place, uint first, Scales scales[ROWS], uint first
 }
 
 void accumulate_slice(uint slice) {
-    uint place = slice * SPAN_BYTES, place_stride = SLICES * SPAN_BYTES, end = spans * SPAN_BYTES;
-    uint first = (slice * SPAN_STEPS * pitch + first_token) * ENTRY_VECTORS, first_stride = SLICES * SPAN_STEPS * pitch * ENTRY_VECTORS;
+    uint first_span = slice, end_span = spans;
+    if (SPLIT) {
+        first_span += gl_WorkGroupID.z * split_spans;
+        end_span = min((gl_WorkGroupID.z + 1) * split_spans, spans);
+    }
+    uint place = first_span * SPAN_BYTES, place_stride = SLICES * SPAN_BYTES, end = end_span * SPAN_BYTES;
+    uint first = (first_span * SPAN_STEPS * pitch + first_token) * ENTRY_VECTORS, first_stride = SLICES * SPAN_STEPS * pitch * ENTRY_VECTORS;
     Scales scales[ROWS];
 #if SPAN_STEPS == 1
     if (TOGETHER > 1) {
@@ -95,43 +96,9 @@ void accumulate_slice(uint slice) {
 #endif
 }
 
-vec4 four_sums(uint token, uint side, uint row) {
-    vec4 total = vec4(0);
-    UNROLL for (uint slice = 0; slice < SLICES; slice++) {
-        uint at = ((slice * TOKENS + token) * DEPTH + side) * WIDTH + row;
-        total += vec4(slice_sums[at], slice_sums[at + 1], slice_sums[at + 2], slice_sums[at + 3]);
-    }
-    return total;
-}
-
-float inverse_size(uint token) {
-    if (!NORMALIZES) return 1.0;
-    float total = 0.0;
-    UNROLL for (uint slice = 0; slice < SLICES; slice++) total += slice_squares[slice * TOKENS + token];
-    return inversesqrt(total * inverse_columns + epsilon);
-}
-
-// A thread takes four rows of a token.
-void finish_workgroup() {
-    LOOP for (uint start = 0; start < TOKENS * WIDTH / 4; start += gl_WorkGroupSize.x) {
-        uint item = start + gl_LocalInvocationID.x, token = item / (WIDTH / 4), own_row = item % (WIDTH / 4) * 4;
-        uint row = first_row + own_row, vector = (column + row) / 4;
-        bool real = token < TOKENS && first_token + token < end_token && row < tiles / DEPTH * TILE_ROWS;
-        vec4 values = vec4(0), weights = vec4(1);
-        if (real && row < rows) {
-            if (emit != 0 && finish == ADD) weights = next_norm[vector];
-            float factor = inverse_size(token);
-            vec4 own = four_sums(token, 0, own_row) * factor, partners = four_sums(token, DEPTH - 1, own_row) * factor;
-            values = finish_rows(first_token + token, row, own, partners, emit == 0 || finish == ADD);
-        }
-        if (emit != 0) write_prepared(emit == BYTES ? BYTES : FLOATS, pitch, first_token + token, vector, real, values, weights, 1.0);
-    }
-}
-
 void main() {
-    if (!find_tokens(gl_WorkGroupID.y, TOKENS)) return;
+    if (!start_workgroup()) return;
     load_codebook();
-    first_row = gl_WorkGroupID.x * WIDTH;
     uint lane = gl_LocalInvocationID.x % LANES, team = SLICES * DEPTH == 1 ? 0 : gl_LocalInvocationID.x / LANES;
     if (SUBGROUP != 0) {
         lane = (gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID) % LANES;
@@ -149,11 +116,10 @@ void main() {
 
     UNROLL for (uint i = 0; i < ROWS * TOKENS; i++) {
         uint row = i / TOKENS, token = i % TOKENS;
-        slice_sums[((slice * TOKENS + token) * DEPTH + side) * WIDTH + row * LANES + lane] = sums[i];
+        slice_sums[sum_place(slice, token, side, row * LANES + lane)] = sums[i];
     }
     if (NORMALIZES && lane == 0 && side == 0) {
-        UNROLL for (uint token = 0; token < TOKENS; token++) slice_squares[slice * TOKENS + token] = squares[token];
+        UNROLL for (uint token = 0; token < TOKENS; token++) slice_sums[squares_place(slice, token)] = squares[token];
     }
-    barrier();
     finish_workgroup();
 }

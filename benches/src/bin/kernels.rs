@@ -9,7 +9,7 @@ use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Op};
 use vkinfer_model::synthetic::Shape;
 use vkinfer_model::{CacheFormat, Capacity, Heads, Stage, Step};
-use vkinfer_vulkan::kernels::{Family, Tuning, Variants};
+use vkinfer_vulkan::kernels::{Candidates, DEEP_TOKENS, Family, Features, Job, Tuning, Variant};
 use vkinfer_vulkan::{Card, Instance, Options, VulkanStage};
 
 const REPEAT_FOR: Duration = Duration::from_millis(300);
@@ -29,7 +29,7 @@ struct Arguments {
 struct Bench {
     card: Card,
     base: Tuning,
-    variants: Variants,
+    candidates: Candidates,
     shape: Shape,
     /// Of a prefill, and of the cache that attention reads.
     rows: usize,
@@ -83,7 +83,7 @@ impl Bench {
         };
         let mut bench = Bench {
             base: Tuning::untimed(card.features, None).map_err(anyhow::Error::msg)?,
-            variants: Variants::of(&card.features, None).map_err(anyhow::Error::msg)?,
+            candidates: Candidates::of(&card.features, None).map_err(anyhow::Error::msg)?,
             shape: Shape {
                 layers,
                 hidden,
@@ -100,6 +100,9 @@ impl Bench {
             ceilings: Vec::new(),
         };
         let mut stage = bench.open(Format::F16, CacheFormat::F16, rows)?;
+        let features = Features { fragments: stage.probe_fragments()?, ..bench.card.features };
+        bench.base.features = features;
+        bench.candidates = Candidates::of(&features, None).map_err(anyhow::Error::msg)?;
         bench.bytes_ceiling = stage.streaming_ceiling()?;
         println!("| ceiling of reading | | | {:.1} GB/s | |", bench.bytes_ceiling / 1e9);
         for family in Family::ALL.into_iter().filter(|&family| bench.card.features.lacks(family).is_none()) {
@@ -119,8 +122,12 @@ impl Bench {
         Ok(VulkanStage::new(&self.card, &file, program, Options { trace: true, ..Options::new(self.base.clone()) })?)
     }
 
-    fn wants(&self, name: &str) -> bool {
-        self.only.iter().any(|start| name.starts_with(start))
+    /// Gives the stage a variant and returns its name, if it is among those asked for.
+    fn take(&self, stage: &mut VulkanStage, kind: &str, job: Job, variant: Variant) -> Option<String> {
+        let name =
+            Some(format!("{kind} {variant}")).filter(|name| self.only.iter().any(|start| name.starts_with(start)))?;
+        stage.retune(self.base.with(job, variant));
+        Some(name)
     }
 
     fn report_reading(&self, name: &str, of: impl std::fmt::Debug, rows: usize, rate: f64) {
@@ -139,61 +146,38 @@ impl Bench {
 
     fn products(&self, format: Format) -> Result<()> {
         let mut stage = self.open(format, CacheFormat::F16, self.rows)?;
-        let matvecs = self.variants.matvec.iter().filter(|matvec| !format.is_float() || matvec.family == Family::Fp32);
-        for (&matvec, rows) in matvecs.flat_map(|matvec| [(matvec, 1), (matvec, 8)]) {
-            let name = format!("matvec {matvec}");
-            if self.wants(&name) {
-                stage.retune(Tuning { matvec, ..self.base.clone() });
-                self.report_reading(
-                    &name,
-                    format,
-                    rows,
-                    products(&stage, 2).1 / seconds(&mut stage, "matvec", 2, 0..rows)?,
-                );
+        let takes_format = |variant: &&Variant| !format.is_float() || variant.family() == Family::Fp32;
+        for (job, rows) in [(Job::Decode, 1), (Job::SmallBatch, 4), (Job::LargeBatch, 16)] {
+            for &variant in self.candidates[job].iter().filter(takes_format) {
+                let Some(name) = self.take(&mut stage, "matvec", job, variant) else { continue };
+                let rate = products(&stage, 2).1 / seconds(&mut stage, "matvec", 2, 0..rows)?;
+                self.report_reading(&name, format, rows, rate);
             }
         }
-        for &matmul in if format.is_float() { &self.variants.float_matmul } else { &self.variants.matmul } {
-            let name = format!("matmul {matmul}");
-            if self.wants(&name) {
-                stage.retune(Tuning { matmul, float_matmul: matmul, ..self.base.clone() });
-                let work = self.rows as f64 * products(&stage, 1).0;
-                self.report_computing(
-                    &name,
-                    format,
-                    matmul.family(),
-                    work / seconds(&mut stage, "matmul", 1, 0..self.rows)?,
-                );
-            }
+        let job = if format.is_float() { Job::FloatPrefill } else { Job::Prefill };
+        for &variant in &self.candidates[job] {
+            let Some(name) = self.take(&mut stage, "matmul", job, variant) else { continue };
+            let rate = self.rows as f64 * products(&stage, 1).0 / seconds(&mut stage, "matmul", 1, 0..self.rows)?;
+            self.report_computing(&name, format, variant.family(), rate);
         }
         Ok(())
     }
 
     fn attention(&self, cache: CacheFormat) -> Result<()> {
+        const KERNELS: &str = "rotate|attend|merge";
         let (mut stage, heads) = (self.open(Format::Q4_0, cache, self.depth)?, self.shape.heads);
-        for &attention in &self.variants.attention {
-            let name = format!("attend {attention}");
-            if !self.wants(&name) {
-                continue;
-            }
-            stage.retune(Tuning { attention, ..self.base.clone() });
-            if !attention.cooperative {
-                let bytes = ((self.shape.layers - 1) * self.depth * cache.token_bytes(heads)) as f64;
-                self.report_reading(
-                    &name,
-                    cache,
-                    1,
-                    bytes / seconds(&mut stage, "attend|merge", 2, self.depth - 1..self.depth)?,
-                );
-            }
+        let job = if self.depth > DEEP_TOKENS { Job::DeepAttention } else { Job::ShortAttention };
+        for &variant in &self.candidates[job] {
+            let Some(name) = self.take(&mut stage, "attend", job, variant) else { continue };
+            let bytes = ((self.shape.layers - 1) * self.depth * cache.token_bytes(heads)) as f64;
+            self.report_reading(&name, cache, 1, bytes / seconds(&mut stage, KERNELS, 2, self.depth - 1..self.depth)?);
+        }
+        for &variant in &self.candidates[Job::PrefillAttention] {
+            let Some(name) = self.take(&mut stage, "attend", Job::PrefillAttention, variant) else { continue };
             let start = self.depth / 4;
             let work = (2 * heads.query_width() * self.rows * (start + self.rows / 2)) as f64;
-            let family = if attention.cooperative { Family::Coopmat } else { Family::Fp32 };
-            self.report_computing(
-                &name,
-                cache,
-                family,
-                work / seconds(&mut stage, "attend|merge", 0, start..start + self.rows)?,
-            );
+            let rate = work / seconds(&mut stage, KERNELS, 0, start..start + self.rows)?;
+            self.report_computing(&name, cache, variant.family(), rate);
         }
         Ok(())
     }

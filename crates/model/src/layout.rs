@@ -61,6 +61,21 @@ pub fn parts_bytes(rows: usize, heads: crate::Heads) -> u64 {
     (rows.max(ATTENTION_PARTS) * heads.query * (heads.size + 4) * 4) as u64
 }
 
+/// Words at the end of a device's `queries` buffer, with which workgroups count one another in. See `lib/arrival.glsl`.
+pub const ARRIVAL_COUNTERS: usize = 4096;
+/// The most workgroups that share out the length of a matrix's rows.
+pub const MAX_SPLITS: usize = 8;
+
+/// Room for the parts of one-dispatch attention, which has one more for each row.
+pub fn fused_parts_bytes(rows: usize, heads: crate::Heads) -> u64 {
+    parts_bytes(ATTENTION_PARTS + rows.min(MATVEC_ROWS), heads)
+}
+
+/// Room for the split sums of a paired matrix. One with more rows than this fills any card without being split.
+pub fn split_bytes(rows: usize) -> u64 {
+    (4 * MAX_SPLITS * 2 * rows.next_multiple_of(TILE_ROWS).min(8192)) as u64
+}
+
 /// A pick's shortlist comes in this many parts, each a count and then tokens with their logits, in pairs of words.
 pub const SHORTLIST_PARTS: usize = 4;
 pub const SHORTLIST_ROOM: usize = 256;

@@ -320,6 +320,15 @@ impl<'a> Workload<'a> {
     }
 }
 
+/// For a whole model on one device, with `depth` tokens cached. Each of the capacity's sequences decodes a token in
+/// every pass, and a prompt is as long as its rows.
+pub fn predict_alone(model: &Model, device: &Device, capacity: Capacity, depth: usize) -> Prediction {
+    let (workload, devices) =
+        (Workload::new(model, capacity.cache, depth, capacity.rows), std::slice::from_ref(device));
+    let layout = Layout::new(capacity, vec![(0, 0..model.unit_count())]);
+    Prediction { decode_tps: workload.loaded_tps(devices, &layout), ..workload.predict(devices, &layout) }
+}
+
 /// Takes each stage's cost and load. The first pass crosses every stage; each further one adds the heaviest load.
 pub(crate) fn pipelined(stages: impl IntoIterator<Item = (Nanos, Nanos)>, more_passes: f64) -> f64 {
     let (cost, heaviest) = stages.into_iter().fold((0, 0), |all, (cost, load)| (all.0 + cost, all.1.max(load)));

@@ -23,7 +23,7 @@ mod svg;
 mod table;
 mod work;
 
-pub use cost::Prediction;
+pub use cost::{Prediction, predict_alone};
 pub use error::Error;
 pub use explain::Explanation;
 pub use groups::Comparison;

@@ -116,7 +116,7 @@ impl Backend {
     pub fn identity(&self) -> String {
         match self {
             Backend::Cpu { threads } => format!("{} {threads}", Isa::chosen().map_or("", Isa::name)),
-            Backend::Vulkan(tuned) => format!("{:?} {} {:?}", tuned.card.pci_address, tuned.card.driver, tuned.tuning),
+            Backend::Vulkan(tuned) => tuned.identity(),
             Backend::Remote(device) => format!("{device:?}"),
         }
     }

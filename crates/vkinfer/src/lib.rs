@@ -43,6 +43,7 @@ mod ranks;
 mod sampling;
 mod scheduler;
 mod sharing;
+mod speed;
 #[doc(hidden)]
 pub mod support;
 mod trace;

@@ -3,23 +3,24 @@
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
-use ash::{ext, khr, vk};
+use ash::{amd, ext, khr, nv, vk};
 use vkinfer_model::program::Target;
 
 use crate::Instance;
-use crate::kernels::Features;
+use crate::kernels::{Features, FragmentOrder};
 
 const AMD: u32 = 0x1002;
 
 /// What can be hidden, to rehearse another card or to avoid a driver's bug, with its extension if it has one.
 /// Hiding that a driver is software gives it a card's tile sizes.
-const OPTIONAL: [(&str, Option<&CStr>); 8] = [
+const OPTIONAL: [(&str, Option<&CStr>); 9] = [
     ("int8", Some(khr::shader_integer_dot_product::NAME)),
     ("fp16", Some(khr::shader_float16_int8::NAME)),
     ("coopmat", Some(khr::cooperative_matrix::NAME)),
     ("subgroups", Some(ext::subgroup_size_control::NAME)),
     ("memory-budget", Some(ext::memory_budget::NAME)),
     ("host-import", Some(ext::external_memory_host::NAME)),
+    ("single-pass", None),
     ("timestamps", None),
     ("software", None),
 ];
@@ -157,11 +158,21 @@ impl Card {
         match OPTIONAL.iter().find(|(name, _)| *name == feature).ok_or_else(unknown)?.1 {
             Some(extension) => self.extensions.retain(|own| own.as_c_str() != extension),
             None if feature == "timestamps" => self.clock = None,
+            None if feature == "single-pass" => self.features.single_pass = false,
             None => self.features.software = false,
         }
         if self.unusable.is_none() {
             self.query_extensions();
         }
+        Ok(self)
+    }
+
+    /// The card as if it had matrix units with the order of this name, which are then imitated.
+    pub fn emulating(mut self, name: &str) -> Result<Card, String> {
+        let known: Vec<_> = [32, 64].into_iter().flat_map(FragmentOrder::known).collect();
+        let unknown =
+            || format!("{name:?} is none of {}", Vec::from_iter(known.iter().map(ToString::to_string)).join(", "));
+        self.features.emulated = Some(*known.iter().find(|order| order.to_string() == name).ok_or_else(unknown)?);
         Ok(self)
     }
 
@@ -185,6 +196,8 @@ impl Card {
         let mut pci = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
         let mut dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
         let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+        let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
+        let mut radeon = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
         let mut properties =
             vk::PhysicalDeviceProperties2::default().push_next(&mut subgroup).push_next(&mut maintenance);
         let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
@@ -196,6 +209,12 @@ impl Card {
         }
         if self.has(khr::shader_integer_dot_product::NAME) {
             properties = properties.push_next(&mut dot);
+        }
+        if self.has(nv::shader_sm_builtins::NAME) {
+            properties = properties.push_next(&mut nvidia);
+        }
+        if self.has(amd::shader_core_properties2::NAME) {
+            properties = properties.push_next(&mut radeon);
         }
         if self.has(ext::memory_budget::NAME) {
             memory = memory.push_next(&mut budget);
@@ -210,6 +229,13 @@ impl Card {
         self.max_binding = self.max_binding.min(maintenance.max_memory_allocation_size);
         self.features =
             crate::features::query(self, dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE);
+        let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
+        self.features.subgroup_operations =
+            self.features.full_subgroups.is_some() && subgroup.supported_operations.contains(operations);
+        // Metal, under MoltenVK, does not order one workgroup's writes before another's reads.
+        self.features.single_pass &= !self.has(khr::portability_subset::NAME);
+        let units = nvidia.shader_sm_count.max(radeon.active_compute_unit_count) as usize;
+        self.features.compute_units = (units > 0).then_some(units);
         if self.has(khr::driver_properties::NAME) {
             let both = format!("{} {}", text(driver.driver_name_as_c_str()), text(driver.driver_info_as_c_str()));
             self.driver = both.trim().into();

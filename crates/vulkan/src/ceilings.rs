@@ -6,7 +6,7 @@ use vkinfer_model::{Activity, Fault};
 
 use crate::VulkanStage;
 use crate::commands::Recorder;
-use crate::kernels::{Dispatch, Family, ceilings};
+use crate::kernels::{Dispatch, Family, Features, ceilings};
 
 const REPEAT_FOR: Duration = Duration::from_millis(300);
 
@@ -23,7 +23,7 @@ impl VulkanStage {
 
     /// Multiply-adds a second.
     pub fn computing_ceiling(&mut self, family: Family) -> Result<f64, Fault> {
-        if let Some(lack) = self.tuning.features.lacks(family) {
+        if let Some(lack) = (Features { fragments: None, ..self.tuning.features }).lacks(family) {
             return Err(Fault::Device(format!("it lacks {lack}")));
         }
         self.best_rate(&[ceilings::peak(&self.program, &self.tuning.features, family)])

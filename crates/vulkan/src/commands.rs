@@ -1,25 +1,17 @@
-//! Command buffers, and the queue that runs them.
+//! Command buffers.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stages};
-use vkinfer_model::{Activity, Fault, Span};
+use vkinfer_model::{Activity, Fault};
 
 use crate::card::BINDINGS;
 use crate::device::{Device, fault};
 use crate::kernels::Dispatch;
 use crate::memory::{Memory, Region};
 use crate::pipelines::Pipelines;
-use crate::timer::{self, Timer};
-use crate::{CardKind, Counters};
+use crate::timer::Timer;
 
-/// A submit holds at most about a second of work, so one that takes this long never will finish.
-const HANG_AFTER: Duration = Duration::from_secs(60);
-const SOFTWARE_HANG_AFTER: Duration = Duration::from_secs(3600);
-const REHEARSED_HANG_AFTER: Duration = Duration::from_secs(2);
-/// Waking from a sleep takes tens of microseconds, so the wait polls for this long around the expected end.
-const POLL_WINDOW: Duration = Duration::from_micros(600);
 const SETS_PER_POOL: u32 = 16;
 
 /// One command buffer, recorded once, with the descriptors that it binds.
@@ -29,10 +21,10 @@ const SETS_PER_POOL: u32 = 16;
 pub(crate) struct Commands {
     device: Arc<Device>,
     pool: vk::CommandPool,
-    buffer: vk::CommandBuffer,
+    pub buffer: vk::CommandBuffer,
     descriptor_pools: Vec<vk::DescriptorPool>,
     sets: u32,
-    timer: Option<Timer>,
+    pub timer: Option<Timer>,
 }
 
 /// A [`Commands`] that is still being recorded. The regions and pipelines given to it must outlive its submits.
@@ -180,107 +172,5 @@ impl Drop for Commands {
             raw.destroy_command_pool(self.pool, None);
             self.descriptor_pools.iter().for_each(|&pool| raw.destroy_descriptor_pool(pool, None));
         });
-    }
-}
-
-/// The device's one queue. It never waits on the host, so no failure elsewhere can leave it stuck.
-pub(crate) struct Queue {
-    device: Arc<Device>,
-    raw: vk::Queue,
-    fence: vk::Fence,
-    /// Once set, nothing more is submitted.
-    failure: Option<Fault>,
-    pub counters: Counters,
-    /// From the commands that were timed.
-    pub spans: Vec<Span>,
-}
-
-impl Queue {
-    pub fn new(device: &Arc<Device>) -> Result<Queue, Fault> {
-        // SAFETY: the device was opened with one queue in this family, and its stage makes one `Queue`.
-        let (raw, fence) = unsafe {
-            (
-                device.raw.get_device_queue(device.card.queue_family, 0),
-                device.raw.create_fence(&Default::default(), None),
-            )
-        };
-        let fence = fence.map_err(fault("starting"))?;
-        Ok(Queue {
-            device: device.clone(),
-            raw,
-            fence,
-            failure: None,
-            counters: Counters::default(),
-            spans: Vec::new(),
-        })
-    }
-
-    /// Makes one submit, does `meanwhile`, and waits. `expected` is how long the submit should take, if known.
-    pub fn run(
-        &mut self,
-        commands: &[&Commands],
-        expected: Option<Duration>,
-        meanwhile: impl FnOnce(),
-    ) -> Result<(), Fault> {
-        if let Some(failure) = &self.failure {
-            return Err(failure.clone());
-        }
-        let buffers: Vec<_> = commands.iter().map(|commands| commands.buffer).collect();
-        let (raw, submit) = (&self.device.raw, vk::SubmitInfo::default().command_buffers(&buffers));
-        self.counters.submits += 1;
-        let start = Instant::now();
-        let fence = if self.rehearses_hang() { vk::Fence::null() } else { self.fence };
-        // SAFETY: the last submit has finished, so neither the fence nor a command buffer is in use.
-        let submitted =
-            unsafe { raw.reset_fences(&[self.fence]).and_then(|()| raw.queue_submit(self.raw, &[submit], fence)) };
-        let result = submitted.map_err(fault("submitting work")).and_then(|()| {
-            // Even a panic must not free what the device is using.
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(meanwhile));
-            let finished = self.wait(expected);
-            outcome.map_or_else(|panic| std::panic::resume_unwind(panic), |()| finished)
-        });
-        self.failure = result.clone().err();
-        result?;
-        self.spans.extend(timer::read(commands.iter().filter_map(|commands| commands.timer.as_ref()), start)?);
-        Ok(())
-    }
-
-    fn rehearses_hang(&self) -> bool {
-        self.device.card.rehearses_hang(self.counters.submits)
-    }
-
-    fn wait(&self, expected: Option<Duration>) -> Result<(), Fault> {
-        // A software driver needs the core that polling would take.
-        let software = self.device.card.kind == CardKind::Software;
-        if let Some(expected) = expected.filter(|_| !software) {
-            let mut done = self.finished_within(expected.saturating_sub(POLL_WINDOW / 2))?;
-            let start = Instant::now();
-            while !done && start.elapsed() < POLL_WINDOW {
-                done = self.finished_within(Duration::ZERO)?;
-            }
-        }
-        let usual = if software { SOFTWARE_HANG_AFTER } else { HANG_AFTER };
-        let patience = if self.rehearses_hang() { REHEARSED_HANG_AFTER } else { usual };
-        if self.finished_within(patience)? {
-            return Ok(());
-        }
-        self.device.mark_hung();
-        Err(Fault::Device(format!("it hung: submitted work did not finish in {} s", patience.as_secs())))
-    }
-
-    fn finished_within(&self, time: Duration) -> Result<bool, Fault> {
-        // SAFETY: the fence is this device's.
-        match unsafe { self.device.raw.wait_for_fences(&[self.fence], true, time.as_nanos() as u64) } {
-            Ok(()) => Ok(true),
-            Err(vk::Result::TIMEOUT) => Ok(false),
-            Err(other) => Err(fault("running")(other)),
-        }
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        // SAFETY: no submit is pending, as in `Commands`.
-        self.device.release(|raw| unsafe { raw.destroy_fence(self.fence, None) });
     }
 }

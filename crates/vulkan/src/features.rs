@@ -47,6 +47,8 @@ impl Switches {
         self.halves.shader_float16 = vk::TRUE;
         self.subgroups.compute_full_subgroups = vk::TRUE;
         self.memory_model.vulkan_memory_model = vk::TRUE;
+        // Once the memory model is on, every kernel's atomics need this.
+        self.memory_model.vulkan_memory_model_device_scope = vk::TRUE;
         self.matrices.cooperative_matrix = vk::TRUE;
         self.statistics.pipeline_executable_info = vk::TRUE;
         let matrices = features.matrices.is_some();
@@ -68,7 +70,7 @@ pub(crate) fn query(card: &Card, dot_is_accelerated: bool) -> Features {
         offered.dot.shader_integer_dot_product,
         offered.halves.shader_float16,
         offered.subgroups.compute_full_subgroups,
-        offered.memory_model.vulkan_memory_model,
+        offered.memory_model.vulkan_memory_model & offered.memory_model.vulkan_memory_model_device_scope,
         offered.matrices.cooperative_matrix,
     ]
     .map(|flag| flag == vk::TRUE);

@@ -10,6 +10,8 @@ mod instance;
 pub mod kernels;
 mod memory;
 mod pipelines;
+mod probe;
+mod queue;
 mod recording;
 mod repack;
 mod shortlist;

@@ -1,7 +1,8 @@
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use ash::vk;
+use rayon::prelude::*;
 use vkinfer_model::Fault;
 
 use crate::card::BINDINGS;
@@ -56,6 +57,13 @@ impl Pipelines {
         let pipeline = self.compile(kernel)?;
         self.compiled.insert(kernel.clone(), pipeline);
         Ok(pipeline)
+    }
+
+    /// Passes over those that fail. Vulkan lets threads share a pipeline cache.
+    pub fn compile_all(&mut self, kernels: &BTreeSet<Kernel>) {
+        let new = kernels.par_iter().filter(|kernel| !self.compiled.contains_key(kernel));
+        let compiled: Vec<_> = new.filter_map(|kernel| Some((kernel.clone(), self.compile(kernel).ok()?))).collect();
+        self.compiled.extend(compiled);
     }
 
     pub fn cache_bytes(&self) -> Vec<u8> {

@@ -12,8 +12,10 @@ use crate::kernels::Bucket;
 use crate::memory::Memory;
 use crate::pipelines::Pipelines;
 
-/// Up to here a pass reads the weights once, so its time is bounded by the card's memory over its bandwidth.
+/// Up to here a pass is decoding, where a further submit would show. So it is cut only where it is this many times
+/// as much work as a submit of prefill.
 const MAX_DECODING_ROWS: usize = 8;
+const DECODING_SUBMITS_WORTH: u64 = 10;
 
 /// Where things lie in the transfer buffer once loading is over, in bytes. The step is at its start.
 #[derive(Clone, Copy)]
@@ -61,7 +63,7 @@ impl Workbench {
         Recorder::timing(&self.device, if self.trace { dispatches + 3 } else { 0 })
     }
 
-    /// Returns command buffers to submit in turn. A batch that is being decoded always gets exactly one.
+    /// Returns command buffers to submit in turn. A lone row always gets exactly one.
     pub fn record(&mut self, segment: &Segment, bucket: Bucket, output: Output) -> Result<Vec<Commands>, Fault> {
         let Program { scratch, hidden, vocabulary, extras_width, .. } = *bucket.program;
         let (mailbox, memory) = (Mailbox::of(bucket.program), &self.memory);
@@ -70,7 +72,11 @@ impl Workbench {
         let ops = if bucket.picked { &segment.head } else { &segment.layers };
         let mut dispatches = bucket.dispatches(ops);
         dispatches.extend(bucket.shortlist().filter(|_| output == Output::Shortlists));
-        let decoding = bucket.rows <= MAX_DECODING_ROWS;
+        let most_work = match bucket.rows {
+            1 => u64::MAX,
+            2..=MAX_DECODING_ROWS => bucket.tuning.submit_work.saturating_mul(DECODING_SUBMITS_WORTH),
+            _ => bucket.tuning.submit_work,
+        };
 
         let (mut finished, mut recorder, mut work) = (Vec::new(), self.recorder(dispatches.len())?, 0);
         let trays = scratch.trays.filter(|_| matches!(output, Output::Branch { .. }));
@@ -87,7 +93,7 @@ impl Workbench {
             recorder.copy(&copies);
         }
         for dispatch in &dispatches {
-            if !decoding && work > 0 && work + dispatch.work > bucket.tuning.submit_work {
+            if work > 0 && work + dispatch.work > most_work {
                 finished.push(std::mem::replace(&mut recorder, self.recorder(dispatches.len())?).finish()?);
                 work = 0;
             }

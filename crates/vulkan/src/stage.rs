@@ -1,18 +1,19 @@
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use vkinfer_gguf::Gguf;
-use vkinfer_model::layout::{MAX_TOP, SHORTLIST_WORDS};
+use vkinfer_model::layout::{ARRIVAL_COUNTERS, MAX_TOP, SHORTLIST_WORDS};
 use vkinfer_model::program::Program;
 use vkinfer_model::tensor::Trays;
 use vkinfer_model::{Fault, Shortlist, Span, Stage, Step};
 
-use crate::commands::{Commands, Queue, Recorder};
+use crate::commands::{Commands, Recorder};
 use crate::device::Device;
-use crate::kernels::{Bucket, Tuning};
+use crate::kernels::{Bucket, DEEP_TOKENS, Dispatch, Job, Kernel, Tuning};
 use crate::memory::{Memory, Region};
 use crate::pipelines::Pipelines;
+use crate::queue::Queue;
 use crate::recording::{Mailbox, Output, Workbench};
 use crate::upload::upload;
 use crate::{Card, shortlist};
@@ -49,7 +50,12 @@ pub struct Counters {
 struct Part {
     segment: usize,
     rows: usize,
+    deep: bool,
     output: Output,
+}
+
+fn is_deep(step: &Step) -> bool {
+    matches!(&step.rows[..], [row] if row.position as usize >= DEEP_TOKENS)
 }
 
 /// A program on a card. Each bucket is recorded once, and from then on only replayed.
@@ -68,13 +74,13 @@ impl VulkanStage {
     pub fn new(card: &Card, file: &Gguf, program: Program, options: Options) -> Result<VulkanStage, Fault> {
         let device = Device::open(card, false)?;
         let (mut memory, mut queue) = (Memory::new(&device, &program, options.trays)?, Queue::new(&device)?);
-        if options.poison {
-            let mut recorder = Recorder::new(&device)?;
-            for block in memory.blocks.iter().filter(|block| block.tray.is_none()) {
-                recorder.fill(Region { buffer: block.buffer, offset: 0, range: block.bytes }, u32::MAX);
-            }
-            queue.run(&[&recorder.finish()?], None, || ())?;
+        let mut recorder = Recorder::new(&device)?;
+        for block in memory.blocks.iter().filter(|block| options.poison && block.tray.is_none()) {
+            recorder.fill(Region { buffer: block.buffer, offset: 0, range: block.bytes }, u32::MAX);
         }
+        let (queries, range) = (memory.region(program.scratch.queries), 4 * ARRIVAL_COUNTERS as u64);
+        recorder.fill(Region { offset: queries.offset + queries.range - range, range, ..queries }, 0);
+        queue.run(&[&recorder.finish()?], None, || ())?;
         upload(&device, &mut queue, &mut memory, (file, &program), options.progress)?;
         let bench = Workbench {
             pipelines: Pipelines::new(&device, options.pipeline_cache)?,
@@ -101,11 +107,12 @@ impl VulkanStage {
                 None if has_head => Output::Nothing,
                 None => Output::Activations,
             };
-            self.part(segment, 1, output)?;
+            self.part(segment, 1, false, output)?;
+            self.part(segment, 1, self.program.capacity.context > DEEP_TOKENS, output)?;
             if has_head {
-                self.part(segment, 1, Output::Logits)?;
+                self.part(segment, 1, false, Output::Logits)?;
                 if self.has_shortlists() {
-                    self.part(segment, 1, Output::Shortlists)?;
+                    self.part(segment, 1, false, Output::Shortlists)?;
                 }
             }
         }
@@ -117,6 +124,18 @@ impl VulkanStage {
         self.tuning = tuning;
         self.durations.clear();
         self.recordings.clear();
+    }
+
+    /// Compiles kernels side by side, on all cores. One that fails is tried again, and reported, when it is used.
+    pub fn compile(&mut self, kernels: &BTreeSet<Kernel>) {
+        self.bench.pipelines.compile_all(kernels);
+    }
+
+    /// What a segment's layers would dispatch for a step, under any tuning.
+    pub fn dispatches(&self, tuning: &Tuning, segment: usize, step: &Step) -> Vec<Dispatch> {
+        let mut bucket = Bucket::holding(&self.program, tuning, step.rows.len(), false);
+        bucket.deep = is_deep(step);
+        bucket.dispatches(&self.program.segments[segment].layers)
     }
 
     pub fn program(&self) -> &Program {
@@ -140,10 +159,11 @@ impl VulkanStage {
     }
 
     /// Finds the bucket for this many rows, and records it if it is new.
-    fn part(&mut self, segment: usize, rows: usize, output: Output) -> Result<Part, Fault> {
-        let bucket =
+    fn part(&mut self, segment: usize, rows: usize, deep: bool, output: Output) -> Result<Part, Fault> {
+        let mut bucket =
             Bucket::holding(&self.program, &self.tuning, rows, matches!(output, Output::Logits | Output::Shortlists));
-        let part = Part { segment, rows: bucket.rows, output };
+        bucket.deep = deep && self.tuning[Job::DeepAttention] != self.tuning[Job::ShortAttention];
+        let part = Part { segment, rows: bucket.rows, deep: bucket.deep, output };
         if !self.recordings.contains_key(&part) {
             let commands = self.bench.record(&self.program.segments[segment], bucket, output)?;
             self.recordings.insert(part, commands);
@@ -164,7 +184,7 @@ impl VulkanStage {
         let (output, width) =
             top.map_or((Output::Logits, self.program.vocabulary), |_| (Output::Shortlists, SHORTLIST_WORDS));
         self.post(mailbox.picks, &[&[picks.len() as u32, top.unwrap_or(0) as u32], picks].concat());
-        parts.push(self.part(segment, picks.len(), output)?);
+        parts.push(self.part(segment, picks.len(), false, output)?);
         self.submit(parts)?;
         Ok(self.mail(mailbox.values, picks.len() * width))
     }
@@ -172,17 +192,15 @@ impl VulkanStage {
     /// Runs parts in order. Where one ends and the next begins, they share a submit.
     fn submit(&mut self, parts: Vec<Part>) -> Result<(), Fault> {
         let expected = self.durations.get(&parts).copied();
-        let (mut start, mut batch) = (Instant::now(), Vec::new());
-        for part in &parts {
-            for (index, commands) in self.recordings[part].iter().enumerate() {
-                if index > 0 {
-                    self.queue.run(&std::mem::take(&mut batch), None, || ())?;
-                    start = Instant::now();
-                }
-                batch.push(commands);
+        let mut submits = vec![Vec::new()];
+        for (index, commands) in parts.iter().flat_map(|part| self.recordings[part].iter().enumerate()) {
+            match submits.last_mut().filter(|_| index == 0) {
+                Some(last) => last.push(commands),
+                None => submits.push(vec![commands]),
             }
         }
-        self.queue.run(&batch, expected, || ())?;
+        let start = Instant::now();
+        self.queue.run_in_turn(&Vec::from_iter(submits.iter().map(Vec::as_slice)), expected, || ())?;
         self.durations.insert(parts, start.elapsed());
         Ok(())
     }
@@ -225,8 +243,12 @@ impl Stage for VulkanStage {
 
         let has_head = !self.program.segments[segment].head.is_empty();
         let (returns_rows, runs_head) = (!has_head || step.keeps_states, has_head && !step.picks.is_empty());
-        let mut parts =
-            vec![self.part(segment, rows, if returns_rows { Output::Activations } else { Output::Nothing })?];
+        let mut parts = vec![self.part(
+            segment,
+            rows,
+            is_deep(step),
+            if returns_rows { Output::Activations } else { Output::Nothing },
+        )?];
         if returns_rows || !runs_head {
             self.submit(std::mem::take(&mut parts))?;
             values.extend_from_slice(self.mail(mailbox.values, if returns_rows { rows * hidden } else { 0 }));
@@ -259,7 +281,7 @@ impl Stage for VulkanStage {
         // Held until the submit has ended, since the device may be using both.
         let (input, mut output, bytes) = (trays.input.read(), trays.output.write(), 4 * len);
         self.staged(0, bytes).into_iter().for_each(|staged| staged.copy_from_slice(&input[..bytes]));
-        let part = self.part(segment, step.rows.len(), Output::Branch { is_first: segment == 0 })?;
+        let part = self.part(segment, step.rows.len(), is_deep(step), Output::Branch { is_first: segment == 0 })?;
         self.submit(vec![part])?;
         self.staged(1, bytes).into_iter().for_each(|staged| output[..bytes].copy_from_slice(staged));
         Ok(())

@@ -9,7 +9,7 @@ use vkinfer_model::layout::{TILE_ROWS, tile_bytes};
 use vkinfer_model::program::{Finish, Matrix, Op, Origin, Product};
 
 use crate::VulkanStage;
-use crate::kernels::Bucket;
+use crate::kernels::{Bucket, Tuning};
 use crate::memory::Memory;
 use crate::recording::Mailbox;
 use crate::repack::{repack, spans};
@@ -53,7 +53,9 @@ impl VulkanStage {
             .into_iter()
             .chain(pieces.iter().enumerate().map(product))
             .collect();
-        let dispatches = Bucket::holding(&self.program, &self.tuning, tokens, false).dispatches(&ops);
+        // A piece is a small part of a submit already, and the rounds below take one dispatch for each.
+        let tuning = Tuning { submit_work: u64::MAX, ..self.tuning.clone() };
+        let dispatches = Bucket::holding(&self.program, &tuning, tokens, false).dispatches(&ops);
         for (round, dispatch) in dispatches.iter().enumerate() {
             let (mut recorder, memory) = (self.bench.recorder(1)?, &self.bench.memory);
             let (values, wide) = (memory.transfer_region(mailbox.values), memory.region(scratch.wide));

@@ -7,9 +7,10 @@ use vkinfer_model::Fault;
 use vkinfer_model::layout::Span;
 use vkinfer_model::program::{BufferId, Content, Program};
 
-use crate::commands::{Queue, Recorder};
+use crate::commands::Recorder;
 use crate::device::Device;
 use crate::memory::{Memory, Region};
+use crate::queue::Queue;
 use crate::repack::repack;
 
 /// Whole pieces of one buffer: repacked ones for a matrix, otherwise words.

@@ -4,7 +4,7 @@ use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Op, Program, Target};
 use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{Capacity, Heads};
-use vkinfer_vulkan::kernels::{self, Bucket, Family, Features, Tuning, Variants};
+use vkinfer_vulkan::kernels::{self, Bucket, Candidates, Family, Features, FragmentOrder, Job, Tuning};
 
 const PASCAL: Features = Features {
     shared_memory: 48 << 10,
@@ -33,9 +33,9 @@ fn program(format_of: impl Fn(&str) -> Format) -> Program {
 }
 
 #[test]
-fn a_layer_decodes_in_seven_dispatches_and_one_for_each_further_format() {
+fn a_layer_decodes_in_five_dispatches_and_one_for_each_further_format() {
     let tuning = Tuning::untimed(PASCAL, None).unwrap();
-    for (others, expected) in [(&[][..], 7), (&["attn_v", "ffn_down"], 8), (&["attn_k"], 9)] {
+    for (others, expected) in [(&[][..], 5), (&["attn_v", "ffn_down"], 6), (&["attn_k"], 7)] {
         let program =
             program(|name| if others.iter().any(|other| name.contains(other)) { Format::Q6_K } else { Format::Q4_K });
         let ops = &program.segments[0].layers;
@@ -59,10 +59,10 @@ fn a_forced_family_is_used_wherever_it_has_a_kernel() {
         modules.dedup();
         modules.join(" ")
     };
-    assert_eq!(modules(Family::Fp32), "attend.fp32 matmul.q4_k.fp32 matvec.q4_k.fp32");
-    assert_eq!(modules(Family::Fp16), "attend.fp32 matmul.q4_k.fp16 matvec.q4_k.int8");
-    assert_eq!(modules(Family::Int8), "attend.fp32 matmul.q4_k.int8 matvec.q4_k.int8");
-    assert_eq!(modules(Family::Coopmat), "attend.coopmat attend.fp32 matmul.q4_k.coopmat matvec.q4_k.int8");
+    assert_eq!(modules(Family::Fp32), "attend.fp32 attend.fused.lanes matmul.q4_k.fp32 matvec.q4_k.fp32");
+    assert_eq!(modules(Family::Fp16), "attend.fp32 attend.fused.lanes matmul.q4_k.fp16 matvec.q4_k.int8");
+    assert_eq!(modules(Family::Int8), "attend.fp32 attend.fused.lanes matmul.q4_k.int8 matvec.q4_k.int8");
+    assert_eq!(modules(Family::Coopmat), "attend.coopmat attend.fused.lanes matmul.q4_k.coopmat matvec.q4_k.int8");
     assert!(Tuning::untimed(PASCAL, Some(Family::Coopmat)).unwrap_err().contains("VK_KHR_cooperative_matrix"));
 }
 
@@ -70,7 +70,9 @@ fn a_forced_family_is_used_wherever_it_has_a_kernel() {
 fn fp16_is_only_chosen_by_timing_and_emulated_int8_never() {
     let families = |features| {
         let mut families: Vec<_> =
-            Variants::of(&features, None).unwrap().matmul.iter().map(|matmul| matmul.family()).collect();
+            Candidates::of(&features, None).unwrap()[Job::Prefill].iter().map(|matmul| matmul.family()).collect();
+        families
+            .sort_by_key(|family| [Family::Int8, Family::Fp32, Family::Fp16].iter().position(|other| other == family));
         families.dedup();
         families
     };
@@ -99,4 +101,62 @@ fn no_family_dispatches_for_each_token_or_each_expert() {
         };
         assert_eq!((dispatches(8, 1), dispatches(8, 64)), (dispatches(128, 1), dispatches(128, 512)), "{style:?}");
     }
+}
+
+#[test]
+fn a_layer_with_experts_decodes_in_eight_dispatches() {
+    for style in [Style::Qwen3, Style::GptOss] {
+        let shape = Shape { style, layers: 4, experts: Some((32, 4)), ..Shape::awkward(Format::Q4_K) };
+        let model = shape.outline(|_| Format::Q4_K).unwrap();
+        let blueprint = Blueprint::new(&model, Capacity::new(512, 1024, 1), Target::Device { max_binding: 1 << 30 });
+        let program = blueprint.program(&[0..8, 8..9]).unwrap();
+        for features in [PASCAL, Features::LEAST] {
+            let tuning = Tuning::untimed(features, None).unwrap();
+            let dispatches = Bucket::holding(&program, &tuning, 1, false).dispatches(&program.segments[0].layers);
+            assert_eq!(dispatches.len(), 1 + 4 * 8, "{style:?}");
+        }
+    }
+}
+
+#[test]
+fn matrix_units_serve_from_two_tokens_once_their_order_is_known() {
+    let program = program(|_| Format::Q4_K);
+    let features = Features { matrices: Some([16; 3]), fragments: Some(FragmentOrder::NVIDIA), ..PASCAL };
+    let tuning = Tuning::untimed(features, Some(Family::Coopmat)).unwrap();
+    for rows in [2, 5, 16, 32, 33, 512] {
+        let kernels = Bucket::holding(&program, &tuning, rows, false).kernels(&program.segments[0]);
+        let mut multiplying = kernels.iter().filter(|kernel| kernel.module.contains('.')).peekable();
+        assert!(
+            multiplying.peek().is_some() && multiplying.all(|kernel| kernel.module.ends_with(".fragments")),
+            "{rows}"
+        );
+    }
+}
+
+#[test]
+fn grids_follow_the_compute_units() {
+    let program = program(|_| Format::Q4_K);
+    let groups = |compute_units| {
+        let tuning = Tuning::untimed(Features { compute_units: Some(compute_units), ..PASCAL }, None).unwrap();
+        let dispatches = Bucket::holding(&program, &tuning, 1, false).dispatches(&program.segments[0].layers);
+        // Attention, and the down projection.
+        [dispatches[2].groups, dispatches[5].groups]
+    };
+    assert_eq!(groups(16), [[1 + 4, 8, 1], [64, 1, 1]]);
+    assert_eq!(groups(128), [[1 + 32, 8, 1], [128, 1, 2]]);
+}
+
+#[test]
+fn a_slow_card_gets_its_products_in_pieces() {
+    let (program, usual) = (program(|_| Format::Q4_K), Tuning::untimed(PASCAL, None).unwrap());
+    let work = |submit_work| {
+        let tuning = Tuning { submit_work, ..usual.clone() };
+        let dispatches = Bucket::holding(&program, &tuning, 512, false).dispatches(&program.segments[0].layers);
+        Vec::from_iter(
+            dispatches.iter().filter(|dispatch| dispatch.matrix_name.is_some()).map(|dispatch| dispatch.work),
+        )
+    };
+    let (whole, cut) = (work(1 << 40), work(1 << 30));
+    assert!(whole.len() == 16 && cut.iter().all(|&work| work <= 5 << 30));
+    assert_eq!(whole.iter().sum::<u64>(), cut.iter().sum());
 }

@@ -12,7 +12,7 @@ use vkinfer_gguf::{Format, Gguf};
 use vkinfer_model::program::{Blueprint, Matrix, Op, Program, Target};
 use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Heads, Stage, Step};
-use vkinfer_vulkan::kernels::{Family, Features, Tuning, Variants};
+use vkinfer_vulkan::kernels::{self, Candidates, Exercise, Family, Features, Job, Tuning, Variant};
 use vkinfer_vulkan::{Card, Counters, Instance, Options, VulkanStage};
 
 /// Software drivers take seconds to compile some kernels, so most cases leave out the middle batch sizes.
@@ -21,11 +21,31 @@ const FEW_PASSES: [Pass; 3] = [[21, 46], [1, 1], [1, 0]];
 /// The variants of a real card, whatever the driver: an AMD card's for even numbers, and another's for odd ones.
 fn variant(card: &Card, family: Family, number: usize) -> Tuning {
     let features = Features { software: false, scalar_loads: number.is_multiple_of(2), ..card.features };
-    let base = Tuning::untimed(features, Some(family)).unwrap();
-    let mut variants = Variants::of(&features, Some(family)).unwrap();
-    variants.matvec.retain(|matvec| matvec.family == Family::Fp32 || family == Family::Int8);
-    let all = variants.cover(&base);
-    Tuning { busy_groups: if number.is_multiple_of(3) { 1 } else { 128 }, ..all[number % all.len()].clone() }
+    let all = Candidates::of(&features, Some(family)).unwrap().cover(&Tuning::untimed(features, None).unwrap());
+    let tuning = without_stray_integers(all[number % all.len()].clone(), family);
+    match number % 3 {
+        0 => tuning.as_if_narrow(false),
+        1 => tuning.as_if_narrow(true),
+        _ => tuning,
+    }
+}
+
+/// Where a family has no kernel, `fp32` stands in, which is exact enough for any family's tolerance.
+fn without_stray_integers(tuning: Tuning, family: Family) -> Tuning {
+    let exact = Tuning::untimed(tuning.features, Some(Family::Fp32)).unwrap();
+    Tuning {
+        variants: Job::ALL.map(|job| if tuning[job].family() == family { tuning[job] } else { exact[job] }),
+        ..tuning
+    }
+}
+
+/// With the order of elements that the probe finds.
+fn probed(mut card: Card) -> Card {
+    let (file, model) = Shape::awkward(Format::F16).build(1).unwrap();
+    let program = Blueprint::new(&model, CAPACITY, card.target()).program(&[]).unwrap();
+    card.features.fragments = open(&card, &file, &program, usual(&card)).probe_fragments().unwrap();
+    assert!(card.features.emulated.is_none() || card.features.fragments == card.features.emulated);
+    card
 }
 
 fn usual(card: &Card) -> Tuning {
@@ -37,6 +57,25 @@ fn tolerance(family: Family) -> f64 {
         Family::Fp32 => EXACT_TOLERANCE,
         Family::Fp16 | Family::Coopmat => HALF_TOLERANCE,
         Family::Int8 => INT8_TOLERANCE,
+    }
+}
+
+fn tolerance_of(program: &Program, tuning: &Tuning, segment: usize, rows: usize) -> f64 {
+    let bucket = kernels::Bucket::holding(program, tuning, rows, !program.segments[segment].head.is_empty());
+    let cache = if program.capacity.cache == CacheFormat::Q8_0 { Family::Int8 } else { Family::Fp32 };
+    let families = bucket.kernels(&program.segments[segment]).into_iter().map(|kernel| kernel.rounding());
+    families.chain([cache]).map(tolerance).fold(0.0, f64::max)
+}
+
+/// Each answer must be within what its kernels round to, or those before it did, whose keys and values it reads.
+fn ask(stage: &mut VulkanStage, mut exam: Exam, questions: impl IntoIterator<Item = (usize, Pass)>) {
+    let mut tolerances = [0f64; 3];
+    for (segment, pass) in questions {
+        let allowed = &mut tolerances[segment];
+        *allowed = allowed.max(tolerance_of(stage.program(), stage.tuning(), segment, pass.iter().sum()));
+        let error = exam.error(stage, segment, pass).unwrap();
+        let variants = stage.tuning().variants.map(|variant| variant.to_string());
+        assert!(error < *allowed, "segment {segment}, {pass:?}: {error} with {variants:?}");
     }
 }
 
@@ -54,13 +93,10 @@ fn check(
     (capacity, target): (Capacity, Target),
     passes: &[Pass],
 ) -> Program {
-    let tolerance =
-        if capacity.cache == CacheFormat::Q8_0 { INT8_TOLERANCE } else { tolerance(tuning.matmul.family()) };
     let (file, model) = shape.build(7).unwrap();
     let program = Blueprint::new(&model, capacity, target).program(&conformance::ranges(&model)).unwrap();
-    let mut stage = open(card, &file, &program, tuning.clone());
-    let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, capacity), passes).unwrap();
-    assert!(worst.error < tolerance, "{shape:?} {tuning:?}: {worst:?}");
+    let questions = passes.iter().flat_map(|&pass| [0, 1, 2].map(|segment| (segment, pass)));
+    ask(&mut open(card, &file, &program, tuning), Exam::new(&file, &model, capacity), questions);
     program
 }
 
@@ -68,13 +104,73 @@ fn check(
 fn a_format_matches(card: &Card, format: Format, family: Family, passes: &[(usize, Pass)]) {
     let mut tuning = Tuning::untimed(Features { software: true, ..card.features }, Some(family)).unwrap();
     tuning.features.software = (format as usize + family as usize).is_multiple_of(2);
-    tuning.matvec.family = if family == Family::Int8 { family } else { Family::Fp32 };
+    let tuning = without_stray_integers(tuning, family);
     let (file, model) = Shape::awkward(format).build(7).unwrap();
     let program = Blueprint::new(&model, CAPACITY, card.target()).program(&conformance::ranges(&model)).unwrap();
-    let (mut stage, mut exam) = (open(card, &file, &program, tuning), Exam::new(&file, &model, CAPACITY));
-    for &(segment, pass) in passes {
-        let error = exam.error(&mut stage, segment, pass).unwrap();
-        assert!(error < tolerance(family), "{pass:?}: {error}");
+    ask(&mut open(card, &file, &program, tuning), Exam::new(&file, &model, CAPACITY), passes.iter().copied());
+}
+
+/// Those of an AMD card, of another card and of a software driver.
+fn every_candidate_matches(card: &Card, job: Job, family: Family) {
+    let mut tried: Vec<Variant> = Vec::new();
+    for (software, scalar_loads) in [(false, true), (false, false), (true, false)] {
+        let features = Features { software, scalar_loads, ..card.features };
+        // The rest of the layer has the kernels that compile fastest.
+        let base = Tuning {
+            features,
+            ..Tuning::untimed(Features { software: true, ..features }, Some(Family::Fp32)).unwrap()
+        };
+        for &variant in &Candidates::with_last_resorts(&features, family).unwrap()[job] {
+            if variant.family() != family || tried.contains(&variant) {
+                continue;
+            }
+            tried.push(variant);
+            let Exercise { shape, capacity, unit, passes, tunings } = Exercise::new(&base, job, variant);
+            let (file, model) = shape.build(7).unwrap();
+            let program =
+                Blueprint::new(&model, capacity, card.target()).program(&conformance::ranges(&model)).unwrap();
+            for tuning in tunings {
+                let questions = passes.iter().map(|&pass| (unit, pass));
+                ask(&mut open(card, &file, &program, tuning), Exam::new(&file, &model, capacity), questions);
+            }
+        }
+    }
+    assert!(!tried.is_empty());
+}
+
+/// A sum's order must not depend on which workgroup finishes last.
+fn split_sums_repeat_exactly(card: &Card) {
+    let (file, model) = Shape { feed_forward: 2240, ..Shape::awkward(Format::Q4_0) }.build(1).unwrap();
+    let program = Blueprint::new(&model, CAPACITY, card.target()).program(&[0..2, 2..3]).unwrap();
+    let features = Features { software: false, ..card.features };
+    let tuning = Tuning::untimed(features, Some(Family::Fp32)).unwrap().as_if_narrow(true);
+    let dispatches = kernels::Bucket::holding(&program, &tuning, 1, false).dispatches(&program.segments[0].layers);
+    assert_eq!(dispatches.last().unwrap().groups[2], if features.single_pass { 8 } else { 1 });
+    let mut stage = open(card, &file, &program, tuning);
+    let mut pass = |tokens: &[u32], position| {
+        let mut step = Step::default();
+        step.push(tokens, position, &[0, 1], 0);
+        let mut values = model.embed(&file, &mut step);
+        stage.run(0, &step, &mut values).unwrap();
+        values
+    };
+    pass(&Vec::from_iter(0..70), 0);
+    let first = pass(&[5], 70);
+    assert!((0..20).all(|_| pass(&[5], 70) == first));
+}
+
+/// Past [`kernels::DEEP_TOKENS`] a lone token gets the other variant.
+fn a_deep_token_has_its_variant(card: &Card) {
+    let (file, model) = Shape::awkward(Format::F16).build(1).unwrap();
+    let capacity = Capacity::new(2047, 2100, 2);
+    let program = Blueprint::new(&model, capacity, card.target()).program(&conformance::ranges(&model)).unwrap();
+    let tuning = variant(card, Family::Fp32, 0);
+    let mut stage =
+        open(card, &file, &program, tuning.with(Job::ShortAttention, tuning.plainest()[Job::ShortAttention]));
+    let mut exam = Exam::new(&file, &model, capacity);
+    for (rows, is_fused) in [(2047, false), (1, false), (1, card.features.single_pass)] {
+        assert!(exam.error(&mut stage, 0, [rows, 0]).unwrap() < EXACT_TOLERANCE);
+        assert_eq!(stage.take_spans().iter().any(|span| span.name.starts_with("attend.fused")), is_fused);
     }
 }
 
@@ -210,28 +306,49 @@ fn steps_beyond_the_plan_are_refused(card: &Card) {
     assert!(stage.run(0, &step, &mut vec![0.0; model.hidden]).is_err());
 }
 
-type Case = (String, Family, Arc<dyn Fn(&Card) + Send + Sync>);
+/// The orders of elements that are emulated, with their subgroups of 32 and 64.
+const EMULATED: [&str; 4] = ["nvidia", "rdna3-64", "nvidia-7", "rdna3-32"];
+
+#[derive(Clone)]
+struct Case {
+    name: String,
+    family: Family,
+    emulated: Option<&'static str>,
+    test: Arc<dyn Fn(&Card) + Send + Sync>,
+}
 
 #[derive(Default)]
-struct Cases(Vec<Case>);
+struct Cases {
+    all: Vec<Case>,
+    /// The orders that the cases from here on take in turn. With none they run on the card as it is.
+    emulated: &'static [&'static str],
+}
 
 impl Cases {
     fn add(&mut self, name: String, family: Family, test: impl Fn(&Card) + Send + Sync + 'static) {
-        self.0.push((format!("{name}::{family}"), family, Arc::new(test)));
+        let emulated = self.emulated.iter().cycle().nth(self.all.len()).copied();
+        let kind = emulated.map_or(family.to_string(), |order| format!("emulated::{order}"));
+        self.all.push(Case { name: format!("{name}::{kind}"), family, emulated, test: Arc::new(test) });
     }
 
     /// Takes the variants in turn.
     fn conform(&mut self, name: &str, family: Family, shape: Shape, capacity: Capacity, passes: &'static [Pass]) {
-        let number = self.0.iter().filter(|(_, other, _)| *other == family).count();
+        let number = self.all.iter().filter(|case| case.family == family).count();
         self.add(name.into(), family, move |card| {
             drop(check(card, &shape, variant(card, family, number), (capacity, card.target()), passes))
         });
     }
 
+    fn candidates(&mut self, family: Family, jobs: &[Job]) {
+        for &job in jobs {
+            self.add(format!("candidates::{job:?}"), family, move |card| every_candidate_matches(card, job, family));
+        }
+    }
+
     fn products(&mut self, family: Family) {
         let decodes = matches!(family, Family::Fp32 | Family::Int8);
         let has_floats = |format| family == Family::Fp32 || (family, format) == (Family::Coopmat, Format::F16);
-        let passes = &FEW_PASSES[..if decodes { 3 } else { 1 }];
+        let passes = &FEW_PASSES[..if decodes { 3 } else { 1 + usize::from(family == Family::Coopmat) }];
         for format in Format::ALL.into_iter().filter(|&format| !format.is_float() || has_floats(format)) {
             let passes = &FORMAT_PASSES[..passes.len()];
             self.add(format!("format::{format}"), family, move |card| a_format_matches(card, format, family, passes));
@@ -274,7 +391,7 @@ impl Cases {
                     family,
                     shape.clone(),
                     Capacity { cache, ..CAPACITY },
-                    &[[1, 0], [70, 0], [21, 46], [1, 0]],
+                    &[[1, 0], [70, 0], [21, 46], [1, 0], [11, 2]],
                 );
             }
         }
@@ -284,7 +401,7 @@ impl Cases {
             family,
             windowed,
             Capacity::new(70, 900, 2),
-            &[[67, 3], [70, 0], [69, 1], [1, 1], [50, 20], [70, 0], [1, 0], [70, 0], [1, 1]],
+            &[[67, 3], [70, 0], [69, 1], [1, 1], [50, 20], [70, 0], [1, 0], [70, 0], [1, 1], [15, 1]],
         );
         let deep = Capacity::new(1100, 1200, 2);
         self.conform("many_parts", family, Shape::awkward(Format::F16), deep, &[[1090, 10], [1, 0], [1, 1], [8, 8]]);
@@ -295,6 +412,27 @@ fn cases() -> Vec<Case> {
     let mut cases = Cases::default();
     Family::ALL.into_iter().for_each(|family| cases.products(family));
     [Family::Fp32, Family::Coopmat].into_iter().for_each(|family| cases.attention(family));
+    let (batches, prefills) =
+        ([Job::SmallBatch, Job::LargeBatch, Job::ExpertBatch], [Job::Prefill, Job::ExpertPrefill]);
+    cases.candidates(Family::Fp32, &Job::ALL);
+    cases.candidates(Family::Int8, &[&[Job::Decode, Job::ExpertDecode], &batches[..], &prefills].concat());
+    cases.candidates(Family::Fp16, &prefills);
+    let prefills = [&prefills[..], &[Job::FloatPrefill, Job::PrefillAttention]].concat();
+    cases.candidates(Family::Coopmat, &prefills);
+    cases.emulated = &EMULATED;
+    cases.products(Family::Coopmat);
+    cases.attention(Family::Coopmat);
+    for order in EMULATED[..2].chunks(1) {
+        cases.emulated = order;
+        cases.candidates(Family::Coopmat, &[&batches[..], &prefills, &[Job::BatchAttention]].concat());
+        cases.candidates(Family::Fp32, &[Job::ShortAttention, Job::DeepAttention]);
+    }
+    cases.emulated = &[];
+    cases.add("the_probe_finds_every_order".into(), Family::Fp16, |card| {
+        for order in [32, 64].into_iter().flat_map(kernels::FragmentOrder::known) {
+            assert_eq!(probed(card.clone().emulating(&order.to_string()).unwrap()).features.fragments, Some(order));
+        }
+    });
     let plain = |tuning: fn(&Card) -> Tuning| {
         move |card: &Card| {
             drop(check(card, &Shape::awkward(Format::Q5_0), tuning(card), (CAPACITY, card.target()), &FEW_PASSES))
@@ -305,7 +443,7 @@ fn cases() -> Vec<Case> {
         Family::Fp32,
         plain(|card| Tuning { submit_work: 1, ..variant(card, Family::Fp32, 0) }),
     );
-    cases.add("the_last_resort".into(), Family::Fp32, plain(|card| usual(card).and_plainer().pop().unwrap()));
+    cases.add("the_last_resort".into(), Family::Fp32, plain(|card| usual(card).plainest()));
     cases.add("the_least_device".into(), Family::Fp32, plain(|_| Tuning::untimed(Features::LEAST, None).unwrap()));
     for size in [8, 72, 128] {
         let shape = Shape {
@@ -329,11 +467,13 @@ fn cases() -> Vec<Case> {
         ("head_of_more_than_128_mib", head_of_more_than_128_mib),
         ("only_a_shortlist_comes_back", only_a_shortlist_comes_back),
         ("a_matrix_streams_in_several_pieces", a_matrix_streams_in_several_pieces),
+        ("split_sums_repeat_exactly", split_sums_repeat_exactly),
+        ("a_deep_token_has_its_variant", a_deep_token_has_its_variant),
         ("decoding_only_replays", decoding_only_replays),
         ("steps_beyond_the_plan_are_refused", steps_beyond_the_plan_are_refused),
     ];
     others.into_iter().for_each(|(name, test)| cases.add(name.into(), Family::Fp32, test));
-    cases.0
+    cases.all
 }
 
 fn main() {
@@ -343,17 +483,19 @@ fn main() {
     let mut trials = Vec::new();
     for index in 0..cards.len().max(1) {
         let card = cards.get(index).filter(|card| card.unusable.is_none());
-        for (name, family, test) in cases() {
-            let runnable = card.is_some_and(|card| card.features.lacks(family).is_none());
+        for Case { name, family, emulated, test } in cases() {
+            let runnable =
+                card.is_some_and(|card| card.features.lacks(emulated.map_or(family, |_| Family::Fp16)).is_none());
             let run = move || {
-                let cooperates = family == Family::Coopmat;
+                let cooperates = family == Family::Coopmat && emulated.is_none();
                 let validate = if cooperates { validating_matrices } else { validating };
                 let instance = if validate { Instance::validating() } else { Instance::new() }?;
                 let card = instance.cards()?.swap_remove(index);
                 let card = if cooperates { card } else { card.without("coopmat")? };
                 // An old layer complains of the question whether there are cooperative matrices.
                 instance.take_messages();
-                test(&card);
+                let card = emulated.into_iter().try_fold(card, Card::emulating)?;
+                test(&if family == Family::Coopmat { probed(card) } else { card });
                 assert_eq!(instance.take_messages(), Vec::<String>::new());
                 Ok(())
             };

@@ -13,6 +13,9 @@ pub struct Doctor {
     /// Check only this family of Vulkan kernels
     #[arg(long, value_enum, default_value = "auto")]
     kernels: Kernels,
+    /// Also tune and benchmark each card on random models, beside llama-bench if it is on the PATH
+    #[arg(long)]
+    speed: bool,
     /// Print every check as JSON
     #[arg(long)]
     json: bool,
@@ -20,7 +23,8 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn execute(self) -> Result<()> {
-        let checkup = Machine::detect().check(self.device, self.kernels.into(), Progress::default().reporter())?;
+        let check = if self.speed { Machine::check_speed } else { Machine::check };
+        let checkup = check(&Machine::detect(), self.device, self.kernels.into(), Progress::default().reporter())?;
         let printed = console::print(if self.json { checkup.to_json() } else { checkup.to_string() });
         let faulty = checkup.faulty_devices().join(", ");
         ensure!(

@@ -201,7 +201,7 @@ impl Op {
     pub fn prepares(&self, next: &Op) -> bool {
         let finish = if let Op::Product(product) = self { Some(product.finish) } else { None };
         match next {
-            Op::Normalize(_) => matches!(self, Op::Absorb(_)) || matches!(finish, Some(Finish::Add(_))),
+            Op::Normalize(_) => matches!(self, Op::Absorb(_) | Op::Route(_)) || matches!(finish, Some(Finish::Add(_))),
             Op::Prepare { from: Origin::Wide, .. } => matches!(finish, Some(Finish::Gate(_) | Finish::GatePair(_))),
             _ => false,
         }
@@ -211,7 +211,8 @@ impl Op {
     pub fn dispatches(ops: &[Op]) -> usize {
         let own = |pair: &[Op]| match pair[1] {
             _ if pair[0].prepares(&pair[1]) => 0,
-            Op::Attend(_) | Op::Recur(_) => 2,
+            Op::Rotate(_) => 0,
+            Op::Recur(_) => 2,
             _ => 1,
         };
         ops.windows(2).map(own).sum()

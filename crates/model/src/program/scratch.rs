@@ -6,8 +6,8 @@ use super::memory::Table;
 use super::{Blueprint, BufferId, Content, Home, Target};
 use crate::error::{Error, Result};
 use crate::layout::{
-    MATVEC_ROWS, MAX_SLOTS, SHORTLIST_WORDS, SLOT_PADDING, TILE_ROWS, parts_bytes, prepared_bytes, routes_bytes,
-    tile_bytes,
+    ARRIVAL_COUNTERS, MATVEC_ROWS, MAX_SLOTS, SHORTLIST_WORDS, SLOT_PADDING, TILE_ROWS, fused_parts_bytes, parts_bytes,
+    prepared_bytes, routes_bytes, split_bytes, tile_bytes,
 };
 use crate::{Layer, Linear, Mixer, Step};
 
@@ -23,6 +23,7 @@ pub struct Scratch {
     /// On a device, a small batch's prepared residual: a product writes one of the two while it reads the other.
     pub normalized: Option<BufferId>,
     pub wide: BufferId,
+    /// On a device it is also the workspace of kernels whose workgroups join their results, and ends with their counters.
     pub queries: BufferId,
     pub side: BufferId,
     /// The step's rows and page tables, and its picks, as the shaders read them.
@@ -94,6 +95,13 @@ impl Blueprint<'_> {
         let parts = model.attentions().map(|attention| parts_bytes(rows, attention.heads)).max().unwrap_or(0);
         let (residual, products, extras) =
             (floats(rows, model.hidden), floats(rows, widths.outputs), floats(rows, model.extras_width()));
+        let fused_parts = model.attentions().map(|attention| fused_parts_bytes(rows, attention.heads));
+        let queries = match floats(rows, widths.queries) {
+            bytes if on_device => {
+                fused_parts.fold(bytes.max(split_bytes(widths.outputs)), u64::max) + floats(1, ARRIVAL_COUNTERS)
+            }
+            bytes => bytes,
+        };
         let prepared = prepared_bytes(rows, widths.inputs).max(prepared_bytes(slots + SLOT_PADDING, widths.slot));
         let normalized = prepared_bytes(MATVEC_ROWS * (1 + widths.used), model.hidden);
         let (step, picks) = (floats(1, Step::most_words(capacity)), floats(1, 2 + capacity.picks()));
@@ -116,7 +124,7 @@ impl Blueprint<'_> {
             normalized: on_device.then(|| add(normalized)).transpose()?,
             shortlists: shortlists.then(|| add(floats(capacity.picks(), SHORTLIST_WORDS))).transpose()?,
             wide: add(products.max(floats(slots, widths.slot)).max(parts).max(logits))?,
-            queries: add(floats(rows, widths.queries))?,
+            queries: add(queries)?,
             side: add(floats(rows, widths.side))?,
             step: add(step)?,
             picks: add(picks)?,

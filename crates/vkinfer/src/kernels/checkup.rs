@@ -9,6 +9,7 @@ use super::doctor::examine_processor;
 use crate::DeviceInfo;
 use crate::backend::Backend;
 use crate::progress::Reporter;
+use crate::speed::SpeedReport;
 
 /// What [`Machine::check`](crate::Machine::check) found. It displays as a report that is fit to paste into a bug.
 #[derive(Debug)]
@@ -25,6 +26,8 @@ struct Examined {
     checks: Vec<Finding>,
     /// What ended the checks early.
     failure: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    speed: Option<SpeedReport>,
 }
 
 /// The worst pass of one case.
@@ -65,9 +68,19 @@ impl Checkup {
                 Backend::Remote(_) => unreachable!("a machine has only its own devices"),
                 Backend::Vulkan(card) => card.examine(&mut checks),
             };
-            Examined { info, checks, failure: outcome.err().map(|fault| fault.to_string()) }
+            Examined { info, checks, failure: outcome.err().map(|fault| fault.to_string()), speed: None }
         };
         Checkup { devices: devices.into_iter().map(examine).collect(), unchecked, vulkan_problem }
+    }
+
+    /// Measures only a device that was checked and is right. An error counts as its failure.
+    pub(crate) fn add_speed(&mut self, id: &str, measure: impl FnOnce() -> crate::Result<SpeedReport>) {
+        if let Some(device) = self.devices.iter_mut().find(|device| device.info.id == id && device.is_right()) {
+            match measure() {
+                Ok(report) => device.speed = Some(report),
+                Err(error) => device.failure = Some(error.to_string()),
+            }
+        }
     }
 
     /// The ids of the devices on which a kernel was wrong, or which failed.
@@ -106,6 +119,7 @@ impl Display for Examined {
                 kernels.iter().try_for_each(|kernel| writeln!(f, "              {kernel}"))?;
             }
         }
+        self.speed.iter().try_for_each(|speed| write!(f, "{speed}"))?;
         self.failure.iter().try_for_each(|failure| writeln!(f, "  FAILED    {failure}"))
     }
 }

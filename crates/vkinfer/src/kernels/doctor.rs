@@ -10,7 +10,7 @@ use vkinfer_model::layout::SHORTLIST_WORDS;
 use vkinfer_model::program::{Blueprint, Target};
 use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Fault, Heads};
-use vkinfer_vulkan::kernels::{Family, Tuning, Variants};
+use vkinfer_vulkan::kernels::{Candidates, Exercise, Family, Job, Tuning};
 
 use super::checkup::Finding;
 use super::exam::Question;
@@ -18,8 +18,6 @@ use super::{TunedCard, exam, unbuildable};
 
 /// A software driver takes seconds to compile some kernels, so only the variants get every batch size.
 const FEW_PASSES: [Pass; 3] = [[21, 46], [1, 1], [1, 0]];
-const SMALL_PASSES: [Pass; 5] = [[1, 0], [2, 0], [0, 3], [6, 1], [20, 10]];
-const LARGE_PASSES: [Pass; 2] = [[100, 28], [21, 30]];
 const ATTENTION_PASSES: [Pass; 4] = [[1, 0], [70, 0], [21, 46], [1, 0]];
 const HEADS: [(Heads, CacheFormat); 6] = [
     (Heads { query: 4, kv: 4, size: 64 }, CacheFormat::Q8_0),
@@ -35,8 +33,15 @@ struct Case {
     shape: Shape,
     capacity: Capacity,
     passes: &'static [Pass],
-    /// Whether a card meets it only as in [`FORMAT_PASSES`].
-    is_brief: bool,
+    reach: Reach,
+}
+
+/// Which segments a card takes a case's passes through.
+enum Reach {
+    Every,
+    /// As in [`FORMAT_PASSES`].
+    Brief,
+    Segment(usize),
 }
 
 fn format_case(format: Format) -> Case {
@@ -45,7 +50,7 @@ fn format_case(format: Format) -> Case {
         shape: Shape::awkward(format),
         capacity: CAPACITY,
         passes: &FEW_PASSES,
-        is_brief: true,
+        reach: Reach::Brief,
     }
 }
 
@@ -57,7 +62,7 @@ fn attention_case((heads, cache): (Heads, CacheFormat)) -> Case {
         shape: Shape { style, heads, rope_dimensions, biases: true, ..Shape::awkward(Format::F16) },
         capacity: Capacity { cache, ..CAPACITY },
         passes: &ATTENTION_PASSES,
-        is_brief: false,
+        reach: Reach::Every,
     }
 }
 
@@ -67,56 +72,48 @@ fn feature_cases(format: Format) -> impl Iterator<Item = Case> {
         shape,
         capacity: CAPACITY,
         passes: &FEW_PASSES,
-        is_brief: false,
+        reach: Reach::Every,
     })
 }
 
 /// Each case with its tuning. Formats and heads take the variants in turn.
 fn card_cases(base: &Tuning, family: Family) -> Result<Vec<(Case, Tuning)>, String> {
-    let variants = Variants::with_last_resorts(&base.features, family)?;
     let has_floats = |format: Format| family == Family::Fp32 || (family, format) == (Family::Coopmat, Format::F16);
     let formats = Format::ALL.into_iter().filter(|&format| !format.is_float() || has_floats(format));
     // The last resort for prefill would leave a format's matrix kernel out.
-    let usual = Variants::of(&base.features, Some(family))?.cover(base);
-    let decodes = matches!(family, Family::Fp32 | Family::Int8);
-    let formats =
-        formats.map(|format| Case { passes: &FEW_PASSES[..if decodes { 3 } else { 1 }], ..format_case(format) });
-    let features = feature_cases(Format::Q8_0)
-        .map(|case| (Case { passes: &FEW_PASSES[..if decodes { 3 } else { 1 }], ..case }, usual[0].clone()));
+    let usual = Candidates::of(&base.features, Some(family))?.cover(base);
+    let passes = match family {
+        Family::Fp32 | Family::Int8 => &FEW_PASSES[..],
+        Family::Coopmat if base.features.fragments.is_some() => &FEW_PASSES[..2],
+        Family::Coopmat | Family::Fp16 => &FEW_PASSES[..1],
+    };
+    let formats = formats.map(|format| Case { passes, ..format_case(format) });
+    let features = feature_cases(Format::Q8_0).map(|case| (Case { passes, ..case }, usual[0].clone()));
     let mut cases: Vec<_> = formats
         .zip(usual.iter().take(if base.features.software { 1 } else { usual.len() }).cycle().cloned())
         .chain(features)
         .collect();
 
-    let shape = Shape { layers: 2, vocabulary: SHORTLIST_WORDS + 55, ..Shape::awkward(Format::Q4_1) };
-    let case = |name, passes| Case {
-        name,
-        shape: shape.clone(),
-        capacity: Capacity { rows: 128, ..CAPACITY },
-        passes,
-        is_brief: false,
-    };
-    for &matmul in &variants.matmul {
-        cases.push((case(format!("matmul {matmul}"), &LARGE_PASSES[..]), Tuning { matmul, ..usual[0].clone() }));
-    }
-    for &matvec in variants.matvec.iter().filter(|_| decodes) {
-        let classes =
-            [("narrow", 1 << 20), ("wide", 1)].into_iter().take(1 + usize::from(matvec.one[0] != matvec.one[1]));
-        cases.extend(classes.map(|(class, busy_groups)| {
-            (
-                case(format!("matvec {matvec}, {class}"), &SMALL_PASSES),
-                Tuning { matvec, busy_groups, ..usual[0].clone() },
-            )
-        }));
+    let candidates = Candidates::with_last_resorts(&base.features, family)?;
+    // The rest of an exercise's layer must not round, or it would loosen the tolerance.
+    let exact = Tuning::untimed(base.features, Some(Family::Fp32))?;
+    for job in Job::ALL {
+        for &variant in candidates[job].iter().filter(|variant| variant.family() == family) {
+            let Exercise { shape, capacity, unit, passes, tunings } = Exercise::new(&exact, job, variant);
+            cases.extend(tunings.into_iter().zip(["", ", wide"]).map(|(tuning, class)| {
+                let name = format!("{job}: {variant}{class}");
+                (Case { name, shape: shape.clone(), capacity, passes, reach: Reach::Segment(unit) }, tuning)
+            }));
+        }
     }
     if matches!(family, Family::Fp32 | Family::Coopmat) {
-        for (heads, &attention) in HEADS.into_iter().zip(variants.attention.iter().cycle()) {
-            let case = attention_case(heads);
-            cases.push((
-                Case { name: format!("attention {attention}: {}", case.name), ..case },
-                Tuning { attention, ..usual[0].clone() },
-            ));
-        }
+        cases.extend(HEADS.map(attention_case).into_iter().zip(usual.iter().cycle().cloned()));
+    }
+    if family == Family::Fp32 {
+        let shape = Shape { vocabulary: SHORTLIST_WORDS + 55, ..Shape::awkward(Format::F16) };
+        let case =
+            Case { name: "top-k".into(), shape, capacity: CAPACITY, passes: &[[2, 1]], reach: Reach::Segment(2) };
+        cases.push((case, exact));
     }
     Ok(cases)
 }
@@ -128,14 +125,18 @@ impl TunedCard {
             self.forced.map_or(self.card.features.lacks(family).is_none(), |forced| forced == family)
         };
         for family in Family::ALL.into_iter().filter(runs) {
-            for (Case { name, shape, capacity, passes, is_brief }, tuning) in
+            for (Case { name, shape, capacity, passes, reach }, tuning) in
                 card_cases(&self.tuning, family).map_err(Fault::Device)?
             {
                 let (file, model) = shape.build(7).map_err(unbuildable)?;
                 let mut stage =
                     exam::open(&self.card, &file, exam::program(self.card.target(), &model, capacity)?, &tuning, &[])?;
                 let brief = FORMAT_PASSES.iter().take(passes.len()).map(|&(segment, pass)| Question { segment, pass });
-                let questions = if is_brief { brief.collect() } else { exam::questions(capacity, passes) };
+                let questions = match reach {
+                    Reach::Every => exam::questions(capacity, passes),
+                    Reach::Brief => brief.collect(),
+                    Reach::Segment(segment) => passes.iter().map(|&pass| Question { segment, pass }).collect(),
+                };
                 let answers = exam::ask(&mut stage, &file, &model, &questions)?;
                 let worst =
                     answers.into_iter().max_by(|a, b| (a.error / a.tolerance).total_cmp(&(b.error / b.tolerance)));

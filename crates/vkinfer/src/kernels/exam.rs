@@ -6,7 +6,7 @@ use vkinfer_cpu::conformance::{self, EXACT_TOLERANCE, Exam, HALF_TOLERANCE, INT8
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{Blueprint, Program, Target};
 use vkinfer_model::{CacheFormat, Capacity, Fault, Model};
-use vkinfer_vulkan::kernels::{Bucket, Kernel, Tuning};
+use vkinfer_vulkan::kernels::{Bucket, Family, Kernel, Tuning};
 use vkinfer_vulkan::{Card, Options, VulkanStage};
 
 use super::unbuildable;
@@ -45,7 +45,7 @@ pub(super) fn questions(capacity: Capacity, passes: &[Pass]) -> Vec<Question> {
 }
 
 impl Question {
-    fn rows(self) -> usize {
+    pub fn rows(self) -> usize {
         self.pass.iter().sum()
     }
 
@@ -99,9 +99,9 @@ pub(super) fn ask(
 }
 
 fn tolerance_of(kernel: &Kernel) -> f64 {
-    match kernel.module.rsplit('.').next() {
-        Some("int8") => INT8_TOLERANCE,
-        Some("fp16" | "coopmat") => HALF_TOLERANCE,
-        _ => EXACT_TOLERANCE,
+    match kernel.rounding() {
+        Family::Int8 => INT8_TOLERANCE,
+        Family::Fp16 | Family::Coopmat => HALF_TOLERANCE,
+        Family::Fp32 => EXACT_TOLERANCE,
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use vkinfer_model::program::{Blueprint, Program};
 use vkinfer_model::synthetic::Likeness;
-use vkinfer_model::{Capacity, Fault};
-use vkinfer_vulkan::kernels::{Kernel, Tuning};
+use vkinfer_model::{Capacity, Fault, PAGE_TOKENS};
+use vkinfer_vulkan::kernels::{Job, Kernel, Tuning};
 
 use super::exam::{self, Question};
 use super::unbuildable;
@@ -24,7 +24,23 @@ fn useful_questions(program: &Program, tuning: &Tuning, unproven: &mut BTreeSet<
     questions.retain(|question| {
         question.kernels(program, tuning).iter().filter(|kernel| unproven.remove(kernel)).count() > 0
     });
-    questions
+    with_cached_pages(questions, program, tuning)
+}
+
+/// Puts passes before any question with attention that would otherwise find less than a page in the cache.
+fn with_cached_pages(questions: Vec<Question>, program: &Program, tuning: &Tuning) -> Vec<Question> {
+    let (mut all, filling) = (Vec::<Question>::new(), passes(program.capacity)[0]);
+    for question in questions {
+        let attends = question.kernels(program, tuning).iter().any(|kernel| kernel.module.starts_with("attend"));
+        let cached = |all: &[Question]| {
+            all.iter().filter(|other| other.segment == question.segment).map(|other| other.rows()).sum::<usize>()
+        };
+        while attends && cached(&all) <= PAGE_TOKENS {
+            all.push(Question { pass: filling, ..question });
+        }
+        all.push(question);
+    }
+    all
 }
 
 /// One round of the check.
@@ -43,17 +59,18 @@ pub(super) fn sittings<'a>(
 ) -> Result<Vec<Sitting<'a>>, Fault> {
     let (model, rows) = (blueprint.model, blueprint.capacity.rows);
     let rows = rows.min(LARGEST_TILE + rows % LARGEST_TILE);
-    let capacity = Capacity { rows, context: 2 * rows + 16, sequences: 1, ..blueprint.capacity };
+    let capacity = Capacity { rows, context: 3 * rows + PAGE_TOKENS + 16, sequences: 1, ..blueprint.capacity };
     let mut sittings = Vec::new();
-    // These make every matrix of the likeness narrow, and then wide.
-    for (layer, busy_groups) in (0..model.layers.len()).flat_map(|layer| [(layer, 1 << 20), (layer, 1)]) {
+    // No sequence of a likeness is deep, so the variant for that stands in for the short one.
+    let narrow = tuning.as_if_narrow(true);
+    let tunings = [narrow.with(Job::ShortAttention, tuning[Job::DeepAttention]), narrow, tuning.as_if_narrow(false)];
+    for (layer, tuning) in (0..model.layers.len()).flat_map(|layer| tunings.iter().map(move |tuning| (layer, tuning))) {
         if unproven.is_empty() {
             break;
         }
         // On a card, rows are long enough to give a slice a second span.
         let (hidden, feed_forward) = if tuning.features.software { (256, 512) } else { (768, 4352) };
-        let (likeness, tuning) =
-            (Likeness { model, layer, hidden, feed_forward }, Tuning { busy_groups, ..tuning.clone() });
+        let (likeness, tuning) = (Likeness { model, layer, hidden, feed_forward }, tuning.clone());
         let outline = likeness.outline().map_err(unbuildable)?;
         let questions = useful_questions(&exam::program(blueprint.target, &outline, capacity)?, &tuning, unproven);
         sittings.extend((!questions.is_empty()).then_some(Sitting { likeness, capacity, tuning, questions }));
@@ -67,7 +84,7 @@ mod tests {
     use vkinfer_model::program::Target;
     use vkinfer_model::synthetic::{Shape, Style};
     use vkinfer_model::{CacheFormat, Heads};
-    use vkinfer_vulkan::kernels::{self, Features, Variants};
+    use vkinfer_vulkan::kernels::{self, Candidates, Features, FragmentOrder};
 
     use super::*;
 
@@ -80,10 +97,12 @@ mod tests {
             fast_integer_dot: true,
             fp16: true,
             full_subgroups: Some(32),
+            subgroup_operations: true,
             matrices: Some([16; 3]),
+            fragments: Some(FragmentOrder::NVIDIA),
             ..Features::LEAST
         };
-        let tunings = Variants::of(&features, None).unwrap().cover(&Tuning::untimed(features, None).unwrap());
+        let tunings = Candidates::of(&features, None).unwrap().cover(&Tuning::untimed(features, None).unwrap());
         for seed in 0..150 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let heads = rng.choice([(32, 8, 128), (28, 4, 128), (32, 32, 96), (8, 1, 256)]).unwrap();

@@ -22,7 +22,7 @@ impl TunedCard {
         let (mut record, mut wrong) = (file.read(), Vec::<Answer>::new());
         let known = record.proven.len();
         let mut right = None;
-        for tuning in self.tuning.and_plainer() {
+        for tuning in self.tuning.and_plainer(program) {
             let mut unproven = kernels::needed(program, &tuning);
             if wrong.iter().any(|answer| answer.kernels.iter().all(|kernel| unproven.contains(kernel))) {
                 continue;

@@ -15,10 +15,15 @@ use vkinfer_vulkan::Card;
 use crate::progress::Reporter;
 use crate::support::{read_bounded, write_atomically};
 
+/// Seconds for each multiply-add, by variant. One that the driver could not compile, or that there was no time for, is
+/// left out.
+pub(super) type Times = BTreeMap<String, f64>;
+
 #[derive(Default, Deserialize, Serialize)]
 pub(super) struct Record {
-    /// By variant. `None` for one that the driver could not compile.
-    pub seconds: BTreeMap<String, Option<f64>>,
+    /// By the shapes of the layers and the job.
+    pub times: BTreeMap<String, Times>,
+    pub fragment_order: Option<String>,
     pub proven: BTreeSet<String>,
     #[serde(skip)]
     pub pipelines: Vec<u8>,
@@ -32,16 +37,16 @@ pub(super) struct RecordFile {
 }
 
 /// If the standard library ever changes this hash, cards are only tuned once more.
-fn hash(value: impl Hash) -> u64 {
+pub(super) fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
 }
 
 impl RecordFile {
-    /// For times, which equal cards share.
-    pub fn of_kind(card: &Card) -> RecordFile {
-        RecordFile::open(card, "times", None)
+    /// For what equal cards share.
+    pub fn of_kind(card: &Card, purpose: &str) -> RecordFile {
+        RecordFile::open(card, purpose, None)
     }
 
     /// For proofs and pipelines: one of several equal cards may be the faulty one.

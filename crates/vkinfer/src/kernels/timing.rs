@@ -1,177 +1,265 @@
-//! Tuning: times each variant on random layers, and takes the fastest of each kind.
+//! Tuning: times each job's candidates on random layers with a model's shapes, and takes the fastest.
 
-use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use vkinfer_gguf::Format;
-use vkinfer_model::program::Blueprint;
-use vkinfer_model::synthetic::Shape;
-use vkinfer_model::{Capacity, Fault, Heads, Stage, Step};
-use vkinfer_vulkan::kernels::{Tuning, Variants};
+use vkinfer_gguf::{Format, Gguf};
+use vkinfer_model::program::{Blueprint, Program};
+use vkinfer_model::synthetic::{Sample, Shape};
+use vkinfer_model::{Capacity, Fault, Heads, Model};
+use vkinfer_vulkan::kernels::{Candidates, DEEP_TOKENS, Job, Variant};
 use vkinfer_vulkan::{Options, VulkanStage};
 
-use super::record::{Record, RecordFile};
-use super::{TunedCard, unbuildable};
+use super::race::Race;
+use super::record::{Record, RecordFile, Times, hash};
+use super::{Trial, TunedCard, unbuildable};
 use crate::progress::Reporter;
 
-/// Variants take turns of this length, so that a clock that is
-/// still rising or a busy neighbour favours none.
-const ROUND: Duration = Duration::from_millis(25);
-const ROUNDS: usize = 8;
-/// No round starts once a kind has taken this long, not counting the first round, which compiles.
-const ENOUGH: Duration = Duration::from_secs(2);
+/// Twice the largest cache of any card, so that weights, keys and values come from memory as in a real pass.
+const SAMPLE_BYTES: u64 = 256 << 20;
+const SOFTWARE_SAMPLE_BYTES: u64 = 4 << 20;
+/// A software driver gets these in place of larger hidden and feed-forward widths.
+const SOFTWARE_WIDTHS: (usize, usize) = (768, 1024);
+/// No further candidate starts after this long. A software driver takes a second to compile each kernel.
+const TIME_LIMIT: Duration = Duration::from_secs(7);
+const SOFTWARE_TIME_LIMIT: Duration = Duration::from_secs(30);
 /// A later variant must beat the best guess by more than noise would.
 const MARGIN: f64 = 0.98;
+/// A twentieth of the shortest watchdog, which is 2 s on Windows, and still long beside the cost of a submit.
+const SUBMIT_SECONDS: f64 = 0.1;
 
-/// What one kind of kernel is timed on.
-#[derive(Clone, Copy)]
-struct Task {
-    kind: &'static str,
-    segment: usize,
-    rows: usize,
-    depth: usize,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// Only the jobs that the cache has no times for, within the time limit.
+    Quick,
+    /// Every candidate, whatever the cache holds.
+    Thorough,
 }
 
-/// A card's layers are those of a 7B model, and outgrow its cache. A software driver would take minutes over them.
-fn workload(software: bool) -> (Shape, [Task; 3]) {
-    let (hidden, feed_forward, heads, rows, depth) = match software {
-        false => (4096, 11008, Heads { query: 32, kv: 8, size: 128 }, 256, 1024),
-        true => (768, 1024, Heads { query: 8, kv: 2, size: 64 }, 64, 128),
-    };
+/// What is tuned for where there is no model: the layers of Llama 3 8B.
+pub(crate) fn usual_model() -> Result<Model, Fault> {
+    let (heads, format) = (Heads { query: 32, kv: 8, size: 128 }, Format::Q4_K);
     let shape =
-        Shape { layers: 3, hidden, feed_forward, heads, rope_dimensions: heads.size, ..Shape::awkward(Format::Q4_K) };
-    let task = |kind, segment, rows, depth| Task { kind, segment, rows, depth };
-    (shape, [task("matvec", 2, 1, 0), task("matmul", 1, rows, 0), task("attend", 0, rows, depth)])
+        Shape { layers: 32, hidden: 4096, feed_forward: 14336, heads, rope_dimensions: 128, ..Shape::awkward(format) };
+    shape.outline(|_| format).map_err(unbuildable)
 }
 
-impl Task {
-    fn key(self, variant: &impl Display) -> String {
-        format!("{} {variant}", self.kind)
-    }
+/// Jobs that are timed on one stage.
+struct Track {
+    capacity: Capacity,
+    /// Each is a segment.
+    units: Vec<usize>,
+    trials: Vec<(Job, Trial)>,
+}
 
-    /// Of the kernels of this kind by the device's clock, or else of the whole pass.
-    fn seconds(self, stage: &mut VulkanStage) -> Result<f64, Fault> {
-        let (mut step, pages) = (Step::default(), Vec::from_iter(0..stage.program().capacity.pages() as u32));
-        step.push(&vec![0; self.rows], self.depth, &pages, 0);
-        let mut values = (0..self.rows * stage.program().hidden).map(|index| (index % 13) as f32 - 6.0).collect();
-        let start = Instant::now();
-        stage.run(self.segment, &step, &mut values)?;
-        let (whole, spans) = (start.elapsed(), stage.take_spans());
-        let own: Duration =
-            spans.iter().filter(|span| span.name.starts_with(self.kind)).map(|span| span.duration).sum();
-        Ok(if own.is_zero() { whole } else { own }.as_secs_f64())
-    }
+/// One with every layer and many short sequences, and one with some attention and a long sequence.
+fn tracks(sample: &Model, is_software: bool, bytes: u64) -> [Track; 2] {
+    let (rows, short, deep) = if is_software { (64, 128, DEEP_TOKENS) } else { (256, 448, 16384) };
+    let decoding = |sequences, depth| Trial { sequences, tokens: 1, depth };
+    let prefill = |depth| Trial { sequences: 1, tokens: rows, depth };
+    let layers = Track {
+        capacity: Capacity::new(rows, short + 64, 16),
+        units: (0..2 * sample.layers.len()).collect(),
+        trials: vec![
+            (Job::Decode, decoding(1, 0)),
+            (Job::ExpertDecode, decoding(1, 0)),
+            (Job::ShortAttention, decoding(1, short)),
+            (Job::Prefill, prefill(0)),
+            (Job::ExpertPrefill, prefill(0)),
+            (Job::FloatPrefill, prefill(0)),
+            (Job::DeltaNetPrefill, prefill(0)),
+            (Job::SmallBatch, decoding(4, 0)),
+            (Job::LargeBatch, decoding(16, 0)),
+            (Job::ExpertBatch, decoding(16, 0)),
+            (Job::BatchAttention, decoding(16, short)),
+        ],
+    };
+    let (capacity, mut cached) = (Capacity::new(rows, deep + 64, 1), 0);
+    let mut units: Vec<_> = (0..sample.layers.len())
+        .filter(|&layer| sample.layers[layer].mixer.attention().is_some())
+        .map(|layer| 2 * layer)
+        .collect();
+    units.sort_by_key(|&unit| std::cmp::Reverse(sample.unit(unit).cache_bytes(capacity)));
+    units.retain(|&unit| {
+        let is_wanted = cached < bytes;
+        cached += sample.unit(unit).cache_bytes(capacity);
+        is_wanted
+    });
+    let trials = vec![(Job::DeepAttention, decoding(1, deep)), (Job::PrefillAttention, prefill(deep / 8))];
+    [layers, Track { capacity, units, trials }]
+}
 
-    /// The least time of a few passes. The first may include compiling, and so is never the only one.
-    fn round(self, stage: &mut VulkanStage, tuning: &Tuning) -> Result<f64, Fault> {
-        stage.retune(tuning.clone());
-        let (mut least, start) = (self.seconds(stage)?, Instant::now());
-        while start.elapsed() < ROUND {
-            least = least.min(self.seconds(stage)?);
-        }
-        Ok(least)
-    }
+/// Names what the times of a model's layers depend on.
+fn shapes_key(sample: &Model) -> u64 {
+    let matrices = sample.linears().map(|linear| (linear.format(), linear.inputs(), linear.outputs(), linear.experts));
+    let heads = sample.attentions().map(|attention| (attention.heads.kv, attention.heads.size, attention.window));
+    hash((Vec::from_iter(matrices), Vec::from_iter(heads)))
+}
 
-    fn race(self, stage: &mut VulkanStage, runners: &[(String, Tuning)], record: &mut Record) -> Result<(), Fault> {
-        let (mut times, mut compiled) = (vec![Some(f64::MAX); runners.len()], None);
-        for _ in 0..ROUNDS {
-            for (time, (_, tuning)) in times.iter_mut().zip(runners).filter(|(time, _)| time.is_some()) {
-                *time = match self.round(stage, tuning) {
-                    Ok(seconds) => time.map(|least| least.min(seconds)),
-                    Err(Fault::Compile(_)) => None,
-                    Err(fault) => return Err(fault),
-                };
-            }
-            if compiled.get_or_insert_with(Instant::now).elapsed() > ENOUGH {
-                break;
-            }
-        }
-        record.seconds.extend(runners.iter().map(|(key, _)| key.clone()).zip(times));
-        Ok(())
-    }
+/// Variants without a time are passed over. With no times at all, this is the first.
+fn fastest(candidates: &[Variant], times: &Times) -> Variant {
+    let seconds = |variant: Variant| times.get(&variant.to_string()).copied().unwrap_or(f64::INFINITY);
+    candidates
+        .iter()
+        .fold(candidates[0], |best, &other| if seconds(other) < MARGIN * seconds(best) { other } else { best })
+}
 
-    /// Variants that were never timed are passed over. With no times at all, this is the first.
-    fn fastest<V: Copy + Display>(self, variants: &[V], record: &Record) -> V {
-        let seconds = |variant: V| record.seconds.get(&self.key(&variant)).copied().flatten().unwrap_or(f64::INFINITY);
-        variants
-            .iter()
-            .fold(variants[0], |best, &other| if seconds(other) < MARGIN * seconds(best) { other } else { best })
-    }
+/// The multiply-adds of one submit, at the pace of the slowest prefill job that was timed.
+fn submit_work(seconds_each: impl Fn(Job) -> Option<f64>) -> Option<u64> {
+    // Beside quantised weights the float ones are only routers, which are too small to show the card's pace.
+    let products = [Job::Prefill, Job::ExpertPrefill].into_iter().filter_map(&seconds_each).reduce(f64::max);
+    let slowest = products.or(seconds_each(Job::FloatPrefill))?.max(seconds_each(Job::PrefillAttention).unwrap_or(0.0));
+    Some(((SUBMIT_SECONDS / slowest) as u64).max(1 << 28))
 }
 
 impl TunedCard {
-    /// Times the variants that the cache lacks, or all if `afresh`. With too little `room` for that, it keeps guesses.
-    pub fn tune(&mut self, room: u64, reporter: &Reporter, afresh: bool) -> Result<(), Fault> {
-        let (file, base) = (RecordFile::of_kind(&self.card), &self.tuning);
-        let mut record = file.read();
-        if afresh {
-            record.seconds.clear();
-        }
-        let variants = Variants::of(&base.features, self.forced).map_err(Fault::Device)?;
-        let (shape, tasks @ [decode, prefill, attend]) = workload(base.features.software);
-        // Float matrices have the same tiles, so they go by the same times.
-        let matmuls =
-            variants.matmul.iter().chain(variants.float_matmul.iter().filter(|own| !variants.matmul.contains(own)));
-        let mut races: [Vec<_>; 3] = [
-            variants.matvec.iter().map(|&matvec| (decode.key(&matvec), Tuning { matvec, ..base.clone() })).collect(),
-            matmuls.map(|&matmul| (prefill.key(&matmul), Tuning { matmul, ..base.clone() })).collect(),
-            variants
-                .attention
-                .iter()
-                .map(|&attention| (attend.key(&attention), Tuning { attention, ..base.clone() }))
-                .collect(),
-        ];
-        races.iter_mut().for_each(|runners| runners.retain(|(key, _)| !record.seconds.contains_key(key)));
+    /// Chooses the variants and the size of submits for a model. With too little `room` to time them, it keeps guesses.
+    pub fn tune(&mut self, model: &Model, room: u64, effort: Effort, reporter: &Reporter) -> Result<(), Fault> {
+        let (file, is_software) = (RecordFile::of_kind(&self.card, "times"), self.tuning.features.software);
+        let (mut record, start) = (file.read(), Instant::now());
+        let (bytes, limit) =
+            if is_software { (SOFTWARE_SAMPLE_BYTES, SOFTWARE_TIME_LIMIT) } else { (SAMPLE_BYTES, TIME_LIMIT) };
+        let sample = Sample {
+            model,
+            bytes,
+            widths: Some(SOFTWARE_WIDTHS).filter(|widths| is_software && model.hidden > widths.0),
+        };
+        let outline = sample.outline().map_err(unbuildable)?;
+        let (shapes, forced) = (shapes_key(&outline), self.forced);
+        let key = |job: Job| format!("{shapes:016x} {forced:?} {job:?}");
+        let candidates = Candidates::of(&self.tuning.features, forced).map_err(Fault::Device)?;
 
-        if races.iter().any(|runners| !runners.is_empty())
-            && let Some(mut stage) =
-                self.track(&shape, Capacity::new(attend.rows, attend.depth + attend.rows, 1), room)?
-        {
-            reporter.note(format!("tuning {}; the result is kept", self.name()));
-            tasks.iter().zip(&races).try_for_each(|(task, runners)| task.race(&mut stage, runners, &mut record))?;
+        let mut tracks = tracks(&outline, is_software, bytes);
+        for track in &mut tracks {
+            track.trials.retain(|(job, _)| effort == Effort::Thorough || !record.times.contains_key(&key(*job)));
+            if !track.trials.is_empty() && !self.program(&outline, track).is_ok_and(|program| program.bytes() <= room) {
+                track.trials.clear();
+            }
+        }
+        if tracks.iter().any(|track| !track.trials.is_empty()) {
+            reporter.note(format!("tuning {} for layers of this shape; the result is kept", self.name()));
+            let (weights, sample) = sample.build().map_err(unbuildable)?;
+            let deadline = (effort == Effort::Quick).then_some(start + limit);
+            self.race_all((&weights, &sample), &tracks, &candidates, deadline, |job, times| {
+                record.times.insert(key(job), times);
+            })?;
             file.write(&record, reporter);
         }
-        self.tuning = Tuning {
-            matvec: decode.fastest(&variants.matvec, &record),
-            matmul: prefill.fastest(&variants.matmul, &record),
-            float_matmul: prefill.fastest(&variants.float_matmul, &record),
-            attention: attend.fastest(&variants.attention, &record),
-            ..base.clone()
-        };
+        self.adopt(&candidates, &record, key);
         Ok(())
     }
 
-    /// A stage with the tasks' segments, if there is room for one.
-    fn track(&self, shape: &Shape, capacity: Capacity, room: u64) -> Result<Option<VulkanStage>, Fault> {
-        let program =
-            |model| Blueprint::new(model, capacity, self.card.target()).program(&[0..1, 1..2, 2..2 * shape.layers]);
-        let outline = shape.outline(|_| shape.format).map_err(unbuildable)?;
-        if program(&outline).map_err(unbuildable)?.bytes() > room {
-            return Ok(None);
+    fn adopt(&mut self, candidates: &Candidates, record: &Record, key: impl Fn(Job) -> String) {
+        let times = |job| record.times.get(&key(job));
+        self.tuning.variants =
+            Job::ALL.map(|job| times(job).map_or(candidates[job][0], |times| fastest(&candidates[job], times)));
+        self.is_timed = Job::ALL.into_iter().any(|job| times(job).is_some());
+        // A software driver has no watchdog.
+        let measured = submit_work(|job| times(job)?.get(&self.tuning[job].to_string()).copied());
+        self.tuning.submit_work =
+            measured.filter(|_| !self.tuning.features.software).unwrap_or(self.tuning.submit_work);
+    }
+
+    fn program(&self, sample: &Model, track: &Track) -> Result<Program, Fault> {
+        let ranges = Vec::from_iter(track.units.iter().map(|&unit| unit..unit + 1));
+        Blueprint::new(sample, track.capacity, self.card.target()).program(&ranges).map_err(unbuildable)
+    }
+
+    /// Each job gets an even share of the time that is left. One that the model never does gets empty times.
+    fn race_all(
+        &self,
+        (weights, sample): (&Gguf, &Model),
+        tracks: &[Track],
+        candidates: &Candidates,
+        deadline: Option<Instant>,
+        mut keep: impl FnMut(Job, Times),
+    ) -> Result<(), Fault> {
+        for (index, track) in tracks.iter().enumerate().filter(|(_, track)| !track.trials.is_empty()) {
+            let options = Options { trace: true, ..Options::new(self.tuning.clone()) };
+            let mut stage = match VulkanStage::new(&self.card, weights, self.program(sample, track)?, options) {
+                Err(Fault::OutOfMemory { .. }) => continue,
+                opened => opened?,
+            };
+            let is_done = |&&(job, trial): &&(Job, Trial)| Race::new(&mut stage, &self.tuning, job, trial).is_some();
+            let later_jobs: usize = tracks[index + 1..].iter().map(|track| track.trials.len()).sum();
+            let mut jobs_left = track.trials.iter().filter(is_done).count() + later_jobs;
+            for &(job, trial) in &track.trials {
+                let Some(race) = Race::new(&mut stage, &self.tuning, job, trial) else {
+                    keep(job, Times::new());
+                    continue;
+                };
+                let now = Instant::now();
+                keep(
+                    job,
+                    race.run(
+                        &candidates[job],
+                        deadline.map(|end| now + end.saturating_duration_since(now) / jobs_left as u32),
+                    )?,
+                );
+                jobs_left -= 1;
+            }
         }
-        let (file, model) = shape.build(0).map_err(unbuildable)?;
-        let options = Options { trace: true, ..Options::new(self.tuning.clone()) };
-        match VulkanStage::new(&self.card, &file, program(&model).map_err(unbuildable)?, options) {
-            Err(Fault::OutOfMemory { .. }) => Ok(None),
-            opened => opened.map(Some),
-        }
+        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use vkinfer_model::program::Target;
+    use vkinfer_model::synthetic::Style;
+    use vkinfer_vulkan::kernels::Recurrence;
+
     use super::*;
 
     #[test]
     fn the_fastest_wins_unless_it_is_within_noise_of_the_guess() {
-        let task = workload(false).1[0];
-        let fastest = |times: &[(&str, Option<f64>)]| {
-            let seconds = times.iter().map(|(name, time)| (task.key(name), *time)).collect();
-            task.fastest(&["guess", "second", "third"], &Record { seconds, ..Record::default() })
+        let candidates = [1, 2, 3].map(|threads| Variant::Recurrence(Recurrence::Chunks { threads }));
+        let winner = |times: &[(usize, f64)]| {
+            let times = times.iter().map(|&(index, time)| (candidates[index].to_string(), time)).collect();
+            candidates.iter().position(|&variant| variant == fastest(&candidates, &times))
         };
-        assert_eq!(fastest(&[]), "guess");
-        assert_eq!(fastest(&[("guess", Some(1.0)), ("second", Some(0.99))]), "guess");
-        assert_eq!(fastest(&[("guess", Some(1.0)), ("second", Some(0.5)), ("third", Some(0.7))]), "second");
-        assert_eq!(fastest(&[("guess", None), ("second", None), ("third", Some(9.0))]), "third");
+        assert_eq!(winner(&[]), Some(0));
+        assert_eq!(winner(&[(0, 1.0), (1, 0.99)]), Some(0));
+        assert_eq!(winner(&[(0, 1.0), (1, 0.5), (2, 0.7)]), Some(1));
+        assert_eq!(winner(&[(2, 9.0)]), Some(2));
+    }
+
+    #[test]
+    fn a_submit_takes_a_tenth_of_a_second_at_the_slowest_pace() {
+        let work = |paces: &[(Job, f64)]| {
+            submit_work(|job| Some(paces.iter().find(|(other, _)| *other == job)?.1.recip()))
+                .map(|work| (work as f64 / 1e9).round())
+        };
+        assert_eq!(work(&[]), None);
+        assert_eq!(work(&[(Job::Prefill, 5e10), (Job::FloatPrefill, 1e9)]), Some(5.0));
+        assert_eq!(work(&[(Job::Prefill, 8e13), (Job::PrefillAttention, 2e13)]), Some(2000.0));
+        assert_eq!(work(&[(Job::FloatPrefill, 1e12)]), Some(100.0));
+    }
+
+    #[test]
+    fn the_sample_has_the_models_shapes_and_outgrows_a_cards_cache() {
+        let heads = Heads { query: 32, kv: 4, size: 128 };
+        for (style, feed_forward, experts) in
+            [(Style::Llama, 8192, None), (Style::Qwen35, 2048, Some((256, 8))), (Style::GptOss, 2816, Some((128, 4)))]
+        {
+            let shape =
+                Shape { style, layers: 40, hidden: 2048, feed_forward, heads, experts, ..Shape::awkward(Format::Q4_K) };
+            let model = shape.outline(|_| Format::Q4_K).unwrap();
+            let sample = Sample { model: &model, bytes: SAMPLE_BYTES, widths: None }.outline().unwrap();
+            assert!((SAMPLE_BYTES..2 * SAMPLE_BYTES).contains(&sample.weight_bytes()), "{style:?}");
+            let shapes = |model: &Model| -> std::collections::BTreeSet<_> {
+                let linears = model.layers.iter().flat_map(|layer| layer.linears());
+                linears
+                    .filter(|linear| linear.format() == Format::Q4_K)
+                    .map(|linear| (linear.inputs(), linear.outputs()))
+                    .collect()
+            };
+            assert_eq!(shapes(&sample), shapes(&model), "{style:?}");
+            for Track { capacity, units, .. } in tracks(&sample, false, SAMPLE_BYTES) {
+                let ranges = Vec::from_iter(units.iter().map(|&unit| unit..unit + 1));
+                let program =
+                    Blueprint::new(&sample, capacity, Target::Device { max_binding: 1 << 30 }).program(&ranges);
+                assert!(program.unwrap().bytes() < 1 << 30, "{style:?}");
+            }
+        }
     }
 }

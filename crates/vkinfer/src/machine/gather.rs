@@ -7,6 +7,7 @@ use vkinfer_plan::{Device, Grouping, Objective, Placement, Request, rig_file};
 
 use super::{DeviceInfo, DeviceKind, Machine, Situation, host, is_cpu, speeds};
 use crate::backend::Backend;
+use crate::kernels::Effort;
 use crate::support::read_text_file;
 use crate::{EngineBuilder, Error, ModelFile, Result, ranks};
 
@@ -146,7 +147,8 @@ impl EngineBuilder {
         if let Backend::Vulkan(card) = backend
             && model.weight_bytes() >= MIN_TUNED_BYTES
         {
-            card.tune(device.budget(), &self.reporter, false).map_err(|fault| Error::fault(device, &fault))?;
+            card.tune(model, device.budget(), Effort::Quick, &self.reporter)
+                .map_err(|fault| Error::fault(device, &fault))?;
         }
         if !situation.has_speeds {
             return Ok(());

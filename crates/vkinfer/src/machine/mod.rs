@@ -19,7 +19,9 @@ use vkinfer_plan::{Device, rig_file};
 use vkinfer_vulkan::{Card, Instance};
 
 use crate::backend::Backend;
+use crate::kernels::{Effort, usual_model};
 use crate::progress::Reporter;
+use crate::speed::SpeedReport;
 use crate::support::write_text_file;
 use crate::{Checkup, Error, Kernels, Progress, Result};
 
@@ -105,13 +107,19 @@ pub struct Machine {
     vulkan_problem: Option<String>,
 }
 
-/// Applies `VKINFER_HIDE`, a list of optional features, and `VKINFER_BREAK`, the start of some kernels' names.
+/// Applies `VKINFER_HIDE`, a list of optional features; `VKINFER_BREAK`, the start of some kernels' names; and
+/// `VKINFER_EMULATE`, an order of matrix elements.
 fn as_rehearsed(mut card: Card) -> Card {
     card.broken = std::env::var("VKINFER_BREAK").ok().filter(|name| !name.is_empty());
     let hidden = std::env::var("VKINFER_HIDE").unwrap_or_default().to_lowercase();
     let poorer = hidden.split([',', ' ']).filter(|name| !name.is_empty()).try_fold(card.clone(), Card::without);
-    poorer.unwrap_or_else(|cause| {
-        card.unusable = Some(format!("in VKINFER_HIDE, {cause}"));
+    let emulated = std::env::var("VKINFER_EMULATE").ok().filter(|name| !name.is_empty());
+    let rehearsed = poorer.map_err(|cause| format!("in VKINFER_HIDE, {cause}")).and_then(|poorer| {
+        let emulating = emulated.iter().try_fold(poorer, |card, name| card.emulating(&name.to_lowercase()));
+        emulating.map_err(|cause| format!("in VKINFER_EMULATE, {cause}"))
+    });
+    rehearsed.unwrap_or_else(|cause| {
+        card.unusable = Some(cause);
         card
     })
 }
@@ -202,6 +210,29 @@ impl Machine {
         ))
     }
 
+    /// As [`Machine::check`], and then tunes and benchmarks each card that proved right, on random models.
+    ///
+    /// That takes a few minutes for each. If `llama-bench` is on the `PATH`, it is run on the same models, which are
+    /// written to temporary files of up to 1.2 GB.
+    pub fn check_speed(
+        &self,
+        devices: impl IntoIterator<Item = impl Into<String>>,
+        kernels: Kernels,
+        on_progress: impl Fn(Progress) + Send + Sync + 'static,
+    ) -> Result<Checkup> {
+        let reporter = Reporter(std::sync::Arc::new(on_progress));
+        let forward = reporter.clone();
+        let mut checkup = self.check(devices, kernels, move |progress| forward.0(progress))?;
+        for (index, info) in self.infos[..self.cards.len()].iter().enumerate() {
+            checkup.add_speed(&info.id, || {
+                let device = self.device(index);
+                let Backend::Vulkan(card) = self.backend(index, kernels, 1)? else { unreachable!("it is a card") };
+                SpeedReport::measure(&card, &device, &reporter)
+            });
+        }
+        Ok(checkup)
+    }
+
     /// The processor and the cards that are used. Software drivers count only if there is no such card.
     fn worth_reporting(&self) -> impl Iterator<Item = usize> {
         let any_card = self.infos[..self.cards.len()].iter().any(|info| info.used);
@@ -220,7 +251,9 @@ impl Machine {
         let (mut device, mut backend) =
             (self.device(index), self.backend(index, Kernels::Auto, host::default_threads())?);
         if let Backend::Vulkan(card) = &mut backend {
-            card.tune(device.budget(), reporter, afresh).map_err(|fault| Error::fault(&device, &fault))?;
+            let effort = if afresh { Effort::Thorough } else { Effort::Quick };
+            let tuned = usual_model().and_then(|model| card.tune(&model, device.budget(), effort, reporter));
+            tuned.map_err(|fault| Error::fault(&device, &fault))?;
         }
         device.speeds = speeds::of(&device, &backend, &[], reporter, afresh)?;
         Ok(device)

@@ -34,7 +34,7 @@ pub(crate) fn from_text(text: &str) -> Option<Speeds> {
 }
 
 /// Measures whatever the cache lacks, or everything if `afresh`. A damaged cache counts as empty.
-pub(super) fn of(
+pub(crate) fn of(
     device: &Device,
     backend: &Backend,
     formats: &[Format],

@@ -1,9 +1,9 @@
 use vkinfer_model::layout::ATTENTION_PARTS;
-use vkinfer_model::program::{Attend, Rotate};
+use vkinfer_model::program::{Attend, BufferId, Rotate};
 use vkinfer_model::{CacheFormat, Heads, PAGE_TOKENS, Pairing};
 
 use super::prepare::Input;
-use super::{Bucket, Dispatch, Kernel, pushed, words};
+use super::{Attention, Bucket, DEEP_TOKENS, Dispatch, Job, Kernel, pushed, words};
 
 const THREADS: usize = 64;
 /// Each slot that a thread sums for takes eight registers.
@@ -12,19 +12,17 @@ const MAX_OWN_SLOTS: usize = 8;
 const MIN_PREFILL_ROWS: usize = 32;
 /// A subgroup's sums for a larger head would not fit its registers.
 const MAX_COOPERATIVE_HEAD: usize = 256;
-/// At a full context one dispatch does at most this many submits' work. Cutting finer would leave a card half idle.
-const MAX_SUBMITS_WORTH: u64 = 5;
 
 /// A kernel, and the query heads and the rows of its workgroups.
 type Attending = (Kernel, usize, usize);
 
 /// The most heads of a group that fit, and divide it.
-fn heads_within(heads: Heads, slots: usize) -> usize {
+pub(super) fn heads_within(heads: Heads, slots: usize) -> usize {
     (1..=slots).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1)
 }
 
 impl Bucket<'_> {
-    fn is_q8(self) -> usize {
+    pub(super) fn is_q8(self) -> usize {
         (self.program.capacity.cache == CacheFormat::Q8_0).into()
     }
 
@@ -33,45 +31,72 @@ impl Bucket<'_> {
         usize::from(gated) * self.program.capacity.rows * heads.query_width() / 4
     }
 
-    pub(super) fn rotate(self, op: &Rotate) -> Dispatch {
-        let (heads, rope, scratch, chunks) = (op.heads, &op.rope, self.program.scratch, op.heads.size / 8);
-        let (norms, epsilon) = op.head_norms.unwrap_or((op.turns, 0.0));
-        let (all_heads, stride) =
-            (heads.query + if op.sources > 0 { 2 * heads.kv } else { 0 }, op.width() / heads.size);
+    /// The arguments of `lib/rope.glsl`, and its buffers from the keys on.
+    pub(super) fn rope(self, op: &Rotate, sinks: Option<BufferId>) -> (Vec<u32>, [BufferId; 5]) {
+        let (heads, rope, stride) = (op.heads, &op.rope, op.width() / op.heads.size);
+        let (norms, epsilon) = op.head_norms.unwrap_or((sinks.unwrap_or(op.turns), 0.0));
         let (period, growth) = op.temperature.map_or((1, 0.0), |temperature| (temperature.period, temperature.growth));
         let shape = [
             heads.query,
             heads.kv,
             rope.dimensions / 2,
             (rope.pairing == Pairing::Halves).into(),
-            all_heads,
             stride,
             stride - heads.kv,
-            self.gates_start(heads, op.gated),
-            if op.normalizes_values { all_heads } else { heads.query + heads.kv },
+            1 + usize::from(op.gated),
+            op.normalizes_values.into(),
             op.cache.window.map_or(0, |window| window.pages),
             period as usize,
         ];
+        let buffers = [op.cache.keys, op.cache.values, self.program.scratch.wide, op.turns, norms];
+        (pushed(shape, [growth, epsilon, rope.magnitude, op.scale]), buffers)
+    }
+
+    /// The tokens that a row can see at most, and the most that it reads.
+    pub(super) fn window_and_context(self, op: &Attend) -> (usize, usize) {
+        let window = op.cache.window.map_or(1 << 31, |window| window.tokens);
+        (window, self.program.capacity.context.min(window + PAGE_TOKENS))
+    }
+
+    /// From the projections to the input of the output projection.
+    pub(super) fn attention(self, rotate: &Rotate, op: &Attend, output: Input) -> Vec<Dispatch> {
+        let job = match self.rows {
+            MIN_PREFILL_ROWS.. => Job::PrefillAttention,
+            2.. => Job::BatchAttention,
+            _ if self.deep && self.window_and_context(op).0 > DEEP_TOKENS => Job::DeepAttention,
+            _ => Job::ShortAttention,
+        };
+        let attention = self.tuning.attention(job);
+        let dispatches = match self.fused_attention(attention, rotate, op, output) {
+            Some(dispatch) => vec![dispatch],
+            None => [vec![self.rotate(rotate)], self.attend(attention, op, output)].concat(),
+        };
+        dispatches.into_iter().map(|dispatch| Dispatch { job: Some(job), ..dispatch }).collect()
+    }
+
+    fn rotate(self, op: &Rotate) -> Dispatch {
+        let (heads, scratch, chunks) = (op.heads, self.program.scratch, op.heads.size / 8);
+        let ((push, buffers), all_heads) =
+            (self.rope(op, None), heads.query + if op.sources > 0 { 2 * heads.kv } else { 0 });
         Dispatch::new(
             Kernel::new("rotate", [chunks, self.is_q8(), op.head_norms.is_some().into()]),
-            vec![scratch.step, scratch.wide, op.turns, norms, scratch.queries, op.cache.keys, op.cache.values],
-            pushed(shape, [growth, epsilon, rope.magnitude, op.scale]),
+            [&[scratch.step, scratch.queries], &buffers[..]].concat(),
+            [push, words([all_heads, self.gates_start(heads, op.gated)])].concat(),
             [all_heads.div_ceil(THREADS / chunks), self.rows, 1],
             self.rows * op.width(),
         )
     }
 
-    pub(super) fn attend(self, op: &Attend, output: Input) -> Vec<Dispatch> {
-        let (heads, scratch) = (op.heads, self.program.scratch);
-        let (window, ring_pages) = op.cache.window.map_or((1 << 31, 0), |window| (window.tokens, window.pages));
-        let context = self.program.capacity.context.min(window + PAGE_TOKENS);
-        let (kernel, own_heads, rows) = self.cooperative_attention(heads).unwrap_or_else(|| self.lane_attention(heads));
+    fn attend(self, attention: Attention, op: &Attend, output: Input) -> Vec<Dispatch> {
+        let (heads, scratch, (window, context)) = (op.heads, self.program.scratch, self.window_and_context(op));
+        let ring_pages = op.cache.window.map_or(0, |window| window.pages);
+        let (kernel, own_heads, rows) = self.attending(attention, heads);
         let (head_groups, row_groups) = (heads.query / own_heads, self.rows.div_ceil(rows));
         let most_parts = if rows > 1 { 1 } else { (ATTENTION_PARTS / self.rows).min(context.div_ceil(PAGE_TOKENS)) };
         // A workgroup here is a quarter the size of the others.
         let parts = (4 * self.tuning.busy_groups).div_ceil(head_groups * row_groups).min(most_parts).max(1);
-        let group_work = 2 * (rows * heads.query_width()) as u64 * context as u64;
-        let groups_at_once = (MAX_SUBMITS_WORTH * self.tuning.submit_work / group_work).max(1) as usize;
+        let group_work = 2 * rows * heads.query_width() * context;
+        let groups_at_once = self.parts_at_once(group_work);
         let attend = (0..row_groups).step_by(groups_at_once).map(|first| {
             let count = groups_at_once.min(row_groups - first);
             Dispatch::new(
@@ -79,28 +104,55 @@ impl Bucket<'_> {
                 vec![scratch.step, scratch.queries, op.cache.keys, op.cache.values, scratch.wide],
                 words([heads.query, heads.kv, first, window, ring_pages]),
                 [parts, head_groups, count],
-                group_work as usize * count,
+                group_work * count,
             )
         });
-        let together = if self.rows < MIN_PREFILL_ROWS && !self.tuning.features.software { 8 } else { 1 };
         let merge = self.preparing(
             "merge",
-            &[together, heads.size / 4],
+            &[self.parts_together(), heads.size / 4],
             heads.query_width(),
-            output,
+            output.form(),
             &[scratch.wide, op.sinks.unwrap_or(scratch.step), scratch.queries],
             &words([parts, window, op.sinks.is_some().into(), self.gates_start(heads, op.gated)]),
         );
         attend.chain([merge]).collect()
     }
 
-    fn lane_attention(self, heads: Heads) -> Attending {
-        let (attention, chunks) = (self.tuning.attention, heads.size / 8);
+    /// Parts whose loads go out together when they are merged.
+    pub(super) fn parts_together(self) -> usize {
+        if self.rows < MIN_PREFILL_ROWS && !self.tuning.features.software { 8 } else { 1 }
+    }
+
+    /// The variant's kernel, or where that cannot take these heads, the next best.
+    fn attending(self, attention: Attention, heads: Heads) -> Attending {
+        let chosen = match attention {
+            Attention::Lanes { slots, staged } => Some(self.lane_attention(heads, slots, staged)),
+            Attention::Fragments { subgroups } => {
+                self.fragment_attention(heads, subgroups).or_else(|| self.cooperative_attention(heads))
+            }
+            Attention::Cooperative => self.cooperative_attention(heads),
+            Attention::Fused { .. } => None,
+        };
+        chosen.unwrap_or_else(|| self.attending(self.tuning.features.lane_attention(), heads))
+    }
+
+    fn fragment_attention(self, heads: Heads, subgroups: usize) -> Option<Attending> {
+        let features = self.tuning.features;
+        // RDNA 3 holds each query in twice the registers.
+        let largest = if features.fragments?.is_nvidia() { MAX_COOPERATIVE_HEAD } else { MAX_COOPERATIVE_HEAD / 2 };
+        let own_heads = heads_within(heads, 16 * subgroups);
+        let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { 16 * subgroups / own_heads };
+        let kernel = features.fragment_kernel("attend", subgroups, &[heads.size / 8, self.is_q8(), own_heads, rows]);
+        (heads.size <= largest).then_some((kernel, own_heads, rows))
+    }
+
+    fn lane_attention(self, heads: Heads, slots: usize, staged: bool) -> Attending {
+        let chunks = heads.size / 8;
         let thread_groups: usize = 1 << (THREADS / chunks).ilog2();
         // Each slot has a line of weights, and perhaps its query; the rest takes under 3 KiB.
-        let slot_bytes = 4 * (PAGE_TOKENS + 2) + if attention.staged { 4 * heads.size } else { 0 };
+        let slot_bytes = 4 * (PAGE_TOKENS + 2) + if staged { 4 * heads.size } else { 0 };
         let room = (self.tuning.features.shared_memory.min(32 << 10) - (3 << 10)) / slot_bytes;
-        let most_slots = attention.slots.min(thread_groups * MAX_OWN_SLOTS).min(room);
+        let most_slots = slots.min(thread_groups * MAX_OWN_SLOTS).min(room);
         let own_heads = heads_within(heads, most_slots);
         let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { most_slots / own_heads };
         let slots = own_heads * rows;
@@ -109,14 +161,13 @@ impl Bucket<'_> {
         let key_groups = (thread_groups / slot_groups).min(8);
         let shares = (THREADS / slots.next_power_of_two()).min(8);
         let constants =
-            [THREADS, slot_groups, key_groups, shares, chunks, self.is_q8(), own_heads, rows, attention.staged.into()];
+            [THREADS, slot_groups, key_groups, shares, chunks, self.is_q8(), own_heads, rows, staged.into()];
         (Kernel::new("attend.fp32", constants), own_heads, rows)
     }
 
     fn cooperative_attention(self, heads: Heads) -> Option<Attending> {
         let features = self.tuning.features;
-        let applies =
-            self.tuning.attention.cooperative && self.rows >= MIN_PREFILL_ROWS && heads.size <= MAX_COOPERATIVE_HEAD;
+        let applies = self.rows >= MIN_PREFILL_ROWS && heads.size <= MAX_COOPERATIVE_HEAD;
         let ([m, n, k], subgroup) = features.matrices.zip(features.full_subgroups).filter(|_| applies)?;
         let shares = (subgroup / m).clamp(1, 8);
         // A band of the page, and for each slot its scores, weights, shrinking and softmaxes.

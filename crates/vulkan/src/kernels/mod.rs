@@ -1,9 +1,16 @@
 //! Chooses the kernel, its constants and its grid for each operation. Pure: it needs no device.
 
 mod attention;
+mod candidates;
 pub(crate) mod ceilings;
 mod delta_net;
+mod exercise;
 mod experts;
+mod fallback;
+mod features;
+mod fused_attention;
+mod matmul;
+mod matvec;
 mod prepare;
 mod product;
 mod tuning;
@@ -11,10 +18,16 @@ mod variants;
 
 use std::collections::BTreeSet;
 
-pub use tuning::{Attention, Family, Features, Matmul, Matvec, Tile, Tuning};
-pub use variants::Variants;
-use vkinfer_model::layout::{MATVEC_ROWS, SHORTLIST_PARTS, SHORTLIST_ROOM, TOKEN_TILE};
+pub use candidates::Candidates;
+pub use exercise::Exercise;
+pub use features::{Features, FragmentOrder};
+pub use tuning::{DEEP_TOKENS, Job, Tuning};
+pub use variants::{Attention, Family, LaneMatvec, Matmul, Matvec, Recurrence, Tile, Variant};
+use vkinfer_model::layout::{ARRIVAL_COUNTERS, MATVEC_ROWS, SHORTLIST_PARTS, SHORTLIST_ROOM, TOKEN_TILE};
 use vkinfer_model::program::{BufferId, Op, Program, Route, Segment};
+
+/// One dispatch does at most this many submits' work, where it can be cut. Cutting finer would leave a card half idle.
+const MAX_SUBMITS_WORTH: u64 = 5;
 
 /// A shader module with its specialisation constants, by id.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -27,6 +40,18 @@ pub struct Kernel {
 impl Kernel {
     fn new(module: impl Into<String>, constants: impl IntoIterator<Item = usize>) -> Kernel {
         Kernel { module: module.into(), constants: words(constants), full_subgroups: false }
+    }
+
+    /// The family whose rounding its results show.
+    pub fn rounding(&self) -> Family {
+        match self.module.rsplit('.').next() {
+            Some("int8") => Family::Int8,
+            // Their input comes as bytes.
+            Some("fragments" | "emulated") if self.module.starts_with("matvec") => Family::Int8,
+            Some("fp16") => Family::Fp16,
+            Some("coopmat" | "fragments" | "emulated") => Family::Coopmat,
+            _ => Family::Fp32,
+        }
     }
 }
 
@@ -46,8 +71,12 @@ pub struct Dispatch {
     pub groups: [u32; 3],
     /// At most this many multiply-adds.
     pub work: u64,
+    /// The weights that a product reads for one token.
+    pub weight_bytes: u64,
     /// For a product, as in `ffn_down`.
     pub matrix_name: Option<String>,
+    /// The job whose variant decided it.
+    pub job: Option<Job>,
 }
 
 impl Dispatch {
@@ -58,8 +87,15 @@ impl Dispatch {
             push,
             groups: groups.map(|count| count as u32),
             work: work as u64,
+            weight_bytes: 0,
             matrix_name: None,
+            job: None,
         }
+    }
+
+    /// One product of the matrices in `buffer`, in the order that `features` names.
+    pub(crate) fn probe(features: &Features, buffer: BufferId) -> Dispatch {
+        Dispatch::new(features.fragment_kernel("probe", 1, &[]), vec![buffer], vec![0], [1; 3], 0)
     }
 
     /// For traces.
@@ -80,6 +116,8 @@ pub struct Bucket<'a> {
     pub rows: usize,
     /// Whether the rows are the step's picks.
     pub picked: bool,
+    /// Whether a lone row is at least [`DEEP_TOKENS`] into its sequence.
+    pub deep: bool,
     /// Set for the operations that work on slots.
     route: Option<Route>,
     tile_slots: usize,
@@ -98,12 +136,20 @@ impl<'a> Bucket<'a> {
     /// The smallest that holds this many rows.
     pub fn holding(program: &'a Program, tuning: &'a Tuning, rows: usize, picked: bool) -> Bucket<'a> {
         let most = if picked { program.capacity.picks() } else { program.capacity.rows };
-        Bucket { program, tuning, rows: rows.next_power_of_two().min(most), picked, route: None, tile_slots: 1 }
+        Bucket {
+            program,
+            tuning,
+            rows: rows.next_power_of_two().min(most),
+            picked,
+            deep: false,
+            route: None,
+            tile_slots: 1,
+        }
     }
 
     /// Each product reads what the last operation before it prepared.
     pub fn dispatches(mut self, ops: &[Op]) -> Vec<Dispatch> {
-        let (mut dispatches, mut input) = (Vec::new(), None);
+        let (mut dispatches, mut input, mut rotation) = (Vec::new(), None, None);
         for (index, op) in ops.iter().enumerate() {
             let (rest, emitted) = (&ops[index + 1..], self.emitted(&ops[index..]));
             match op {
@@ -112,12 +158,18 @@ impl<'a> Bucket<'a> {
                     let is_emitted = index > 0 && self.emitted(&ops[index - 1..]).is_some();
                     dispatches.extend((!is_emitted).then(|| self.prepare(op, own)));
                 }
-                Op::Product(product) => dispatches.extend(input.map(|input| self.product(product, input, emitted))),
-                Op::Rotate(op) => dispatches.push(self.rotate(op)),
-                Op::Attend(attend) => dispatches.extend(self.attend(attend, *input.insert(self.input(op, rest)))),
+                Op::Product(product) => {
+                    dispatches.extend(input.into_iter().flat_map(|input| self.product(product, input, emitted)))
+                }
+                Op::Rotate(op) => rotation = Some(op),
+                Op::Attend(attend) => {
+                    let output = *input.insert(self.input(op, rest));
+                    dispatches
+                        .extend(rotation.take().into_iter().flat_map(|rotate| self.attention(rotate, attend, output)));
+                }
                 Op::Recur(op) => dispatches.extend(self.recur(op)),
                 Op::Modulate(modulate) => dispatches.push(self.modulate(modulate, *input.insert(self.input(op, rest)))),
-                Op::Route(op) => dispatches.extend(self.route(*op, rest)),
+                Op::Route(op) => dispatches.extend(self.route(*op, &ops[index..])),
                 Op::Absorb(op) => {
                     let used = self.route.take().map_or(0, |route| route.used);
                     dispatches.push(self.absorb(op, used, emitted));
@@ -163,6 +215,17 @@ impl<'a> Bucket<'a> {
         if self.route.is_some() { self.tokens() } else { whole_tiles }
     }
 
+    /// How many parts of `part_work` multiply-adds each may share a dispatch.
+    fn parts_at_once(self, part_work: usize) -> usize {
+        (MAX_SUBMITS_WORTH.saturating_mul(self.tuning.submit_work) / part_work as u64).clamp(1, u32::MAX.into())
+            as usize
+    }
+
+    /// What `queries` holds before its arrival counters.
+    fn workspace_bytes(self) -> usize {
+        self.program.buffer(self.program.scratch.queries).bytes as usize - 4 * ARRIVAL_COUNTERS
+    }
+
     fn is_small(self) -> bool {
         self.rows <= MATVEC_ROWS
     }
@@ -172,5 +235,7 @@ impl<'a> Bucket<'a> {
 pub fn needed(program: &Program, tuning: &Tuning) -> BTreeSet<Kernel> {
     let sizes = (0..=program.capacity.rows.next_power_of_two().ilog2()).map(|power| 1 << power);
     let buckets = sizes.flat_map(|rows| [false, true].map(|picked| Bucket::holding(program, tuning, rows, picked)));
+    let buckets = buckets
+        .chain([Bucket { deep: program.capacity.context > DEEP_TOKENS, ..Bucket::holding(program, tuning, 1, false) }]);
     buckets.flat_map(|bucket| program.segments.iter().flat_map(move |segment| bucket.kernels(segment))).collect()
 }

@@ -1,221 +1,178 @@
-//! The variants that a device may be given: those that are timed, and the plainer ones that replace a wrong one.
+//! The ways in which a job can be done. Any of them give the same answers, apart from rounding.
 
-use super::{Attention, Family, Features, Matmul, Matvec, Tile, Tuning};
+use std::fmt::{self, Display, Formatter};
 
-/// Each list starts with the best guess, and is never empty.
-#[derive(Clone, Debug)]
-pub struct Variants {
-    pub matvec: Vec<Matvec>,
-    pub matmul: Vec<Matmul>,
-    pub float_matmul: Vec<Matmul>,
-    pub attention: Vec<Attention>,
+/// The arithmetic of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Fp32,
+    /// Packed half precision, summed in single.
+    Fp16,
+    /// Activations are rounded to 8 bits and multiplied four at a time.
+    Int8,
+    /// Cooperative matrices.
+    Coopmat,
 }
 
-const fn tile(lanes: usize, rows: usize, threads: usize) -> Tile {
-    Tile { lanes, rows, threads }
-}
+impl Family {
+    pub const ALL: [Family; 4] = [Family::Fp32, Family::Fp16, Family::Int8, Family::Coopmat];
 
-const PLAIN_MATVEC: Matvec =
-    Matvec { family: Family::Fp32, one: [tile(64, 1, 64); 2], several: [tile(64, 1, 64); 2], ahead: 1, fused: false };
-const PLAIN_ATTENTION: Attention = Attention { slots: 1, staged: false, cooperative: false };
-
-impl Features {
-    /// Narrow and wide tiles, and the steps loaded ahead. More lanes read longer runs, and with 64 an AMD card's
-    /// activations are scalar; more rows share each read of the activations; more threads or steps keep more loads in
-    /// flight, though four steps leave room for only three subgroups on a GCN SIMD.
-    fn tiles(&self) -> Vec<([Tile; 2], usize)> {
-        if self.software {
-            return [tile(16, 2, 16), tile(8, 8, 8), tile(16, 4, 16)].map(|own| ([own; 2], 1)).into();
+    /// Values in a word of its prepared activations.
+    pub(super) fn form(self) -> usize {
+        match self {
+            Family::Fp32 => 1,
+            Family::Fp16 | Family::Coopmat => 2,
+            Family::Int8 => 4,
         }
-        let threads = self.threads_within(256);
-        let mut tiles = vec![
-            ([tile(32, 1, threads), tile(64, 1, threads)], 2),
-            ([tile(16, 2, threads), tile(32, 2, threads)], 2),
-            ([tile(32, 1, threads), tile(64, 1, threads)], 4),
-        ];
-        if self.max_threads >= 512 {
-            tiles.extend([([tile(32, 1, 512), tile(64, 1, 512)], 2), ([tile(64, 1, 512), tile(64, 2, 256)], 2)]);
-        }
-        tiles
-    }
-
-    pub(super) fn threads_within(&self, wanted: usize) -> usize {
-        wanted.min(1 << self.max_threads.ilog2())
-    }
-
-    fn matvecs(&self, family: Family) -> impl Iterator<Item = Matvec> {
-        // Several tokens have several times the activations to read, so they always share or avoid those reads.
-        let threads = self.threads_within(256);
-        let several = match self {
-            Features { software: true, .. } => [tile(16, 2, 16); 2],
-            Features { scalar_loads: true, .. } => [tile(16, 2, threads), tile(64, 1, threads)],
-            _ => [tile(16, 2, threads), tile(32, 2, threads)],
-        };
-        self.tiles().into_iter().map(move |(one, ahead)| Matvec { family, one, several, ahead, fused: true })
-    }
-
-    fn lane_matmuls(&self, family: Family) -> Vec<Matmul> {
-        // Where a shared value costs a load, each is used for more rows.
-        let shapes: &[_] = match self {
-            Features { software: true, .. } => &[(64, 2, 8, false), (64, 4, 8, false), (64, 8, 8, false)],
-            Features { scalar_loads: true, .. } => &[(128, 2, 16, false), (128, 4, 8, false), (128, 2, 8, false)],
-            _ => &[(128, 4, 16, true), (128, 2, 32, true), (64, 2, 16, true)],
-        };
-        let matmuls = shapes.iter().map(|&(threads, rows, tokens, staged)| Matmul::Lanes {
-            family,
-            threads,
-            rows,
-            tokens,
-            staged,
-        });
-        matmuls.filter(|matmul| self.fits(*matmul)).collect()
-    }
-
-    fn fits(&self, matmul: Matmul) -> bool {
-        let has_threads = match matmul {
-            Matmul::Cooperative { row_groups, .. } => {
-                self.full_subgroups.is_some_and(|size| 2 * row_groups * size <= self.max_threads)
-            }
-            Matmul::Lanes { .. } | Matmul::Matvec => true,
-        };
-        has_threads && matmul.shared_bytes() <= self.shared_memory
-    }
-
-    /// All that it can run, the likeliest to be fastest first.
-    pub(super) fn matmuls(&self) -> Vec<Matmul> {
-        let shapes =
-            [(2, 64), (4, 128), (2, 128)].map(|(row_groups, tokens)| Matmul::Cooperative { row_groups, tokens });
-        let mut matmuls: Vec<_> =
-            shapes.into_iter().filter(|&matmul| self.matrices.is_some() && self.fits(matmul)).collect();
-        for (family, offered) in [(Family::Int8, self.integer_dot), (Family::Fp32, true), (Family::Fp16, self.fp16)] {
-            matmuls.extend(self.lane_matmuls(family).into_iter().filter(|_| offered));
-        }
-        // A processor only imitates matrix units.
-        matmuls.sort_by_key(|matmul| self.software && matmul.family() == Family::Coopmat);
-        matmuls
-    }
-
-    pub(super) fn fp32_matmul(&self) -> Matmul {
-        self.lane_matmuls(Family::Fp32)[0]
-    }
-
-    fn attentions(&self) -> Vec<Attention> {
-        let staged = !self.scalar_loads && !self.software;
-        let first = Attention { slots: 16, staged, cooperative: false };
-        let mut all = vec![first, Attention { staged: !staged, ..first }, Attention { slots: 32, ..first }];
-        if self.matrices.is_some() {
-            all.insert(if self.software { all.len() } else { 0 }, Attention { cooperative: true, ..first });
-        }
-        all
     }
 }
 
-impl Variants {
-    /// A `forced` family is used wherever it has a kernel. Otherwise all that might be fastest are listed: that a
-    /// feature is offered does not make it fast.
-    pub fn of(features: &Features, forced: Option<Family>) -> Result<Variants, String> {
-        if let Some((family, lack)) = forced.and_then(|family| Some((family, features.lacks(family)?))) {
-            return Err(format!("it cannot run {family} kernels, because its driver lacks {lack}"));
-        }
-        // On a card, an emulated integer dot cannot beat the multiply-adds that it is made of.
-        let is_plausible =
-            |family| family != Family::Int8 || features.fast_integer_dot || features.software && features.integer_dot;
-        let choose = |families: &[Family]| match forced {
-            Some(family) if families.contains(&family) => vec![family],
-            _ => families.iter().copied().filter(|&family| is_plausible(family)).collect(),
-        };
-        let matmuls = |families: Vec<Family>| {
-            Vec::from_iter(features.matmuls().into_iter().filter(|matmul| families.contains(&matmul.family())))
-        };
-        let cooperates = |cooperative: bool| forced.is_none_or(|family| cooperative == (family == Family::Coopmat));
-        let floats =
-            [Family::Fp32, Family::Coopmat].into_iter().filter(|&family| cooperates(family == Family::Coopmat));
-        Ok(Variants {
-            matvec: choose(&[Family::Int8, Family::Fp32])
-                .into_iter()
-                .flat_map(|family| features.matvecs(family))
-                .collect(),
-            matmul: matmuls(choose(&Family::ALL)),
-            float_matmul: matmuls(floats.collect()),
-            attention: features
-                .attentions()
-                .into_iter()
-                .filter(|attention| cooperates(attention.cooperative))
-                .collect(),
+impl Display for Family {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Family::Fp32 => "fp32",
+            Family::Fp16 => "fp16",
+            Family::Int8 => "int8",
+            Family::Coopmat => "coopmat",
         })
     }
+}
 
-    /// Those of [`Variants::of`] for a forced family, with the last resorts for `Fp32`.
-    pub fn with_last_resorts(features: &Features, family: Family) -> Result<Variants, String> {
-        let mut variants = Variants::of(features, Some(family))?;
-        if family == Family::Fp32 {
-            variants.matvec.push(PLAIN_MATVEC);
-            variants.matmul.push(Matmul::Matvec);
-            variants.float_matmul.push(Matmul::Matvec);
-            variants.attention.push(PLAIN_ATTENTION);
-        }
-        Ok(variants)
-    }
+/// A matrix-vector workgroup. All are powers of two, and `lanes * rows` is at least a block of 32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    /// Threads side by side, on adjacent rows; at most 64.
+    pub lanes: usize,
+    /// For each lane.
+    pub rows: usize,
+    /// Lanes times the slices that share out the rows' length. A paired matrix has half the slices for each side.
+    pub threads: usize,
+}
 
-    /// Tunings that between them use every variant.
-    pub fn cover(&self, base: &Tuning) -> Vec<Tuning> {
-        fn nth<T: Copy>(list: &[T], index: usize) -> T {
-            list[index % list.len()]
+/// Products for a few tokens on plain lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneMatvec {
+    /// `Fp32` or `Int8`. Float weights always use `Fp32`.
+    pub family: Family,
+    /// A narrow tile, and a wide one for matrices with enough rows to keep the device busy with it.
+    pub tiles: [Tile; 2],
+    /// The rest apply to one token. The most steps that it loads ahead: 1, 2 or 4.
+    pub ahead: usize,
+    /// Whether the residual, the biases and the next norm are loaded before the weights.
+    pub preloads: bool,
+    /// Whether a matrix with too few rows is also shared out along their length (split K).
+    pub splits: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Matvec {
+    Lanes(LaneMatvec),
+    /// On matrix units. A workgroup takes 32 or 64 `rows`, and its `subgroups` share out their length.
+    Fragments {
+        rows: usize,
+        subgroups: usize,
+    },
+}
+
+/// Products for many tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Matmul {
+    /// A lane sums `rows` (even) by `tokens` (8 to 32). `staged` activations go through shared memory. With `ahead`,
+    /// which only `Int8` has, the next step loads while this one is multiplied.
+    Lanes { family: Family, threads: usize, rows: usize, tokens: usize, staged: bool, ahead: bool },
+    /// Any cooperative matrices. A workgroup takes 128 rows by `tokens`, with `row_groups` by 2 subgroups.
+    Cooperative { row_groups: usize, tokens: usize, double_buffered: bool },
+    /// Those whose order of elements is known. Each of 4 or 8 `subgroups` takes 32 rows by `tokens`.
+    Fragments { subgroups: usize, tokens: usize },
+    /// The last resort: the matrix-vector kernel, eight tokens at a time.
+    Matvec,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attention {
+    /// RoPE, the write to the cache and the merge too, in one dispatch; for decoding. A workgroup takes at most `heads`
+    /// query heads, and the grid is `spread` times what keeps the device busy.
+    Fused { threads: usize, heads: usize, spread: usize, subgroup_operations: bool },
+    /// At most `slots` queries, up to 64, share a workgroup's reads of the cache. `staged` ones go through shared memory.
+    Lanes { slots: usize, staged: bool },
+    /// Any cooperative matrices, for prefill.
+    Cooperative,
+    /// Those whose order of elements is known. In prefill a workgroup has `subgroups`, of 16 queries each.
+    Fragments { subgroups: usize },
+}
+
+/// A delta net's recurrence in prefill.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recurrence {
+    /// Eight tokens at a time. A workgroup takes an eighth as many columns of the state as it has `threads`.
+    Chunks {
+        threads: usize,
+    },
+    TokenByToken,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Variant {
+    Matvec(Matvec),
+    Matmul(Matmul),
+    Attention(Attention),
+    Recurrence(Recurrence),
+}
+
+impl Matmul {
+    pub(super) fn family(self) -> Family {
+        match self {
+            Matmul::Lanes { family, .. } => family,
+            Matmul::Cooperative { .. } | Matmul::Fragments { .. } => Family::Coopmat,
+            Matmul::Matvec => Family::Fp32,
         }
-        let count = self.matvec.len().max(self.matmul.len()).max(self.float_matmul.len()).max(self.attention.len());
-        let tuning = |index| Tuning {
-            matvec: nth(&self.matvec, index),
-            matmul: nth(&self.matmul, index),
-            float_matmul: nth(&self.float_matmul, index),
-            attention: nth(&self.attention, index),
-            ..base.clone()
-        };
-        (0..count).map(tuning).collect()
     }
 }
 
-impl Tuning {
-    /// In words, what another does differently.
-    pub fn changes(&self, other: &Tuning) -> Vec<String> {
-        let parts = |tuning: &Tuning| {
-            let picker = if tuning.shortlists { "the device" } else { "the host" };
-            [
-                tuning.matvec.to_string(),
-                tuning.matmul.to_string(),
-                tuning.float_matmul.to_string(),
-                tuning.attention.to_string(),
-                picker.into(),
-            ]
-        };
-        let jobs = ["decoding", "prefill", "prefill of float weights", "attention", "top-k"];
-        let changed = jobs.into_iter().zip(parts(self)).zip(parts(other)).filter(|((_, old), new)| old != new);
-        changed.map(|((job, old), new)| format!("{job} uses \"{new}\" instead of \"{old}\"")).collect()
+impl Variant {
+    pub fn family(self) -> Family {
+        match self {
+            Variant::Matvec(Matvec::Lanes(matvec)) => matvec.family,
+            Variant::Matmul(matmul) => matmul.family(),
+            Variant::Matvec(Matvec::Fragments { .. })
+            | Variant::Attention(Attention::Cooperative | Attention::Fragments { .. }) => Family::Coopmat,
+            Variant::Attention(_) | Variant::Recurrence(_) => Family::Fp32,
+        }
     }
+}
 
-    /// This tuning, then every way to make its parts plainer, those that give up least first.
-    pub fn and_plainer(&self) -> Vec<Tuning> {
-        fn steps<T: PartialEq>(all: [T; 3]) -> Vec<T> {
-            let mut all = Vec::from(all);
-            all.dedup();
-            all
-        }
-        let matmul_steps = |own| steps([own, self.features.fp32_matmul(), Matmul::Matvec]);
-        let matvecs = steps([self.matvec, Matvec { family: Family::Fp32, ..self.matvec }, PLAIN_MATVEC]);
-        let attentions = steps([self.attention, Attention { cooperative: false, ..self.attention }, PLAIN_ATTENTION]);
-        let mut all = Vec::new();
-        for (a, &matvec) in matvecs.iter().enumerate() {
-            for (b, matmul) in matmul_steps(self.matmul).into_iter().enumerate() {
-                for (c, float_matmul) in matmul_steps(self.float_matmul).into_iter().enumerate() {
-                    for (d, &attention) in attentions.iter().enumerate() {
-                        all.push((a + b + c + d, Tuning { matvec, matmul, float_matmul, attention, ..self.clone() }));
-                    }
-                }
+/// The words whose flags are set, each after a space.
+fn flags<const N: usize>(words: [(bool, &str); N]) -> String {
+    words.into_iter().filter(|(is_set, _)| *is_set).flat_map(|(_, word)| [" ", word]).collect()
+}
+
+impl Display for Variant {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match *self {
+            Variant::Matvec(Matvec::Lanes(LaneMatvec { family, tiles, ahead, preloads, splits })) => {
+                let [narrow, wide] =
+                    tiles.map(|Tile { lanes, rows, threads }| format!("{lanes}x{rows}x{}", threads / lanes));
+                write!(f, "{family} {narrow} {wide} +{ahead}{}", flags([(preloads, "preload"), (splits, "split")]))
             }
+            Variant::Matvec(Matvec::Fragments { rows, subgroups }) => write!(f, "fragments {rows}x{subgroups}"),
+            Variant::Matmul(Matmul::Lanes { family, threads, rows, tokens, staged, ahead }) => {
+                write!(f, "{family} {threads}x{rows}x{tokens}{}", flags([(staged, "staged"), (ahead, "ahead")]))
+            }
+            Variant::Matmul(Matmul::Cooperative { row_groups, tokens, double_buffered }) => {
+                write!(f, "coopmat {row_groups}x{tokens}{}", flags([(double_buffered, "ahead")]))
+            }
+            Variant::Matmul(Matmul::Fragments { subgroups, tokens }) => write!(f, "fragments {subgroups}x{tokens}"),
+            Variant::Matmul(Matmul::Matvec) => f.write_str("fp32 by matvec"),
+            Variant::Attention(Attention::Fused { threads, heads, spread, subgroup_operations }) => {
+                write!(f, "fused {threads}x{heads}x{spread}{}", flags([(subgroup_operations, "subgroups")]))
+            }
+            Variant::Attention(Attention::Lanes { slots, staged }) => {
+                write!(f, "fp32 {slots}{}", flags([(staged, "staged")]))
+            }
+            Variant::Attention(Attention::Cooperative) => f.write_str("coopmat"),
+            Variant::Attention(Attention::Fragments { subgroups }) => write!(f, "fragments {subgroups}"),
+            Variant::Recurrence(Recurrence::Chunks { threads }) => write!(f, "chunks {threads}"),
+            Variant::Recurrence(Recurrence::TokenByToken) => f.write_str("token by token"),
         }
-        all.extend(
-            all.clone().into_iter().map(|(distance, tuning)| (distance + 1, Tuning { shortlists: false, ..tuning })),
-        );
-        all.sort_by_key(|(distance, _)| *distance);
-        all.into_iter().map(|(_, tuning)| tuning).collect()
     }
 }

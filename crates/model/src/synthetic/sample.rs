@@ -1,0 +1,71 @@
+//! Random layers with the shapes of a real model's, for timing kernels without reading its weights.
+
+use vkinfer_gguf::Gguf;
+
+use super::copier::Copier;
+use super::pool::Pool;
+use crate::error::Result;
+use crate::{FeedForward, Layer, Linear, Model};
+
+/// One layer of each kind that a model has, repeated.
+#[derive(Clone, Copy)]
+pub struct Sample<'a> {
+    pub model: &'a Model,
+    /// Layers repeat until their weights come to this, or they are as many as the model's. A layer whose experts alone
+    /// are much larger keeps only some of them.
+    pub bytes: u64,
+    /// Smaller hidden and feed-forward widths, for a device that would take minutes over the real ones.
+    pub widths: Option<(usize, usize)>,
+}
+
+impl Sample<'_> {
+    pub fn build(self) -> Result<(Gguf, Model)> {
+        self.generate(Some(1))
+    }
+
+    /// Without weights.
+    pub fn outline(self) -> Result<Model> {
+        Ok(self.generate(None)?.1)
+    }
+
+    /// From the middle on, since quantisers often give the first and the last layers other formats.
+    fn kinds(&self) -> Vec<&Layer> {
+        let (early, late) = self.model.layers.split_at(self.model.layers.len() / 2);
+        let kind = |layer: &Layer| {
+            (layer.mixer.attention().map(|attention| attention.window.is_some()), layer.feed_forward.experts.is_some())
+        };
+        let mut kinds: Vec<&Layer> = Vec::new();
+        for layer in late.iter().chain(early).filter(|layer| layer.mixer.shares().is_none()) {
+            if kinds.iter().all(|other| kind(other) != kind(layer)) {
+                kinds.push(layer);
+            }
+        }
+        kinds
+    }
+
+    fn generate(self, seed: Option<u64>) -> Result<(Gguf, Model)> {
+        let (model, kinds) = (self.model, self.kinds());
+        let (hidden, feed_forward) =
+            (self.widths.map_or(model.hidden, |widths| widths.0), self.widths.map(|widths| widths.1));
+        let mut copier = Copier { pool: Pool::new(seed), hidden, feed_forward, most_experts: 0 };
+        let mut copy = |real: &&Layer| {
+            if let Some(experts) = &real.feed_forward.experts {
+                let bytes =
+                    [&experts.mlp.gate, &experts.mlp.up, &experts.mlp.down].map(Linear::bytes).iter().sum::<u64>();
+                copier.most_experts =
+                    (3 * self.bytes / 2 / kinds.len() as u64 / (bytes / experts.count() as u64)) as usize;
+            }
+            // Inputs for each layer would need a table, and their products are too small to matter.
+            let feed_forward = FeedForward { layer_input: None, ..real.feed_forward.clone() };
+            Layer::new(copier.mixer(&real.mixer), copier.feed_forward(&feed_forward))
+        };
+        let distinct: Vec<_> = kinds.iter().map(&mut copy).collect();
+        let bytes: u64 = distinct.iter().flat_map(Layer::linears).map(Linear::bytes).sum();
+        // Repeated layers share their tensors here, and get separate buffers on a device.
+        let count = (self.bytes.div_ceil(bytes) as usize * distinct.len()).clamp(distinct.len(), model.layers.len());
+        let layers = distinct.into_iter().cycle().take(count).collect();
+        let (output, mut pool) = (copier.linear(&model.head.output, hidden, 1, 1), copier.pool);
+        let sample = Model::plain("sample", model.context, output.weight.clone(), layers, pool.norm(hidden), output);
+        Ok((pool.finish()?, sample))
+    }
+}

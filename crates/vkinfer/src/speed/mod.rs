@@ -1,0 +1,123 @@
+//! `doctor --speed`: tunes and benchmarks a card on random models, so that its owner can report what it achieves.
+
+mod benchmark;
+mod llama_bench;
+mod report;
+
+pub(crate) use report::SpeedReport;
+use vkinfer_gguf::Format;
+use vkinfer_model::program::Blueprint;
+use vkinfer_model::synthetic::Shape;
+use vkinfer_model::{Capacity, Fault, Heads};
+use vkinfer_plan::Device;
+use vkinfer_plan::size::show;
+
+use crate::backend::Backend;
+use crate::kernels::{Effort, TunedCard, unbuildable};
+use crate::progress::Reporter;
+use crate::{Error, Result, machine};
+use benchmark::Benchmark;
+use report::{Ceilings, ModelSpeed};
+
+const DEPTH: usize = 16384;
+const BATCHES: [usize; 2] = [4, 16];
+
+/// The tokens of a prompt, and those that are generated.
+#[derive(Clone, Copy)]
+struct Lengths {
+    prompt: usize,
+    generated: usize,
+}
+
+impl Lengths {
+    /// For one sequence at both depths, and for the batches.
+    fn capacities(self) -> [Capacity; 2] {
+        [Capacity::new(self.prompt, DEPTH + self.prompt, 1), Capacity::new(BATCHES[1], self.generated, BATCHES[1])]
+    }
+}
+
+/// A few layers of published models, with their names: all of one would not fit a small card. A software driver gets
+/// far smaller ones.
+fn models(is_software: bool) -> Vec<(&'static str, Shape)> {
+    let shape = |format, layers, (hidden, feed_forward), heads: Heads, vocabulary| Shape {
+        layers,
+        hidden,
+        feed_forward,
+        heads,
+        rope_dimensions: heads.size,
+        vocabulary,
+        steady_routing: false,
+        context: 2 * DEPTH,
+        ..Shape::awkward(format)
+    };
+    if is_software {
+        let dense = shape(Format::Q4_0, 2, (256, 512), Heads { query: 4, kv: 2, size: 64 }, 4096);
+        return vec![
+            ("a tiny dense model", dense.clone()),
+            ("a tiny model with experts", Shape { experts: Some((8, 2)), ..dense }),
+        ];
+    }
+    let dense = |format| ("Llama 3 8B", shape(format, 8, (4096, 14336), Heads { query: 32, kv: 8, size: 128 }, 32000));
+    let experts = shape(Format::Q4_K, 3, (2048, 768), Heads { query: 32, kv: 4, size: 128 }, 32000);
+    vec![dense(Format::Q4_0), dense(Format::Q4_K), ("Qwen3-30B-A3B", Shape { experts: Some((128, 8)), ..experts })]
+}
+
+/// With as many of its layers as fit, if any do.
+fn fitted(shape: &Shape, lengths: Lengths, device: &Device) -> Option<Shape> {
+    let fits = |shape: &Shape| {
+        let bytes = |capacity| {
+            let model = shape.outline(|_| shape.format)?;
+            Blueprint::new(&model, capacity, device.target)
+                .program(std::slice::from_ref(&(0..model.unit_count())))
+                .map(|program| program.bytes())
+        };
+        lengths.capacities().into_iter().all(|capacity| bytes(capacity).is_ok_and(|bytes| bytes <= device.budget()))
+    };
+    (1..=shape.layers).rev().map(|layers| Shape { layers, ..shape.clone() }).find(fits)
+}
+
+impl SpeedReport {
+    pub fn measure(card: &TunedCard, device: &Device, reporter: &Reporter) -> Result<SpeedReport> {
+        let (features, failed) = (card.tuning.features, |fault: Fault| Error::fault(device, &fault));
+        let lengths = if features.software {
+            Lengths { prompt: 64, generated: 8 }
+        } else {
+            Lengths { prompt: 512, generated: 128 }
+        };
+        let fragment_order = features.fragments.map(|order| order.to_string());
+        let mut report = SpeedReport {
+            software: card.card.kind == vkinfer_vulkan::CardKind::Software,
+            fragment_order,
+            ..SpeedReport::default()
+        };
+        for (name, shape) in models(features.software) {
+            let name = format!("{name} in {}", shape.format);
+            let Some(shape) = fitted(&shape, lengths, device) else {
+                report.notes.push(format!("not one layer of {name} fits in {}", show(device.budget())));
+                continue;
+            };
+            reporter.note(format!("timing {} with {} layers of {name}", device.id, shape.layers));
+            let (file, model) = shape.build(0).map_err(unbuildable).map_err(failed)?;
+            let mut card = card.clone();
+            card.tune(&model, device.budget(), Effort::Thorough, reporter).map_err(failed)?;
+            let backend = Backend::Vulkan(card.clone().into());
+            let speeds = machine::speeds::of(device, &backend, &[shape.format], reporter, report.models.is_empty())?;
+            let benchmark =
+                Benchmark { card, device: Device { speeds, ..device.clone() }, file: &file, model: &model, lengths };
+            let ceilings: &Ceilings = match &mut report.ceilings {
+                Some(ceilings) => ceilings,
+                empty => empty.insert(benchmark.ceilings().map_err(failed)?),
+            };
+            let mut speed =
+                ModelSpeed { name, layers: shape.layers, ..benchmark.run(ceilings, reporter).map_err(failed)? };
+            let written = |out: &mut std::io::BufWriter<_>| shape.export(&file, &model, out);
+            match llama_bench::compare(benchmark.card.card.index, lengths, written, &mut speed.tests, reporter) {
+                Ok(peer) => report.llama_cpp = Some(peer),
+                Err(note) if report.notes.contains(&note) => {}
+                Err(note) => report.notes.push(note),
+            }
+            report.models.push(speed);
+        }
+        Ok(report)
+    }
+}

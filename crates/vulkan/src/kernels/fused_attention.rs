@@ -1,0 +1,72 @@
+//! Decoding attention in one dispatch. See `ops/attend.fused.comp`.
+
+use vkinfer_model::PAGE_TOKENS;
+use vkinfer_model::layout::{ARRIVAL_COUNTERS, ATTENTION_PARTS, BLOCK_LEN};
+use vkinfer_model::program::{Attend, Rotate};
+
+use super::attention::heads_within;
+use super::prepare::Input;
+use super::{Attention, Bucket, Dispatch, Kernel, words};
+
+/// Chunks of keys, and as many of values, that a thread has in flight: 32 registers together.
+const LOADS: usize = 4;
+
+impl Bucket<'_> {
+    /// Gives `None` if the variant is another, or cannot take this layer.
+    pub(super) fn fused_attention(
+        self,
+        attention: Attention,
+        rotate: &Rotate,
+        op: &Attend,
+        output: Input,
+    ) -> Option<Dispatch> {
+        let Attention::Fused { threads, heads: most_heads, spread, subgroup_operations } = attention else {
+            return None;
+        };
+        let (features, scratch, heads, chunks) =
+            (self.tuning.features, self.program.scratch, op.heads, op.heads.size / 8);
+        let key_groups = (1 << (threads / chunks).ilog2()).min(PAGE_TOKENS);
+        let keys = (LOADS * key_groups).min(PAGE_TOKENS).min(threads);
+        let own_heads = heads_within(heads, most_heads.min(key_groups));
+        let head_groups = heads.query / own_heads;
+        // Norms and sinks would need a binding each.
+        if rotate.head_norms.is_some() && op.sinks.is_some() || self.rows * head_groups > ARRIVAL_COUNTERS {
+            return None;
+        }
+        let real_subgroup = features
+            .full_subgroups
+            .filter(|&size| subgroup_operations && size <= threads && features.emulated.is_none());
+        // Through shared memory each lane reads all of the others, so few are best.
+        let emulated = features.emulated.filter(|_| subgroup_operations).map(|order| order.subgroup);
+        let imitated = emulated.unwrap_or(if features.software { 8 } else { 16 });
+        let (family, subgroup) = real_subgroup.map_or(("lanes", imitated), |size| ("subgroups", size));
+        let constants = [
+            threads,
+            subgroup,
+            chunks,
+            self.is_q8(),
+            rotate.head_norms.is_some().into(),
+            own_heads,
+            keys,
+            key_groups,
+            output.family.form(),
+            self.parts_together(),
+        ];
+        let (window, context) = self.window_and_context(op);
+        let most_parts = (ATTENTION_PARTS / self.rows).min(context.div_ceil(keys));
+        let cached_parts = (spread * self.tuning.busy_groups).div_ceil(head_groups * self.rows).clamp(1, most_parts);
+        let new_parts = usize::from(rotate.sources > 0);
+        let merged_groups = (1..=BLOCK_LEN).find(|count| (count * own_heads * heads.size).is_multiple_of(BLOCK_LEN))?;
+        let (push, buffers) = self.rope(rotate, op.sinks);
+        Some(Dispatch::new(
+            Kernel {
+                full_subgroups: real_subgroup.is_some(),
+                ..Kernel::new(format!("attend.fused.{family}"), constants)
+            },
+            [&[scratch.step, output.buffer], &buffers[..], &[scratch.queries]].concat(),
+            [push, words([window, new_parts, merged_groups, self.pitch(), op.sinks.is_some().into()])].concat(),
+            [new_parts + cached_parts, head_groups, self.rows],
+            2 * self.rows * heads.query_width() * context,
+        ))
+    }
+}

@@ -1,0 +1,152 @@
+// From the projections to queries and cache entries: head norms, RoPE and rounding. A thread takes one chunk, and
+// CHUNKS adjacent threads take a head. The kernel declares CHUNKS, Q8 and HAS_NORMS.
+//
+// A rotated pair is always written side by side: queries and keys then differ from the model's order in the same way,
+// which their product does not notice.
+
+#include "lib/activation.glsl"
+#include "lib/cache.glsl"
+
+layout(push_constant) uniform Shape {
+    uint query_heads;
+    uint kv_heads;
+    uint turning_pairs;
+    uint halves;        // pair i is values i and i + turning_pairs
+    uint stride;        // of a projected row, in heads
+    uint values_start;  // in that row: where the keys are, if one matrix makes both
+    uint query_stride;  // 2 where each query head is followed by its gates
+    uint normalizes_values;
+    uint ring_pages;
+    uint period;        // with `growth`, of the temperature
+    float growth;
+    float epsilon;
+    float magnitude;
+    float query_scale;
+    KERNEL_ARGUMENTS
+};
+
+layout(binding = 2) writeonly buffer NewKeys { uint new_keys[]; };
+layout(binding = 3) writeonly buffer NewValues { uint new_values[]; };
+layout(binding = 4) readonly restrict buffer Projected { float projected[]; };
+layout(binding = 5) readonly buffer Turns { uint turns[]; };
+layout(binding = 6) readonly buffer Norms { float norms[]; };
+
+const uint QUERY = 0, KEY = 1, VALUE = 2;
+
+shared float chunk_squares[HAS_NORMS ? gl_WorkGroupSize.x : 1];
+shared uint chunk_sizes[Q8 ? gl_WorkGroupSize.x + 8 : 1];
+
+uint thread_chunk() { return gl_LocalInvocationID.x % CHUNKS; }
+
+// Where a head starts in `projected`.
+uint head_start(uint row, uint kind, uint head) {
+    uint column = kind == QUERY ? head * query_stride : head + (kind == KEY ? query_heads * query_stride : values_start);
+    return (row * stride + column) * 8 * CHUNKS;
+}
+
+// The places in a head of the two values of the chunk's pair `index`.
+uvec2 pair_places(uint kind, uint index) {
+    uint pair = 4 * thread_chunk() + index;
+    bool is_apart = kind != VALUE && pair < turning_pairs && halves != 0;
+    return is_apart ? uvec2(pair, pair + turning_pairs) : uvec2(2 * pair, 2 * pair + 1);
+}
+
+mat4x2 load_pairs(uint row, uint kind, uint head) {
+    uint start = head_start(row, kind, head);
+    mat4x2 pairs;
+    UNROLL for (uint i = 0; i < 4; i++) {
+        uvec2 places = start + pair_places(kind, i);
+        pairs[i] = vec2(projected[places.x], projected[places.y]);
+    }
+    return pairs;
+}
+
+// How far each of the chunk's pairs turns from one position to the next, in units of 2^-32 of a turn.
+uvec4 load_turns() {
+    uvec4 pairs = min(4 * thread_chunk() + uvec4(0, 1, 2, 3), turning_pairs - 1);
+    return uvec4(turns[pairs.x], turns[pairs.y], turns[pairs.z], turns[pairs.w]);
+}
+
+// What multiplies values 4 vector to 4 vector + 3 of a query head's result.
+vec4 load_gates(uint row, uint head, uint vector) {
+    uint at = head_start(row, QUERY, head) + 8 * CHUNKS + 4 * vector;
+    return sigmoid(vec4(projected[at], projected[at + 1], projected[at + 2], projected[at + 3]));
+}
+
+// Every thread of the workgroup calls this together.
+mat4x2 normalized(mat4x2 pairs, uint kind) {
+    if (!HAS_NORMS) return pairs;
+    uint thread = gl_LocalInvocationID.x, first_thread = min(thread - thread_chunk(), gl_WorkGroupSize.x - CHUNKS);
+    mat4x2 weights;
+    float squares = 0.0;
+    UNROLL for (uint i = 0; i < 4; i++) {
+        uvec2 places = (kind == QUERY ? 0 : 8 * CHUNKS) + pair_places(kind, i);
+        weights[i] = kind == VALUE ? vec2(1) : vec2(norms[places.x], norms[places.y]);
+        squares += dot(pairs[i], pairs[i]);
+    }
+    barrier();
+    chunk_squares[thread] = squares;
+    barrier();
+    squares = 0.0;
+    for (uint i = 0; i < CHUNKS; i++) squares += chunk_squares[first_thread + i];
+    float inverse_size = inversesqrt(squares / float(8 * CHUNKS) + epsilon);
+    return matrixCompMult(pairs, weights) * (kind == VALUE && normalizes_values == 0 ? 1.0 : inverse_size);
+}
+
+// Vulkan's sin and cos may be wrong by 2^-11, so this takes whole quarter turns exactly and sums a series for the rest.
+vec2 turn(vec2 pair, uint angle) {
+    uint quarters = (angle + 0x20000000u) >> 30;
+    float x = float(int(angle - (quarters << 30))) * (6.283185307179586 / 4294967296.0), xx = x * x;
+    float sine = x * (1.0 - xx / 6.0 * (1.0 - xx / 20.0 * (1.0 - xx / 42.0)));
+    float cosine = 1.0 - xx / 2.0 * (1.0 - xx / 12.0 * (1.0 - xx / 30.0 * (1.0 - xx / 56.0)));
+    if (quarters % 2 == 1) pair = vec2(-pair.y, pair.x);
+    if (quarters >= 2) pair = -pair;
+    return pair * cosine + vec2(-pair.y, pair.x) * sine;
+}
+
+// Values stay as they are. Queries also get their scale.
+mat2x4 rotated(mat4x2 pairs, uint kind, uvec4 chunk_turns, uint position) {
+    UNROLL for (uint i = 0; i < 4; i++) {
+        vec2 turned = magnitude * turn(pairs[i], chunk_turns[i] * position);
+        if (kind != VALUE && 4 * thread_chunk() + i < turning_pairs) pairs[i] = turned;
+    }
+    mat2x4 values = mat2x4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    if (kind == QUERY) values *= query_scale * (1.0 + growth * log(float(position / period + 1)));
+    return values;
+}
+
+// The scale of the block whose chunks belong to the four threads from this one.
+float block_scale(uint thread) {
+    uint largest = max(max(chunk_sizes[thread], chunk_sizes[thread + 1]), max(chunk_sizes[thread + 2], chunk_sizes[thread + 3]));
+    return uintBitsToFloat(largest) / 127.0;
+}
+
+// A chunk as `widen` takes it. For bytes, the last word holds the scales of the chunk's group of eight.
+// Every thread of the workgroup calls this together.
+uvec4 cache_words(mat2x4 values) {
+    vec4 low = within_halves(values[0]), high = within_halves(values[1]);
+    if (!Q8) return uvec4(pack_halves(low), pack_halves(high));
+    uint chunk = thread_chunk(), first = gl_LocalInvocationID.x - chunk % 8;
+    barrier();
+    chunk_sizes[gl_LocalInvocationID.x] = max(largest_bits(low), largest_bits(high));
+    barrier();
+    vec2 scales = vec2(block_scale(first), block_scale(chunk / 8 * 8 + 4 < CHUNKS ? first + 4 : first));
+    uint both = pack_halves(scales.xyxy).x, scale = both >> chunk / 4 % 2 * 16;
+    float inverse = inverse_or_zero(unpackHalf2x16(scale).x);
+    low = clamp(roundEven(low * inverse), -127.0, 127.0);
+    high = clamp(roundEven(high * inverse), -127.0, 127.0);
+    return uvec4(pack_bytes(low), pack_bytes(high), scale, both);
+}
+
+void store_word(bool is_key, uint at, uint word) {
+    if (is_key) new_keys[at] = word;
+    else new_values[at] = word;
+}
+
+void store_chunk(bool is_key, uint row, uint kv_head, uvec4 words) {
+    const uint WORDS = Q8 ? 2 : 4;
+    uint position = position_of(row), slab = page_of(row, position / PAGE_TOKENS, ring_pages) * kv_heads + kv_head;
+    uvec2 place = chunk_place(is_key, slab, position % PAGE_TOKENS, thread_chunk());
+    UNROLL for (uint i = 0; i < WORDS; i++) store_word(is_key, WORDS * place.x + i, words[i]);
+    if (Q8 && thread_chunk() % 8 == 0) store_word(is_key, place.y, words.w);
+}
