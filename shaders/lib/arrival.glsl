@@ -5,7 +5,8 @@
 
 layout(binding = WORKSPACE_BINDING) coherent buffer Workspace { uint workspace[]; };
 
-shared bool is_last_arrival;
+// Only x is used. Every shared variable is whole vectors, since drivers pack them tightly and align none.
+shared uvec4 last_arrival;
 
 // Every thread of the workgroup calls this together. If it is true, the parts of all `count` workgroups can be read.
 bool arrives_last(uint counter, uint count) {
@@ -17,9 +18,9 @@ bool arrives_last(uint counter, uint count) {
         bool is_last = atomicAdd(workspace[at], 1) == count - 1;
         memoryBarrierBuffer();
         if (is_last) workspace[at] = 0;
-        is_last_arrival = is_last;
+        last_arrival.x = uint(is_last);
     }
     barrier();
     memoryBarrierBuffer();
-    return is_last_arrival;
+    return last_arrival.x != 0;
 }

@@ -14,12 +14,15 @@ uvec2 chunk_place(bool is_key, uint slab, uint token, uint chunk) {
     return uvec2(slab * (SLAB_WORDS / (Q8 ? 2 : 4)) + own, slab * SLAB_WORDS + PAGE_TOKENS * 2 * CHUNKS + scale);
 }
 
-layout(binding = 2) readonly buffer Keys16 { uvec4 keys16[]; };
-layout(binding = 2) readonly buffer Keys8 { uvec2 keys8[]; };
-layout(binding = 2) readonly buffer Keys4 { uint keys4[]; };
-layout(binding = 3) readonly buffer Values16 { uvec4 values16[]; };
-layout(binding = 3) readonly buffer Values8 { uvec2 values8[]; };
-layout(binding = 3) readonly buffer Values4 { uint values4[]; };
+#ifndef CACHE_ACCESS
+#define CACHE_ACCESS readonly
+#endif
+layout(binding = 2) CACHE_ACCESS buffer Keys16 { uvec4 keys16[]; };
+layout(binding = 2) CACHE_ACCESS buffer Keys8 { uvec2 keys8[]; };
+layout(binding = 2) CACHE_ACCESS buffer Keys4 { uint keys4[]; };
+layout(binding = 3) CACHE_ACCESS buffer Values16 { uvec4 values16[]; };
+layout(binding = 3) CACHE_ACCESS buffer Values8 { uvec2 values8[]; };
+layout(binding = 3) CACHE_ACCESS buffer Values4 { uint values4[]; };
 
 // A chunk as it is stored: four words of halves, or two of bytes and then their scale.
 uvec4 load_key(uint slab, uint token, uint chunk) {

@@ -20,7 +20,7 @@ const uint SLICE_FLOATS = TOKENS * DEPTH * WIDTH + (TOKENS + 3) / 4 * 4;
 const uint OLD_OUTPUT = 0, NORM_WEIGHT = 1, BIAS = 2, PARTNER_BIAS = 3;
 
 shared float slice_sums[SLICES * SLICE_FLOATS];
-shared float operands[PRELOADS ? gl_WorkGroupSize.x : 1];
+shared float operands[PRELOADS ? gl_WorkGroupSize.x : 4];
 
 uint first_row;
 float preloaded = 0.0;

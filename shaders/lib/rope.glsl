@@ -33,8 +33,8 @@ layout(binding = 6) readonly buffer Norms { float norms[]; };
 
 const uint QUERY = 0, KEY = 1, VALUE = 2;
 
-shared float chunk_squares[HAS_NORMS ? gl_WorkGroupSize.x : 1];
-shared uint chunk_sizes[Q8 ? gl_WorkGroupSize.x + 8 : 1];
+shared float chunk_squares[HAS_NORMS ? gl_WorkGroupSize.x : 4];
+shared uint chunk_sizes[Q8 ? gl_WorkGroupSize.x + 8 : 4];
 
 uint thread_chunk() { return gl_LocalInvocationID.x % CHUNKS; }
 
@@ -47,8 +47,8 @@ uint head_start(uint row, uint kind, uint head) {
 // The places in a head of the two values of the chunk's pair `index`.
 uvec2 pair_places(uint kind, uint index) {
     uint pair = 4 * thread_chunk() + index;
-    bool is_apart = kind != VALUE && pair < turning_pairs && halves != 0;
-    return is_apart ? uvec2(pair, pair + turning_pairs) : uvec2(2 * pair, 2 * pair + 1);
+    bool is_apart = pair < (kind == VALUE ? 0 : turning_pairs * halves);
+    return mix(uvec2(2 * pair, 2 * pair + 1), uvec2(pair, pair + turning_pairs), bvec2(is_apart));
 }
 
 mat4x2 load_pairs(uint row, uint kind, uint head) {

@@ -3,6 +3,9 @@
 // The block in hand.
 int quants[ROWS * 8];
 Factors row_factors[ROWS];
+// For each token: the scales of the step's blocks, their sums, and the sums of their first halves.
+vec2 token_scales[TOKENS];
+vec4 token_sums[TOKENS];
 
 void unpack_block(Step steps[ROWS], uint block) {
     UNROLL for (uint row = 0; row < ROWS; row++) {
@@ -12,11 +15,16 @@ void unpack_block(Step steps[ROWS], uint block) {
     }
 }
 
-void multiply_block(uint block, uint first) {
+// With `has_scales`, the tokens' scales and sums are those that the last call read.
+void multiply_block(uint block, uint first, bool has_scales) {
     UNROLL for (uint token = 0; token < TOKENS; token++) {
         uint index = token * ENTRY_VECTORS + 2 * block;
         ivec4 low = ivec4(activations(first, index)), high = ivec4(activations(first, index + 1));
-        float scale = entry_scales(first, token)[block];
+        if (!has_scales) {
+            token_scales[token] = entry_scales(first, token).xy;
+            token_sums[token] = entry_sums(first, token);
+        }
+        float scale = token_scales[token][block];
         UNROLL for (uint row = 0; row < ROWS; row++) {
             Factors factors = row_factors[row];
             int low_dot = 0;
@@ -29,7 +37,7 @@ void multiply_block(uint block, uint first) {
 #else
             sum += (factors.scale[2 * block] * float(low_dot) + factors.scale[2 * block + 1] * float(high_dot)) * scale;
 #endif
-            if (HAS_OFFSET) sum = with_offsets(sum, factors.offset, entry_sums(first, token), block);
+            if (HAS_OFFSET) sum = with_offsets(sum, factors.offset, token_sums[token], block);
             sums[row * TOKENS + token] = sum;
         }
     }
@@ -37,5 +45,5 @@ void multiply_block(uint block, uint first) {
 
 void accumulate_block(Step steps[ROWS], uint block, uint first) {
     unpack_block(steps, block);
-    multiply_block(block, first);
+    multiply_block(block, first, false);
 }

@@ -26,6 +26,8 @@ layout(constant_id = 9) const uint TOGETHER = 8;
 
 // `new_parts` is 0 where the layer reads another's cache. `merged_groups` groups of heads make whole blocks of output.
 #define KERNEL_ARGUMENTS uint window; uint new_parts; uint merged_groups; uint pitch; uint has_sinks;
+// Compilers put off a load from memory that they take for constant until its value is needed.
+#define CACHE_ACCESS
 #include "lib/rope.glsl"
 
 layout(binding = 1) writeonly restrict buffer Emitted { uint emitted[]; };
@@ -48,7 +50,7 @@ const uint SUBGROUPS = THREADS / SUBGROUP, SUBGROUP_HEADS = (HEADS + SUBGROUPS -
 shared vec4 queries[2 * THREADS];              // [head][vector]; at the end, one head's sums as [key group][vector]
 shared float partial_scores[HEADS * THREADS];  // [head][slice][key]
 shared float weights[KEYS * HEADS];            // [key][head]
-shared float shrinks[HEADS];
+shared float shrinks[(HEADS + 3) / 4 * 4];
 
 uint row, first_head, kv_head, key_group;
 // Of each head that the thread's subgroup weighs: the largest score so far, and this lane's share of the total weight.
@@ -70,9 +72,14 @@ void load_values(uint slab, uint first, uvec2 visible) {
         value_words[i] = load_value(slab, clamp(first + i * KEY_GROUPS + key_group, visible.x, visible.y), thread_chunk());
 }
 
-float add_score(float score, mat2x4 key, uint head, uint chunk) {
-    uint at = head * HEAD_VECTORS + 2 * chunk;
-    return add_products(add_products(score, key[0], queries[at]), key[1], queries[at + 1]);
+// Adds a chunk of a key to every head's score. The reads go out together, since a compiler may wait for each otherwise.
+void add_scores(inout float scores[HEADS], uvec4 words, uint chunk) {
+    mat2x4 key = widen(words);
+    UNROLL for (uint side = 0; side < 2; side++) {
+        vec4 read[HEADS];
+        UNROLL for (uint head = 0; head < HEADS; head++) read[head] = queries[head * HEAD_VECTORS + 2 * chunk + side];
+        UNROLL for (uint head = 0; head < HEADS; head++) scores[head] = add_products(scores[head], key[side], read[head]);
+    }
 }
 
 void score_keys() {
@@ -80,9 +87,7 @@ void score_keys() {
     float scores[HEADS];
     UNROLL for (uint head = 0; head < HEADS; head++) scores[head] = 0.0;
     UNROLL for (uint i = 0; i < KEY_LOADS; i++) {
-        if (KEY_LOADS * SLICES > CHUNKS && first_chunk + i >= CHUNKS) continue;
-        mat2x4 key = widen(key_words[i]);
-        UNROLL for (uint head = 0; head < HEADS; head++) scores[head] = add_score(scores[head], key, head, first_chunk + i);
+        if (KEY_LOADS * SLICES == CHUNKS || first_chunk + i < CHUNKS) add_scores(scores, key_words[i], first_chunk + i);
     }
     UNROLL for (uint head = 0; head < HEADS; head++) partial_scores[head * THREADS + gl_LocalInvocationID.x] = scores[head];
 }
@@ -142,16 +147,17 @@ uvec2 within_page(uint tile, uint start, uint end) {
     return uvec2(max(start, page_start), end - 1) - page_start;
 }
 
-// Each tile's loads go out while the one before is in use. The first tile's are already on their way.
-void attend_cached(uint start, uint end) {
+// A tile's values load while its keys are scored, and the next tile's keys while those are weighed and summed. The first
+// tile's keys are already on their way from `slab`.
+void attend_cached(uint slab, uint start, uint end) {
     LOOP for (uint tile = start / KEYS * KEYS; tile < end; tile += KEYS) {
-        uint next = tile + KEYS < end ? tile + KEYS : tile, slab = slab_of(next);
-        uvec2 visible = within_page(next, start, end);
+        uint next = tile + KEYS < end ? tile + KEYS : tile, next_slab = slab_of(next);
+        load_values(slab, tile % PAGE_TOKENS, within_page(tile, start, end));
         score_keys();
-        load_keys(slab, next % PAGE_TOKENS, visible);
+        load_keys(next_slab, next % PAGE_TOKENS, within_page(next, start, end));
         weigh(KEYS, SLICES, tile, start, end);
         UNROLL for (uint i = 0; i < VALUE_LOADS; i++) add_value(value_words[i], i * KEY_GROUPS + key_group);
-        load_values(slab, next % PAGE_TOKENS, visible);
+        slab = next_slab;
     }
 }
 
@@ -168,8 +174,11 @@ void attend_new(uint start, uint end, uvec4 chunk_turns) {
             store_chunk(false, row, kv_head, value);
         }
         if (real) {
+            float scores[HEADS];
+            UNROLL for (uint head = 0; head < HEADS; head++) scores[head] = 0.0;
+            add_scores(scores, key, thread_chunk());
             UNROLL for (uint head = 0; head < HEADS; head++)
-                partial_scores[head * THREADS + thread_chunk() * KEY_GROUPS + key_group] = add_score(0.0, widen(key), head, thread_chunk());
+                partial_scores[head * THREADS + thread_chunk() * KEY_GROUPS + key_group] = scores[head];
         }
         weigh(KEY_GROUPS, CHUNKS, first, start, end);
         add_value(value, key_group);
@@ -238,9 +247,8 @@ void main() {
         start = max(start, tile);
         end = min(first_new, tile + part_tiles * KEYS);
         load_keys(slab, tile % PAGE_TOKENS, within_page(tile, start, end));
-        load_values(slab, tile % PAGE_TOKENS, within_page(tile, start, end));
         stage_queries(query_pairs, chunk_turns);
-        attend_cached(start, end);
+        attend_cached(slab, start, end);
     }
     write_part();
     merge_if_last(part_count);

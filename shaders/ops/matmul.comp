@@ -22,7 +22,10 @@ const uint TILE_VECTORS = TOKENS * ENTRY_VECTORS;
 // Two steps alternate, so that one barrier a step is enough.
 shared uvec4 staged[STAGED ? 2 * TILE_VECTORS : 1];
 
-uvec4 activations(uint first, uint index) { return STAGED ? staged[first + index] : prepared[first + index]; }
+// No buffer reaches this bound. It shows the compiler that adding `index` cannot wrap, so that goes into the load's offset.
+const uint MAX_FIRST = (1 << 28) - 4096;
+
+uvec4 activations(uint first, uint index) { return STAGED ? staged[first + index] : prepared[min(first, MAX_FIRST) + index]; }
 
 vec4 four_sums(uint row, uint token) {
     uint at = row * TOKENS + token;
@@ -31,69 +34,56 @@ vec4 four_sums(uint row, uint token) {
 
 uint lane, row_places[ROWS];
 
-uint step_entries(uint step) { return (step * pitch + first_token) * ENTRY_VECTORS; }
+const uint STAGED_LOADS = (TILE_VECTORS + gl_WorkGroupSize.x - 1) / gl_WorkGroupSize.x;
 
-void accumulate_in_order() {
-    LOOP for (uint span = 0; span < spans; span++) {
-        Scales scales[ROWS];
-        UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(row_places[row] + span * SPAN_BYTES, lane);
-        uint index = 0;
-        LOOP do {
-            Step steps[ROWS];
-            UNROLL for (uint row = 0; row < ROWS; row++)
-                steps[row] = load_step(row_places[row] + span * SPAN_BYTES, lane, scales[row], index);
-            uint step = span * SPAN_STEPS + index, first = step_entries(step);
-            if (STAGED) {
-                uint home = step % 2 * TILE_VECTORS;
-                for (uint i = gl_LocalInvocationID.x; i < TILE_VECTORS; i += gl_WorkGroupSize.x) staged[home + i] = prepared[first + i];
-                barrier();
-                first = home;
-            }
-            accumulate_step(steps, first);
-        } while (SPAN_STEPS > 1 && ++index < SPAN_STEPS);
+// With AHEAD, a step's second block stays unpacked, and is multiplied only once the next step's loads are out. Nothing
+// that is being loaded then crosses the end of the loop, where compilers would copy it and so wait for it.
+// This is where that block's activations are.
+uint waiting_first;
+
+void accumulate(Scales scales[ROWS], uint span, uint index) {
+    Step steps[ROWS];
+    UNROLL for (uint row = 0; row < ROWS; row++) steps[row] = load_quants(row_places[row] + span * SPAN_BYTES, lane, index);
+    uint step = span * SPAN_STEPS + index, first = (step * pitch + first_token) * ENTRY_VECTORS, thread = gl_LocalInvocationID.x;
+    uvec4 loaded[STAGED_LOADS];
+    UNROLL for (uint i = 0; i < (STAGED ? STAGED_LOADS : 0); i++)
+        loaded[i] = prepared[first + min(i * gl_WorkGroupSize.x + thread, TILE_VECTORS - 1)];
+#if FORM == 4
+    if (AHEAD) multiply_block(1, waiting_first, !STAGED);
+#endif
+    if (STAGED) {
+        first = step % 2 * TILE_VECTORS;
+        UNROLL for (uint i = 0; i < STAGED_LOADS; i++) {
+            uint item = i * gl_WorkGroupSize.x + thread;
+            if (item < TILE_VECTORS) staged[first + item] = loaded[i];
+        }
+        barrier();
     }
+    UNROLL for (uint row = 0; row < ROWS; row++) set_factors(steps[row], scales[row], index);
+#if FORM == 4
+    UNROLL for (uint block = 0; block < 2; block++) {
+        unpack_block(steps, block);
+        if (block == 0 || !AHEAD) multiply_block(block, first, false);
+    }
+    waiting_first = first;
+#else
+    accumulate_step(steps, first);
+#endif
 }
 
 #if FORM == 4
-const uint STAGED_LOADS = (TILE_VECTORS + gl_WorkGroupSize.x - 1) / gl_WorkGroupSize.x;
-
-Step steps[ROWS];
-Scales scales[ROWS];
-uvec4 next_activations[STAGED_LOADS];
-
-uint staged_item(uint index) { return min(index * gl_WorkGroupSize.x + gl_LocalInvocationID.x, TILE_VECTORS - 1); }
-
-void load_ahead(uint step) {
-    UNROLL for (uint row = 0; row < ROWS; row++) {
-        steps[row] = load_quants(span_place(row_places[row], step), lane, step % SPAN_STEPS);
-        if (SPAN_STEPS == 1) scales[row] = load_scales(span_place(row_places[row], step), lane);
+// The first step finds a block of zeros waiting.
+void start_ahead() {
+    UNROLL for (uint i = 0; i < ROWS * 8; i++) quants[i] = 0;
+    UNROLL for (uint row = 0; row < ROWS; row++) row_factors[row] = Factors(vec4(0), vec4(0));
+    UNROLL for (uint token = 0; token < TOKENS; token++) {
+        token_scales[token] = vec2(0);
+        token_sums[token] = vec4(0);
     }
-    UNROLL for (uint i = 0; STAGED && i < STAGED_LOADS; i++) next_activations[i] = prepared[step_entries(step) + staged_item(i)];
-}
-
-// Once a step's second block is unpacked its registers are free, so the next step's loads take no more of them.
-void accumulate_ahead() {
-    uint step_count = spans * SPAN_STEPS;
-    load_ahead(0);
-    LOOP for (uint step = 0; step < step_count; step++) {
-        uint first = step_entries(step);
-        if (SPAN_STEPS > 1 && step % SPAN_STEPS == 0) {
-            UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(span_place(row_places[row], step), lane);
-        }
-        if (STAGED) {
-            first = step % 2 * TILE_VECTORS;
-            UNROLL for (uint i = 0; i < STAGED_LOADS; i++) {
-                if (i * gl_WorkGroupSize.x + gl_LocalInvocationID.x < TILE_VECTORS) staged[first + staged_item(i)] = next_activations[i];
-            }
-            barrier();
-        }
-        UNROLL for (uint row = 0; row < ROWS; row++) set_factors(steps[row], scales[row], step % SPAN_STEPS);
-        UNROLL for (uint block = 0; block < 2; block++) {
-            unpack_block(steps, block);
-            if (block == 1) load_ahead(min(step + 1, step_count - 1));
-            multiply_block(block, first);
-        }
-    }
+    waiting_first = STAGED ? TILE_VECTORS : first_token * ENTRY_VECTORS;
+    if (!STAGED) return;
+    for (uint i = gl_LocalInvocationID.x; i < TILE_VECTORS; i += gl_WorkGroupSize.x) staged[waiting_first + i] = uvec4(0);
+    barrier();
 }
 #endif
 
@@ -106,9 +96,18 @@ void main() {
 
     clear_sums();
 #if FORM == 4
-    if (AHEAD) accumulate_ahead();
+    if (AHEAD) start_ahead();
 #endif
-    if (!AHEAD) accumulate_in_order();
+    LOOP for (uint span = 0; span < spans; span++) {
+        Scales scales[ROWS];
+        UNROLL for (uint row = 0; row < ROWS; row++) scales[row] = load_scales(row_places[row] + span * SPAN_BYTES, lane);
+        uint index = 0;
+        LOOP do accumulate(scales, span, index);
+        while (SPAN_STEPS > 1 && ++index < SPAN_STEPS);
+    }
+#if FORM == 4
+    if (AHEAD) multiply_block(1, waiting_first, !STAGED);
+#endif
 
     UNROLL for (uint i = 0; i < ROWS * TOKENS; i += 4) {
         uint row = i / TOKENS, token = i % TOKENS;

@@ -36,6 +36,9 @@ const uint WIDTH = LANES * ROWS;
 uint row_places[ROWS], row_lanes[ROWS];
 float squares[TOKENS];
 
+// Vectors from one step's activations to the next's. For a lone token the compiler can fold it into the loads' offsets.
+uint step_stride() { return (TOKENS == 1 && !ROUTED ? 1 : pitch) * ENTRY_VECTORS; }
+
 uvec4 activations(uint first, uint index) { return prepared[first + index]; }
 
 void accumulate(Step steps[ROWS], uint first) {
@@ -65,7 +68,7 @@ void accumulate_together(uint place, uint first, Scales scales[ROWS], uint first
             steps[row] = loaded[i * ROWS + row];
             set_factors(steps[row], own_scales[i * ROWS + row], (first_index + i) % SPAN_STEPS);
         }
-        accumulate(steps, first + (first_index + i * STEP_STRIDE) * pitch * ENTRY_VECTORS);
+        accumulate(steps, first + (first_index + i * STEP_STRIDE) * step_stride());
     }
 }
 
@@ -76,11 +79,12 @@ void accumulate_slice(uint slice) {
         end_span = min((gl_WorkGroupID.z + 1) * split_spans, spans);
     }
     uint place = first_span * SPAN_BYTES, place_stride = SLICES * SPAN_BYTES, end = end_span * SPAN_BYTES;
-    uint first = (first_span * SPAN_STEPS * pitch + first_token) * ENTRY_VECTORS, first_stride = SLICES * SPAN_STEPS * pitch * ENTRY_VECTORS;
+    uint first = first_span * SPAN_STEPS * step_stride() + first_token * ENTRY_VECTORS, first_stride = SLICES * SPAN_STEPS * step_stride();
     Scales scales[ROWS];
 #if SPAN_STEPS == 1
     if (TOGETHER > 1) {
-        LOOP for (; place + (TOGETHER - 1) * place_stride < end; place += TOGETHER * place_stride, first += TOGETHER * first_stride)
+        uint end_together = end - min((TOGETHER - 1) * place_stride, end);
+        LOOP for (; place < end_together; place += TOGETHER * place_stride, first += TOGETHER * first_stride)
             accumulate_together(place, first, scales, 0, TOGETHER);
     }
     LOOP for (; place < end; place += place_stride, first += first_stride) accumulate_together(place, first, scales, 0, 1);
