@@ -32,8 +32,9 @@ pub fn driver() -> Option<&'static str> {
 }
 
 /// This program again, where the driver pretends to have `chip`. It reads the variable only once in a process.
-pub fn again_for(chip: &str) -> Result<Command> {
-    let driver = driver().context("RADV is not installed (the package is mesa-vulkan-drivers)")?;
+/// `manifest` is that of another RADV than the system's.
+pub fn again_for(chip: &str, manifest: Option<&str>) -> Result<Command> {
+    let driver = manifest.or(driver()).context("RADV is not installed (the package is mesa-vulkan-drivers)")?;
     let mut command = Command::new(std::env::current_exe()?);
     command.env(CHIP_VARIABLE, chip).env("VK_ICD_FILENAMES", driver).env("VK_DRIVER_FILES", driver);
     Ok(command)
@@ -43,7 +44,11 @@ pub fn again_for(chip: &str) -> Result<Command> {
 pub fn pretended() -> Result<Option<(String, Card)>> {
     let Ok(chip) = std::env::var(CHIP_VARIABLE) else { return Ok(None) };
     let cards = Instance::new().and_then(|instance| instance.cards()).map_err(|cause| anyhow!("{cause}"))?;
-    Ok(cards.into_iter().next().map(|card| (chip, card)))
+    Ok(cards.into_iter().next().map(|mut card| {
+        // The probe cannot run on a card that is not there.
+        card.features.fragments = card.features.possible_orders().pop();
+        (chip, card)
+    }))
 }
 
 /// Tunings that between them hold every variant that timing or a failed check may choose.

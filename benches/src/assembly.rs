@@ -12,7 +12,8 @@ pub struct HotLoop {
     pub dots: usize,
 }
 
-const MULTIPLYING: [&str; 8] = ["v_dot", "v_mac_f", "v_mad_f", "v_mad_mix", "v_madak", "v_madmk", "v_fma", "v_pk_fma"];
+const MULTIPLYING: [&str; 9] =
+    ["v_wmma", "v_dot", "v_mac_f", "v_mad_f", "v_mad_mix", "v_madak", "v_madmk", "v_fma", "v_pk_fma"];
 
 fn count(code: &[&str]) -> HotLoop {
     let starting =

@@ -37,11 +37,26 @@ fn hot_loops_are_tight(card: &Card) {
     }
 }
 
+/// One trip takes 64 tokens of four heads' keys and values, over four subgroups.
+fn decoding_attention_is_tight(card: &Card) {
+    let mut compiler = Compiler::new(card, true).unwrap();
+    let fused =
+        usual::other_kernels(card).unwrap().into_iter().filter(|kernel| kernel.module.starts_with("attend.fused"));
+    let compiled = Vec::from_iter(fused.map(|kernel| compiler.compile(&kernel).unwrap()));
+    assert_eq!(compiled.len(), 2, "one for each cache");
+    for (compiled, most) in compiled.iter().zip([700, 800]) {
+        let hot = assembly::hot_loop(&compiled.assembly).unwrap();
+        assert!(hot.instructions <= most && 100 * hot.multiplying >= 45 * hot.vector, "{hot:?}");
+        assert!(Usage::of(compiled).unwrap().waves_per_simd >= 2);
+    }
+}
+
 type Check = fn(&Card);
 
-const CHECKS: [(&str, Check, &[&str]); 2] = [
+const CHECKS: [(&str, Check, &[&str]); 3] = [
     ("nothing_spills_or_overfills", nothing_spills_or_overfills, &CHIPS),
     ("hot_loops_are_tight", hot_loops_are_tight, &["vega20"]),
+    ("decoding_attention_is_tight", decoding_attention_is_tight, &["vega20"]),
 ];
 
 fn main() {
@@ -51,7 +66,7 @@ fn main() {
     }
     let trial = |name: &'static str, chip: &'static str| {
         let run = move || {
-            let output = amd::again_for(chip)?.arg(name).output()?;
+            let output = amd::again_for(chip, None)?.arg(name).output()?;
             if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
         };
         Trial::test(format!("{chip}::{name}"), run).with_ignored_flag(amd::driver().is_none())

@@ -31,18 +31,28 @@ void place_chunk(inout Operand first, inout Operand second, uint line, uint inde
     }
 }
 
+// Between a head's order and that of `bytes_as_halves`.
+vec4 reordered(vec4 values) { return Q8 ? values.xzyw : values; }
+
 void load_queries() {
     UNROLL_FRAGMENTS for (uint block = 0; block < BLOCKS; block++) {
         UNROLL for (uint i = 0; i < LINES * LANE_CHUNKS; i++) {
             uint chunk = lane_chunk(block, i / LINES), at = query_start(lane_slot(i % LINES)) + 2 * min(chunk, CHUNKS - 1);
-            uvec4 halves = uvec4(pack_halves(within_halves(queries[at])), pack_halves(within_halves(queries[at + 1])));
+            uvec4 halves = uvec4(pack_halves(within_halves(reordered(queries[at]))), pack_halves(within_halves(reordered(queries[at + 1]))));
             place_chunk(query_operands[2 * block], query_operands[2 * block + 1], i % LINES, i / LINES, chunk < CHUNKS ? halves : uvec4(0));
         }
     }
 }
 
-// Four cached bytes times their scale. Clamping keeps a rounded scale from carrying the largest value past fp16.
-uvec2 bytes_as_halves(uint bytes, uint scale) { return pack_halves_roughly(within_halves(signed_bytes(bytes) * unpackHalf2x16(scale).x)); }
+// Four cached bytes times their scale, in the order x, z, y, w. Under this exponent a byte reads as 1024 plus its value.
+uvec2 bytes_as_halves(uint bytes, uint scale) {
+    // The largest scale, 516, would carry the largest value past fp16.
+    scale &= 0xffffu;
+    f16vec2 factor = unpackFloat2x16((scale - uint(scale == 0x6008u)) * 0x10001u);
+    uvec2 words = uvec2(bytes, bytes >> 8) & 0x00ff00ffu ^ 0x64806480u;
+    precise f16vec2 even = unpackFloat2x16(words.x) - f16vec2(1152), odd = unpackFloat2x16(words.y) - f16vec2(1152);
+    return uvec2(packFloat2x16(even * factor), packFloat2x16(odd * factor));
+}
 
 // Keys past `last_key` repeat it, and are masked.
 Sums score(uint slab, uint first_key, uint last_key) {
@@ -123,7 +133,7 @@ void write_part(uint line) {
     UNROLL_FRAGMENTS for (uint i = 0; i < BANDS * LINE_SUMS; i++) {
         uint band = i / LINE_SUMS, element = sum_element(line, i % LINE_SUMS), vector = 16 * band + minor_line(lane_holder(), i % LINE_SUMS);
         vec4 four = vec4(sums[4 * band][element], sums[4 * band + 1][element], sums[4 * band + 2][element], sums[4 * band + 3][element]);
-        if (vector < 2 * CHUNKS) parts[start + vector] = four;
+        if (vector < 2 * CHUNKS) parts[start + vector] = reordered(four);
     }
 }
 

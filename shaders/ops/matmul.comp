@@ -23,7 +23,8 @@ const uint TILE_VECTORS = TOKENS * ENTRY_VECTORS;
 shared uvec4 staged[STAGED ? 2 * TILE_VECTORS : 1];
 
 // No buffer reaches this bound. It shows the compiler that adding `index` cannot wrap, so that goes into the load's offset.
-const uint MAX_FIRST = (1 << 28) - 4096;
+// Cards that are left with floats cannot do that.
+const uint MAX_FIRST = FORM == 1 ? 0xffffffffu : (1 << 28) - 4096;
 
 uvec4 activations(uint first, uint index) { return STAGED ? staged[first + index] : prepared[min(first, MAX_FIRST) + index]; }
 

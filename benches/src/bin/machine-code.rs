@@ -17,6 +17,9 @@ struct Arguments {
     /// Only kernels whose names contain this
     #[arg(long, default_value = "")]
     only: String,
+    /// The manifest of another RADV. Matrix units, as on navi31, need Mesa 23.3 or later
+    #[arg(long)]
+    driver: Option<String>,
     /// Print the machine code too
     #[arg(long)]
     assembly: bool,
@@ -65,7 +68,10 @@ fn main() -> Result<()> {
     );
     println!("|---|---|{}", "--:|".repeat(9));
     for chip in &arguments.chips {
-        let status = amd::again_for(chip)?.args(std::env::args_os().skip(1)).status().context("cannot start itself")?;
+        let status = amd::again_for(chip, arguments.driver.as_deref())?
+            .args(std::env::args_os().skip(1))
+            .status()
+            .context("cannot start itself")?;
         ensure!(status.success(), "{chip} failed");
     }
     Ok(())

@@ -51,8 +51,12 @@ impl Newcomer {
 }
 
 fn wrong_kernels_are_replaced(broken: &str, flags: &str, replacement: &str) {
+    replaced_when(&[("VKINFER_BREAK", broken)], flags, replacement);
+}
+
+fn replaced_when(variables: &[(&str, &str)], flags: &str, replacement: &str) {
     let user = Newcomer::new();
-    let (expected, ran) = (user.perplexity(&[], "-dev cpu"), user.perplexity(&[("VKINFER_BREAK", broken)], flags));
+    let (expected, ran) = (user.perplexity(&[], "-dev cpu"), user.perplexity(variables, flags));
     assert!(ran.err.contains("note: vk0 (") && ran.err.contains(&format!("), so {replacement}")), "{}", ran.err);
     assert_eq!(ran.err.matches("instead of").count(), 1, "{}", ran.err);
     let ratio = ran.json["perplexity"].as_f64().unwrap() / expected.json["perplexity"].as_f64().unwrap();
@@ -60,7 +64,7 @@ fn wrong_kernels_are_replaced(broken: &str, flags: &str, replacement: &str) {
 }
 
 fn a_card_with_no_right_kernel_is_refused() {
-    let ran = Newcomer::new().perplexity(&[("VKINFER_BREAK", "rotate")], "-dev vk0 -ub 2");
+    let ran = Newcomer::new().perplexity(&[("VKINFER_BREAK", "attend")], "-dev vk0 -ub 2");
     assert!(
         ran.status == 1 && ran.err.contains("error: vk0 (") && ran.err.contains("even with the plainest"),
         "{}",
@@ -79,7 +83,7 @@ fn a_card_that_hangs_is_named() {
 }
 
 fn a_card_with_no_optional_feature_gives_the_same_answers() {
-    let (user, all) = (Newcomer::new(), "int8,fp16,coopmat,subgroups,timestamps,host-import,memory-budget");
+    let (user, all) = (Newcomer::new(), "int8,fp16,coopmat,subgroups,single-pass,timestamps,host-import,memory-budget");
     let expected = user.perplexity(&[], "-dev cpu").json["perplexity"].as_f64().unwrap();
     for flags in ["-dev vk0 -ub 2", "-dev vk0,cpu -sm tensor -ts 3,1 -ub 2"] {
         let ran = user.perplexity(&[("VKINFER_HIDE", all)], flags);
@@ -138,13 +142,76 @@ fn doctor_names_a_wrong_kernel() {
     assert!(wrong[0]["kernels"].to_string().contains("matmul.q5_k.fp16("));
 }
 
+fn doctor_times_no_wrong_card() {
+    let ran = Newcomer::new().run(&[("VKINFER_BREAK", "matmul")], "doctor --speed --device vk0 --kernels fp16");
+    assert!(ran.status == 1 && ran.json["devices"][0]["id"] == "vk0" && ran.json["devices"][0].get("speed").is_none());
+}
+
+/// llama-bench is a script here, which keeps the model that it is given and prints rows as the real one does.
+fn doctor_reports_speed() {
+    let user = Newcomer::new();
+    let (script, kept) = (user.0.path().join("llama-bench"), user.0.path().join("kept.gguf"));
+    let row = |(n_prompt, n_depth, avg_ts)| json!({"build_commit": "abc", "backends": "Vulkan", "gpu_info": "a card", "n_prompt": n_prompt, "n_depth": n_depth, "avg_ts": avg_ts});
+    let rows =
+        [(64, 0, 10.0), (64, 0, 30.0), (0, 0, 5.0), (0, 16384, 2.0)].map(|cells| row(cells).to_string()).join("\n");
+    std::fs::write(&script, format!("#!/bin/sh\n[ $1 = -m ] && /bin/cp $2 {}\necho '{rows}'\n", kept.display()))
+        .unwrap();
+    assert!(Command::new("chmod").arg("+x").arg(&script).status().unwrap().success());
+
+    let variables = [("PATH", user.0.path().to_str().unwrap()), ("VKINFER_HIDE", "int8,coopmat")];
+    let ran = user.run(&variables, "doctor --speed --device vk0 --kernels fp16");
+    let speed = &ran.json["devices"][0]["speed"];
+    assert!(ran.status == 0 && speed["llama_cpp"] == "build abc (Vulkan) on a card", "{}{}", ran.out, ran.err);
+    let is_positive = |value: &Value| value.as_f64().is_some_and(|value| value > 0.0);
+    assert!(is_positive(&speed["ceilings"]["reading_gbs"]) && is_positive(&speed["ceilings"]["tflops"]["fp32"]));
+    let models = speed["models"].as_array().unwrap();
+    assert!(models.len() >= 2 && models[models.len() - 1]["variants"].to_string().contains("experts, decoding"));
+    for model in models {
+        let tests = model["tests"].as_array().unwrap();
+        let peers = Value::from_iter(tests.iter().map(|test| test["llama_cpp_tps"].clone()));
+        assert_eq!(peers, json!([30.0, 5.0, null, 2.0, null, null]));
+        assert!(tests.iter().all(|test| is_positive(&test["tps"]) && is_positive(&test["predicted_tps"])));
+        let mut kernels = model["kernels"].as_array().unwrap().iter();
+        assert!(kernels.any(|kernel| kernel["test"] == tests[3]["test"] && is_positive(&kernel["share_of_ceiling"])));
+    }
+    let inspected = user.run(&[], &format!("inspect {}", kept.display()));
+    assert!(inspected.status == 0 && inspected.out.contains("llama"), "{}", inspected.err);
+}
+
+fn an_unknown_order_means_no_fragments() {
+    let run = |broken| {
+        let variables = [("VKINFER_EMULATE", "rdna3-32"), ("VKINFER_HIDE", "coopmat"), ("VKINFER_BREAK", broken)];
+        Newcomer::new().perplexity(&variables, "-dev vk0 --kernels coopmat -ub 1")
+    };
+    assert_eq!(run("").status, 0);
+    assert!(run("probe").err.contains("cannot run coopmat kernels"));
+}
+
+fn the_trace_shows_five_dispatches_a_layer() {
+    let user = Newcomer::new();
+    let path = user.0.path().join("trace.json");
+    let layers = user.run(&[], "inspect llama.gguf").json["sizes"]["layers"].as_u64().unwrap() as usize;
+    for flags in ["vk0", "vk0,vk0 -ts 1,1"] {
+        let ran =
+            user.run(&[], &format!("bench llama.gguf -p 0 -n 1 -r 1 -ub 1 --trace {} -dev {flags}", path.display()));
+        assert_eq!(ran.status, 0, "{}", ran.err);
+        let trace: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        let names = trace["traceEvents"].as_array().unwrap().iter().filter_map(|event| event["name"].as_str());
+        let count = |is_counted: fn(&str) -> bool| names.clone().filter(|name| is_counted(name)).count();
+        let attentions = count(|name| name.starts_with("attend.fused"));
+        assert!(attentions > 0 && attentions.is_multiple_of(layers), "{flags}");
+        assert_eq!(count(|name| name.contains(" attn_") || name.contains(" ffn_")), 4 * attentions, "{flags}");
+        assert_eq!(count(|name| name == "rotate" || name == "merge"), 0, "{flags}");
+    }
+}
+
 fn main() {
     let devices = Newcomer::new().run(&[], "devices").json;
     let card = &devices["devices"][0];
     let has = |feature: &str| {
         card["id"] == "vk0" && card["features"].to_string().replace("no integer dot", "").contains(feature)
     };
-    let tests: [(&str, &str, fn()); 11] = [
+    let tests: [(&str, &str, fn()); 17] = [
         ("no_optional_feature_is_needed", "", a_card_with_no_optional_feature_gives_the_same_answers),
         ("a_card_that_hangs_is_named", "", a_card_that_hangs_is_named),
         ("a_wrong_matmul_in_a_tensor_group_is_replaced", "", || {
@@ -160,6 +227,21 @@ fn main() {
         ("wrong_coopmat_attention_is_replaced", "cooperative", || {
             wrong_kernels_are_replaced("attend.coopmat", "-dev vk0 --kernels coopmat -ub 64", "attention uses \"fp32");
         }),
+        ("wrong_fused_attention_is_replaced", "", || {
+            wrong_kernels_are_replaced(
+                "attend.fused",
+                "-dev vk0 --kernels fp32 -ub 1",
+                "decoding attention uses \"fp32",
+            );
+        }),
+        ("wrong_fragments_are_replaced", "fp16", || {
+            let variables = [("VKINFER_EMULATE", "nvidia"), ("VKINFER_BREAK", "matvec.q4_0.emulated")];
+            replaced_when(&variables, "-dev vk0 --kernels coopmat -ub 2", "decoding uses \"");
+        }),
+        ("fragments_are_not_used_unless_the_probe_confirms_an_order", "fp16", an_unknown_order_means_no_fragments),
+        ("the_trace_shows_five_dispatches_a_layer", "", the_trace_shows_five_dispatches_a_layer),
+        ("doctor_reports_speed", "fp16", doctor_reports_speed),
+        ("doctor_times_no_wrong_card", "fp16", doctor_times_no_wrong_card),
         ("a_card_with_no_right_kernel_is_refused", "", a_card_with_no_right_kernel_is_refused),
         ("results_are_kept_and_a_damaged_cache_is_rebuilt", "", results_are_kept_and_a_damaged_cache_is_rebuilt),
         ("tuning_happens_once", "", tuning_happens_once),

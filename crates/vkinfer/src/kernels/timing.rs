@@ -148,6 +148,11 @@ impl TunedCard {
         Ok(())
     }
 
+    /// For every model, since those times may have been taken while the card was busy.
+    pub fn forget_times(&self, reporter: &Reporter) {
+        RecordFile::of_kind(&self.card, "times").write(&Record::default(), reporter);
+    }
+
     fn adopt(&mut self, candidates: &Candidates, record: &Record, key: impl Fn(Job) -> String) {
         let times = |job| record.times.get(&key(job));
         self.tuning.variants =
@@ -164,7 +169,7 @@ impl TunedCard {
         Blueprint::new(sample, track.capacity, self.card.target()).program(&ranges).map_err(unbuildable)
     }
 
-    /// Each job gets an even share of the time that is left. One that the model never does gets empty times.
+    /// Jobs share the time that is left by their numbers of candidates. One that the model never does gets empty times.
     fn race_all(
         &self,
         (weights, sample): (&Gguf, &Model),
@@ -179,23 +184,19 @@ impl TunedCard {
                 Err(Fault::OutOfMemory { .. }) => continue,
                 opened => opened?,
             };
+            let count = |(job, _): &(Job, Trial)| candidates[*job].len();
             let is_done = |&&(job, trial): &&(Job, Trial)| Race::new(&mut stage, &self.tuning, job, trial).is_some();
-            let later_jobs: usize = tracks[index + 1..].iter().map(|track| track.trials.len()).sum();
-            let mut jobs_left = track.trials.iter().filter(is_done).count() + later_jobs;
+            let later = tracks[index + 1..].iter().flat_map(|track| &track.trials);
+            let mut candidates_left: usize = track.trials.iter().filter(is_done).chain(later).map(count).sum();
             for &(job, trial) in &track.trials {
                 let Some(race) = Race::new(&mut stage, &self.tuning, job, trial) else {
                     keep(job, Times::new());
                     continue;
                 };
-                let now = Instant::now();
-                keep(
-                    job,
-                    race.run(
-                        &candidates[job],
-                        deadline.map(|end| now + end.saturating_duration_since(now) / jobs_left as u32),
-                    )?,
-                );
-                jobs_left -= 1;
+                let (now, share) = (Instant::now(), candidates[job].len() as f64 / candidates_left as f64);
+                let deadline = deadline.map(|end| now + end.saturating_duration_since(now).mul_f64(share));
+                keep(job, race.run(&candidates[job], deadline)?);
+                candidates_left -= candidates[job].len();
             }
         }
         Ok(())

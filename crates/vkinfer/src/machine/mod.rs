@@ -251,6 +251,9 @@ impl Machine {
         let (mut device, mut backend) =
             (self.device(index), self.backend(index, Kernels::Auto, host::default_threads())?);
         if let Backend::Vulkan(card) = &mut backend {
+            if afresh {
+                card.forget_times(reporter);
+            }
             let effort = if afresh { Effort::Thorough } else { Effort::Quick };
             let tuned = usual_model().and_then(|model| card.tune(&model, device.budget(), effort, reporter));
             tuned.map_err(|fault| Error::fault(&device, &fault))?;

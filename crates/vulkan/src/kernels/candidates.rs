@@ -121,7 +121,7 @@ impl Features {
         }
         let (wide, offered) = (self.threads_within(256), self.subgroup_operations || self.emulated.is_some());
         let shapes: &[_] = match job {
-            _ if self.software => &[(64, 8, 1, false), (64, 8, 1, offered)],
+            _ if self.software => &[(32, 8, 1, offered), (64, 8, 1, offered), (64, 8, 1, false)],
             Job::ShortAttention => {
                 &[(wide, 4, 1, offered), (wide, 4, 1, false), (wide, 1, 1, offered), (128, 2, 2, offered)]
             }
@@ -135,7 +135,7 @@ impl Features {
         };
         let mut all: Vec<_> = shapes.iter().map(fused).collect();
         all.dedup();
-        // On a processor the two differ by less than timing can tell.
+        // A processor gains nothing from separate dispatches that timing could tell from noise.
         all.extend(separate.filter(|_| !self.software));
         if job == Job::BatchAttention && self.fits_fragments(1, 0) {
             all.insert(1, Attention::Fragments { subgroups: 1 });
@@ -167,7 +167,9 @@ impl Features {
         let attentions = |all: Vec<Attention>| all.into_iter().map(Variant::Attention).collect();
         match job {
             Job::Decode | Job::ExpertDecode => {
-                matvecs(families().flat_map(|family| self.decoding_matvecs(family, job == Job::Decode)).collect())
+                let lists = Vec::from_iter(families().map(|family| self.decoding_matvecs(family, job == Job::Decode)));
+                // Only a processor makes it hard to guess which family is faster.
+                matvecs(if self.software { interleaved(&lists) } else { lists.concat() })
             }
             Job::SmallBatch | Job::LargeBatch | Job::ExpertBatch => {
                 let lanes = families().flat_map(|family| self.batch_matvecs(family)).map(Matvec::Lanes).collect();

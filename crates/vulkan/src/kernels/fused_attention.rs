@@ -25,6 +25,8 @@ impl Bucket<'_> {
         };
         let (features, scratch, heads, chunks) =
             (self.tuning.features, self.program.scratch, op.heads, op.heads.size / 8);
+        let emulated = features.emulated.filter(|_| subgroup_operations).map(|order| order.subgroup);
+        let threads = threads.max(chunks.next_power_of_two()).max(emulated.unwrap_or(0));
         let key_groups = (1 << (threads / chunks).ilog2()).min(PAGE_TOKENS);
         let keys = (LOADS * key_groups).min(PAGE_TOKENS).min(threads);
         let own_heads = heads_within(heads, most_heads.min(key_groups));
@@ -37,7 +39,6 @@ impl Bucket<'_> {
             .full_subgroups
             .filter(|&size| subgroup_operations && size <= threads && features.emulated.is_none());
         // Through shared memory each lane reads all of the others, so few are best.
-        let emulated = features.emulated.filter(|_| subgroup_operations).map(|order| order.subgroup);
         let imitated = emulated.unwrap_or(if features.software { 8 } else { 16 });
         let (family, subgroup) = real_subgroup.map_or(("lanes", imitated), |size| ("subgroups", size));
         let constants = [

@@ -79,8 +79,9 @@ impl Bucket<'_> {
         // Several tokens have work to hide their loads behind.
         let step_bytes = rows * Span::of(op.matrix.format()).step_bytes();
         let together = if tokens > 1 { 1 } else { 1 << (IN_FLIGHT_BYTES / step_bytes).clamp(1, matvec.ahead).ilog2() };
-        // A thread for each row's old output, norm weight and biases.
-        let preloads = matvec.preloads && tokens == 1 && threads >= (2 + depth) * width;
+        // It takes a thread for each row's old output, norm weight and biases, and a register that float weights need.
+        let has_room = threads >= (2 + depth) * width && !op.matrix.format().is_float();
+        let preloads = matvec.preloads && tokens == 1 && has_room;
         let may_split = matvec.splits && tokens == 1 && self.route.is_none() && !is_wide;
         let constants = [
             threads,
