@@ -1,5 +1,7 @@
 //! Random layers with the shapes of a real model's, for timing kernels without reading its weights.
 
+use std::cmp::Reverse;
+
 use vkinfer_gguf::Gguf;
 
 use super::copier::Copier;
@@ -28,15 +30,21 @@ impl Sample<'_> {
         Ok(self.generate(None)?.1)
     }
 
-    /// From the middle on, since quantisers often give the first and the last layers other formats.
+    /// Layers of one kind may differ in formats, as Q4_K_M's do. The commonest few of those stand for them all.
     fn kinds(&self) -> Vec<&Layer> {
-        let (early, late) = self.model.layers.split_at(self.model.layers.len() / 2);
         let kind = |layer: &Layer| {
             (layer.mixer.attention().map(|attention| attention.window.is_some()), layer.feed_forward.experts.is_some())
         };
+        let formats = |layer: &Layer| Vec::from_iter(layer.linears().iter().map(|linear| linear.format()));
+        let is_like = |a: &Layer, b: &Layer| kind(a) == kind(b) && formats(a) == formats(b);
+        let mut layers = Vec::from_iter(self.model.layers.iter().filter(|layer| layer.mixer.shares().is_none()));
+        layers.sort_by_cached_key(|layer| {
+            Reverse(self.model.layers.iter().filter(|other| is_like(layer, other)).count())
+        });
         let mut kinds: Vec<&Layer> = Vec::new();
-        for layer in late.iter().chain(early).filter(|layer| layer.mixer.shares().is_none()) {
-            if kinds.iter().all(|other| kind(other) != kind(layer)) {
+        for layer in layers {
+            let is_new_kind = kinds.iter().all(|other| kind(other) != kind(layer));
+            if is_new_kind || kinds.len() < 2 && kinds.iter().all(|other| !is_like(layer, other)) {
                 kinds.push(layer);
             }
         }

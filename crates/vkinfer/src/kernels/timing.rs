@@ -21,7 +21,7 @@ const SOFTWARE_SAMPLE_BYTES: u64 = 4 << 20;
 const SOFTWARE_WIDTHS: (usize, usize) = (768, 1024);
 /// No further candidate starts after this long. A software driver takes a second to compile each kernel.
 const TIME_LIMIT: Duration = Duration::from_secs(7);
-const SOFTWARE_TIME_LIMIT: Duration = Duration::from_secs(30);
+const SOFTWARE_TIME_LIMIT: Duration = Duration::from_secs(90);
 /// A later variant must beat the best guess by more than noise would.
 const MARGIN: f64 = 0.98;
 /// A twentieth of the shortest watchdog, which is 2 s on Windows, and still long beside the cost of a submit.

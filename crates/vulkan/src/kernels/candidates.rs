@@ -121,7 +121,7 @@ impl Features {
         }
         let (wide, offered) = (self.threads_within(256), self.subgroup_operations || self.emulated.is_some());
         let shapes: &[_] = match job {
-            _ if self.software => &[(32, 8, 1, offered), (64, 8, 1, offered), (64, 8, 1, false)],
+            _ if self.software => &[(64, 8, 1, offered), (64, 8, 1, false), (32, 8, 1, offered)],
             Job::ShortAttention => {
                 &[(wide, 4, 1, offered), (wide, 4, 1, false), (wide, 1, 1, offered), (128, 2, 2, offered)]
             }

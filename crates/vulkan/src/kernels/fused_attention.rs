@@ -10,6 +10,8 @@ use super::{Attention, Bucket, Dispatch, Kernel, words};
 
 /// Chunks of keys, and as many of values, that a thread has in flight: 32 registers together.
 const LOADS: usize = 4;
+/// A processor has no such limit, and pays heavily for each tile's barriers.
+const SOFTWARE_LOADS: usize = 16;
 
 impl Bucket<'_> {
     /// Gives `None` if the variant is another, or cannot take this layer.
@@ -28,7 +30,8 @@ impl Bucket<'_> {
         let emulated = features.emulated.filter(|_| subgroup_operations).map(|order| order.subgroup);
         let threads = threads.max(chunks.next_power_of_two()).max(emulated.unwrap_or(0));
         let key_groups = (1 << (threads / chunks).ilog2()).min(PAGE_TOKENS);
-        let keys = (LOADS * key_groups).min(PAGE_TOKENS).min(threads);
+        let loads = if features.software { SOFTWARE_LOADS } else { LOADS };
+        let keys = (loads * key_groups).min(PAGE_TOKENS).min(threads);
         let own_heads = heads_within(heads, most_heads.min(key_groups));
         let head_groups = heads.query / own_heads;
         // Norms and sinks would need a binding each.
