@@ -152,10 +152,17 @@ fn doctor_reports_speed() {
     let user = Newcomer::new();
     let (script, kept) = (user.0.path().join("llama-bench"), user.0.path().join("kept.gguf"));
     let row = |(n_prompt, n_depth, avg_ts)| json!({"build_commit": "abc", "backends": "Vulkan", "gpu_info": "a card", "n_prompt": n_prompt, "n_depth": n_depth, "avg_ts": avg_ts});
-    let rows =
-        [(64, 0, 10.0), (64, 0, 30.0), (0, 0, 5.0), (0, 16384, 2.0)].map(|cells| row(cells).to_string()).join("\n");
-    std::fs::write(&script, format!("#!/bin/sh\n[ $1 = -m ] && /bin/cp $2 {}\necho '{rows}'\n", kept.display()))
-        .unwrap();
+    let rows = [(64, 0, 10.0), (64, 0, 30.0), (0, 0, 5.0), (0, 2048, 2.0), (0, 16384, 2.0)]
+        .map(|cells| row(cells).to_string())
+        .join("\n");
+    std::fs::write(
+        &script,
+        format!(
+            "#!/bin/sh\nfor last; do :; done\n[ $# -gt 1 ] && /bin/cat $last > {}\necho '{rows}'\n",
+            kept.display()
+        ),
+    )
+    .unwrap();
     assert!(Command::new("chmod").arg("+x").arg(&script).status().unwrap().success());
 
     let variables = [("PATH", user.0.path().to_str().unwrap()), ("VKINFER_HIDE", "int8,coopmat")];

@@ -10,7 +10,7 @@ use vkinfer_vulkan::kernels::{Dispatch, Family, Job};
 use vkinfer_vulkan::{Options, VulkanStage};
 
 use super::report::{Ceilings, KernelShare, ModelSpeed, Test};
-use super::{BATCHES, DEPTH, Lengths};
+use super::{BATCHES, Lengths};
 use crate::kernels::{Trial, TunedCard, unbuildable};
 use crate::progress::Reporter;
 
@@ -59,8 +59,8 @@ impl Benchmark<'_> {
         for capacity in capacities {
             card.prove(self.blueprint(capacity), &self.program(capacity)?, reporter)?;
         }
-        let single =
-            [0, DEPTH].map(|depth| [self.lengths.prompt, 1].map(|tokens| Trial { sequences: 1, tokens, depth }));
+        let single = [0, self.lengths.depth]
+            .map(|depth| [self.lengths.prompt, 1].map(|tokens| Trial { sequences: 1, tokens, depth }));
         let batches = BATCHES.map(|sequences| Trial { sequences, tokens: 1, depth: 0 });
         let (mut speed, mut jobs) = (ModelSpeed::default(), std::collections::BTreeSet::new());
         for (capacity, trials) in [(alone, single.as_flattened()), (batched, &batches[..])] {

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use serde::Deserialize;
 
+use super::Lengths;
 use super::report::Test;
-use super::{DEPTH, Lengths};
 use crate::progress::Reporter;
 
 const PROGRAM: &str = "llama-bench";
@@ -48,10 +48,22 @@ pub(super) fn compare(
 
     reporter.note(format!("running {PROGRAM}"));
     let arguments =
-        format!("-p {} -n {} -d 0,{DEPTH} -fa 1,0 -ngl 99 -r 3 -o jsonl", lengths.prompt, lengths.generated);
+        format!("-p {} -n {} -d 0,{} -fa 1,0 -ngl 99 -r 3 -o jsonl", lengths.prompt, lengths.generated, lengths.depth);
     let mut command = Command::new(PROGRAM);
     // The variable counts devices as Vulkan does, where llama.cpp's own numbers skip some.
-    command.arg("-m").arg(&model).args(arguments.split(' ')).env("GGML_VK_VISIBLE_DEVICES", card.to_string());
+    command.args(arguments.split(' ')).env("GGML_VK_VISIBLE_DEVICES", card.to_string());
+    // Where the file can be passed without its name, an interruption leaves no gigabyte behind.
+    let _named = match File::open(&model) {
+        Ok(file) if cfg!(target_os = "linux") => {
+            command.args(["-m", "/dev/stdin"]).stdin(file);
+            drop(model);
+            None
+        }
+        _ => {
+            command.arg("-m").arg(&model);
+            Some(model)
+        }
+    };
     let output = command.output().map_err(unstartable)?;
     // Without flash attention it may run out of memory at a depth, and what it printed before that still counts.
     let rows: Vec<Row> =

@@ -11,6 +11,8 @@ use vkinfer_model::synthetic::Shape;
 use vkinfer_model::{Capacity, Fault, Heads};
 use vkinfer_plan::Device;
 use vkinfer_plan::size::show;
+use vkinfer_vulkan::CardKind;
+use vkinfer_vulkan::kernels::DEEP_TOKENS;
 
 use crate::backend::Backend;
 use crate::kernels::{Effort, TunedCard, unbuildable};
@@ -22,17 +24,18 @@ use report::{Ceilings, ModelSpeed};
 const DEPTH: usize = 16384;
 const BATCHES: [usize; 2] = [4, 16];
 
-/// The tokens of a prompt, and those that are generated.
+/// The tokens of a prompt, those that are generated, and those that the deep tests start with.
 #[derive(Clone, Copy)]
 struct Lengths {
     prompt: usize,
     generated: usize,
+    depth: usize,
 }
 
 impl Lengths {
     /// For one sequence at both depths, and for the batches.
     fn capacities(self) -> [Capacity; 2] {
-        [Capacity::new(self.prompt, DEPTH + self.prompt, 1), Capacity::new(BATCHES[1], self.generated, BATCHES[1])]
+        [Capacity::new(self.prompt, self.depth + self.prompt, 1), Capacity::new(BATCHES[1], self.generated, BATCHES[1])]
     }
 }
 
@@ -80,16 +83,13 @@ impl SpeedReport {
     pub fn measure(card: &TunedCard, device: &Device, reporter: &Reporter) -> Result<SpeedReport> {
         let (features, failed) = (card.tuning.features, |fault: Fault| Error::fault(device, &fault));
         let lengths = if features.software {
-            Lengths { prompt: 64, generated: 8 }
+            Lengths { prompt: 64, generated: 8, depth: DEEP_TOKENS }
         } else {
-            Lengths { prompt: 512, generated: 128 }
+            Lengths { prompt: 512, generated: 128, depth: DEPTH }
         };
         let fragment_order = features.fragments.map(|order| order.to_string());
-        let mut report = SpeedReport {
-            software: card.card.kind == vkinfer_vulkan::CardKind::Software,
-            fragment_order,
-            ..SpeedReport::default()
-        };
+        let mut report =
+            SpeedReport { software: card.card.kind == CardKind::Software, fragment_order, ..SpeedReport::default() };
         for (name, shape) in models(features.software) {
             let name = format!("{name} in {}", shape.format);
             let Some(shape) = fitted(&shape, lengths, device) else {
