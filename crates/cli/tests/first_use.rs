@@ -142,11 +142,6 @@ fn doctor_names_a_wrong_kernel() {
     assert!(wrong[0]["kernels"].to_string().contains("matmul.q5_k.fp16("));
 }
 
-fn doctor_times_no_wrong_card() {
-    let ran = Newcomer::new().run(&[("VKINFER_BREAK", "matmul")], "doctor --speed --device vk0 --kernels fp16");
-    assert!(ran.status == 1 && ran.json["devices"][0]["id"] == "vk0" && ran.json["devices"][0].get("speed").is_none());
-}
-
 /// llama-bench is a script here, which keeps the model that it is given and prints rows as the real one does.
 fn doctor_reports_speed() {
     let user = Newcomer::new();
@@ -165,10 +160,19 @@ fn doctor_reports_speed() {
     .unwrap();
     assert!(Command::new("chmod").arg("+x").arg(&script).status().unwrap().success());
 
-    let variables = [("PATH", user.0.path().to_str().unwrap()), ("VKINFER_HIDE", "int8,coopmat")];
+    let variables = [
+        ("PATH", user.0.path().to_str().unwrap()),
+        ("VKINFER_HIDE", "int8,coopmat"),
+        ("VKINFER_BREAK", "matmul.q4_0.fp16"),
+    ];
     let ran = user.run(&variables, "doctor --speed --device vk0 --kernels fp16");
     let speed = &ran.json["devices"][0]["speed"];
-    assert!(ran.status == 0 && speed["llama_cpp"] == "build abc (Vulkan) on a card", "{}{}", ran.out, ran.err);
+    assert!(ran.status == 1 && speed["llama_cpp"] == "build abc (Vulkan) on a card", "{}{}", ran.out, ran.err);
+    let notes = speed["notes"].to_string();
+    assert!(
+        notes.contains("VKINFER_BREAK is") && notes.contains("so prefill uses"),
+        "a wrong kernel is replaced: {notes}"
+    );
     let is_positive = |value: &Value| value.as_f64().is_some_and(|value| value > 0.0);
     assert!(is_positive(&speed["ceilings"]["reading_gbs"]) && is_positive(&speed["ceilings"]["tflops"]["fp32"]));
     let models = speed["models"].as_array().unwrap();
@@ -218,7 +222,7 @@ fn main() {
     let has = |feature: &str| {
         card["id"] == "vk0" && card["features"].to_string().replace("no integer dot", "").contains(feature)
     };
-    let tests: [(&str, &str, fn()); 17] = [
+    let tests: [(&str, &str, fn()); 16] = [
         ("no_optional_feature_is_needed", "", a_card_with_no_optional_feature_gives_the_same_answers),
         ("a_card_that_hangs_is_named", "", a_card_that_hangs_is_named),
         ("a_wrong_matmul_in_a_tensor_group_is_replaced", "", || {
@@ -248,7 +252,6 @@ fn main() {
         ("fragments_are_not_used_unless_the_probe_confirms_an_order", "fp16", an_unknown_order_means_no_fragments),
         ("the_trace_shows_five_dispatches_a_layer", "", the_trace_shows_five_dispatches_a_layer),
         ("doctor_reports_speed", "fp16", doctor_reports_speed),
-        ("doctor_times_no_wrong_card", "fp16", doctor_times_no_wrong_card),
         ("a_card_with_no_right_kernel_is_refused", "", a_card_with_no_right_kernel_is_refused),
         ("results_are_kept_and_a_damaged_cache_is_rebuilt", "", results_are_kept_and_a_damaged_cache_is_rebuilt),
         ("tuning_happens_once", "", tuning_happens_once),

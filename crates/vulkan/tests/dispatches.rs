@@ -160,3 +160,13 @@ fn a_slow_card_gets_its_products_in_pieces() {
     assert!(whole.len() == 16 && cut.iter().all(|&work| work <= 5 << 30));
     assert_eq!(whole.iter().sum::<u64>(), cut.iter().sum());
 }
+
+#[test]
+fn fused_attention_shrinks_to_the_shared_memory() {
+    let program = program(|_| Format::Q4_K);
+    let threads = |shared_memory| {
+        let tuning = Tuning::untimed(Features { shared_memory, ..PASCAL }, None).unwrap();
+        Bucket::holding(&program, &tuning, 1, false).dispatches(&program.segments[0].layers)[2].kernel.constants[0]
+    };
+    assert_eq!([16 << 10, 32 << 10].map(threads), [128, 256]);
+}

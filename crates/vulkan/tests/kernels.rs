@@ -138,6 +138,18 @@ fn every_candidate_matches(card: &Card, job: Job, family: Family) {
     assert!(!tried.is_empty());
 }
 
+/// One job prepares the input of the next, in the form that the next one's variant reads.
+fn jobs_of_different_families_follow_one_another(card: &Card) {
+    let [bytes, floats] = [Family::Int8, Family::Fp32]
+        .map(|family| Tuning::untimed(Features { software: true, ..card.features }, Some(family)).unwrap());
+    let shape = Shape { style: Style::Qwen35, layers: 2, experts: Some((5, 2)), ..Shape::awkward(Format::Q8_0) };
+    for (dense, experts) in [(&bytes, &floats), (&floats, &bytes)] {
+        let jobs = [Job::ExpertDecode, Job::ExpertBatch, Job::ExpertPrefill];
+        let tuning = jobs.into_iter().fold(dense.clone(), |tuning, job| tuning.with(job, experts[job]));
+        check(card, &shape, tuning, (CAPACITY, card.target()), &FEW_PASSES);
+    }
+}
+
 /// A sum's order must not depend on which workgroup finishes last.
 fn split_sums_repeat_exactly(card: &Card) {
     let (file, model) = Shape { feed_forward: 2240, ..Shape::awkward(Format::Q4_0) }.build(1).unwrap();
@@ -433,6 +445,7 @@ fn cases() -> Vec<Case> {
             assert_eq!(probed(card.clone().emulating(&order.to_string()).unwrap()).features.fragments, Some(order));
         }
     });
+    cases.add("mixed_jobs".into(), Family::Int8, jobs_of_different_families_follow_one_another);
     let plain = |tuning: fn(&Card) -> Tuning| {
         move |card: &Card| {
             drop(check(card, &Shape::awkward(Format::Q5_0), tuning(card), (CAPACITY, card.target()), &FEW_PASSES))

@@ -13,8 +13,8 @@ use crate::{FeedForward, Layer, Linear, Model};
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
     pub model: &'a Model,
-    /// Layers repeat until their weights come to this, or they are as many as the model's. A layer whose experts alone
-    /// are much larger keeps only some of them.
+    /// Layers repeat until their weights, not counting feed-forwards with experts, come to this, or they are as many as
+    /// the model's. A layer whose experts are much larger than this keeps only some of them.
     pub bytes: u64,
     /// Smaller hidden and feed-forward widths, for a device that would take minutes over the real ones.
     pub widths: Option<(usize, usize)>,
@@ -68,7 +68,11 @@ impl Sample<'_> {
             Layer::new(copier.mixer(&real.mixer), copier.feed_forward(&feed_forward))
         };
         let distinct: Vec<_> = kinds.iter().map(&mut copy).collect();
-        let bytes: u64 = distinct.iter().flat_map(Layer::linears).map(Linear::bytes).sum();
+        let dense = distinct
+            .iter()
+            .filter(|layer| layer.feed_forward.experts.is_none())
+            .flat_map(|layer| layer.feed_forward.linears());
+        let bytes: u64 = distinct.iter().flat_map(|layer| layer.mixer.linears()).chain(dense).map(Linear::bytes).sum();
         // Repeated layers share their tensors here, and get separate buffers on a device.
         let count = (self.bytes.div_ceil(bytes) as usize * distinct.len()).clamp(distinct.len(), model.layers.len());
         let layers = distinct.into_iter().cycle().take(count).collect();

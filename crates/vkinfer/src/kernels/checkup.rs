@@ -73,9 +73,13 @@ impl Checkup {
         Checkup { devices: devices.into_iter().map(examine).collect(), unchecked, vulkan_problem }
     }
 
-    /// Measures only a device that was checked and is right. An error counts as its failure.
+    pub(crate) fn has(&self, id: &str) -> bool {
+        self.devices.iter().any(|device| device.info.id == id)
+    }
+
+    /// Measures only a device whose checks came to an end. Wrong kernels are no obstacle, since plainer ones replace them.
     pub(crate) fn add_speed(&mut self, id: &str, measure: impl FnOnce() -> crate::Result<SpeedReport>) {
-        if let Some(device) = self.devices.iter_mut().find(|device| device.info.id == id && device.is_right()) {
+        if let Some(device) = self.devices.iter_mut().find(|device| device.info.id == id && device.failure.is_none()) {
             match measure() {
                 Ok(report) => device.speed = Some(report),
                 Err(error) => device.failure = Some(error.to_string()),

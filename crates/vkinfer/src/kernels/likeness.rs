@@ -61,9 +61,10 @@ pub(super) fn sittings<'a>(
     let rows = rows.min(LARGEST_TILE + rows % LARGEST_TILE);
     let capacity = Capacity { rows, context: 3 * rows + PAGE_TOKENS + 16, sequences: 1, ..blueprint.capacity };
     let mut sittings = Vec::new();
-    // No sequence of a likeness is deep, so the variant for that stands in for the short one.
-    let narrow = tuning.as_if_narrow(true);
-    let tunings = [narrow.with(Job::ShortAttention, tuning[Job::DeepAttention]), narrow, tuning.as_if_narrow(false)];
+    // No sequence of a likeness is deep, so the variant for that stands in for the short one. The wide tunings come
+    // first, since they have one workgroup of attention go through several pages.
+    let wide = tuning.as_if_narrow(false);
+    let tunings = [wide.with(Job::ShortAttention, tuning[Job::DeepAttention]), wide, tuning.as_if_narrow(true)];
     for (layer, tuning) in (0..model.layers.len()).flat_map(|layer| tunings.iter().map(move |tuning| (layer, tuning))) {
         if unproven.is_empty() {
             break;

@@ -9,6 +9,7 @@ mod proof;
 mod race;
 mod record;
 mod timing;
+mod tracks;
 mod trial;
 
 pub use checkup::Checkup;

@@ -2,13 +2,16 @@
 
 use vkinfer_model::Fault;
 use vkinfer_model::program::{Blueprint, Program};
-use vkinfer_vulkan::kernels::{self, Kernel};
+use vkinfer_vulkan::kernels::{self, Kernel, Tuning};
 
 use super::exam::{self, Answer};
 use super::likeness::{Sitting, sittings};
 use super::record::{Record, RecordFile};
 use super::{TunedCard, unbuildable};
 use crate::progress::Reporter;
+
+/// Submits were sized for the kernels that proved wrong, and the plainest can be this many times slower.
+const FALLBACK_SLOWDOWN: u64 = 32;
 
 impl TunedCard {
     /// Checks what the cache does not list as proven. Wrong kernels are replaced by plainer ones, with a note.
@@ -61,7 +64,7 @@ impl TunedCard {
         };
         let changes = self.tuning.changes(&tuning).join(", and ");
         reporter.note(format!("{} computed wrong results ({}), so {changes}; {report}", self.name(), first.place));
-        self.tuning = tuning;
+        self.tuning = Tuning { submit_work: (tuning.submit_work / FALLBACK_SLOWDOWN).max(1), ..tuning };
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use vkinfer_vulkan::VulkanStage;
 use vkinfer_vulkan::kernels::{Dispatch, Job, Kernel, Tuning, Variant};
 
 use super::Trial;
-use super::record::Times;
+use super::record::{NEVER, Times};
 
 /// Candidates take turns, so that a clock that is still rising or a busy neighbour favours none.
 const TURN: Duration = Duration::from_millis(4);
@@ -78,8 +78,8 @@ impl<'a> Race<'a> {
     pub fn run(mut self, candidates: &[Variant], deadline: Option<Instant>) -> Result<Times, Fault> {
         let has_time = |more: Duration| deadline.is_none_or(|deadline| Instant::now() + more < deadline);
         let mut seen = BTreeSet::new();
-        let distinct: Vec<_> =
-            candidates.iter().copied().filter(|&variant| seen.insert(self.kernels(variant))).collect();
+        let (distinct, mut useless): (Vec<Variant>, Vec<_>) =
+            candidates.iter().partition(|&&variant| seen.insert(self.kernels(variant)));
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let (mut times, mut last_batch) = (Vec::new(), Duration::ZERO);
         for batch in distinct.chunks(cores.clamp(2, 4)) {
@@ -92,7 +92,7 @@ impl<'a> Race<'a> {
             for &variant in batch {
                 match self.turn(variant) {
                     Ok(seconds) => times.push((variant, seconds)),
-                    Err(Fault::Compile(_)) => {}
+                    Err(Fault::Compile(_)) => useless.push(variant),
                     Err(fault) => return Err(fault),
                 }
             }
@@ -113,7 +113,8 @@ impl<'a> Race<'a> {
             // Its dispatches count on a full context.
             work *= (self.trial.depth + self.trial.tokens) as f64 / self.stage.program().capacity.context as f64;
         }
-        Ok(times.into_iter().map(|(variant, seconds)| (variant.to_string(), seconds / work)).collect())
+        let times = times.into_iter().map(|(variant, seconds)| (variant.to_string(), seconds / work));
+        Ok(times.chain(useless.iter().map(|variant| (variant.to_string(), NEVER))).collect())
     }
 }
 

@@ -15,9 +15,10 @@ use vkinfer_vulkan::Card;
 use crate::progress::Reporter;
 use crate::support::{read_bounded, write_atomically};
 
-/// Seconds for each multiply-add, by variant. One that the driver could not compile, or that there was no time for, is
-/// left out.
+/// Seconds for each multiply-add, by variant. One that has not been tried is left out.
 pub(super) type Times = BTreeMap<String, f64>;
+/// The time of a variant that does not compile, repeats another's kernels, or is for a job that the model never does.
+pub(super) const NEVER: f64 = 1e30;
 
 #[derive(Default, Deserialize, Serialize)]
 pub(super) struct Record {

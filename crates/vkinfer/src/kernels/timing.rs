@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use vkinfer_gguf::{Format, Gguf};
-use vkinfer_model::program::{Blueprint, Program};
 use vkinfer_model::synthetic::{Sample, Shape};
-use vkinfer_model::{Capacity, Fault, Heads, Model};
-use vkinfer_vulkan::kernels::{Candidates, DEEP_TOKENS, Job, Variant};
+use vkinfer_model::{CacheFormat, Fault, Heads, Model};
+use vkinfer_vulkan::kernels::{Candidates, Job, Variant};
 use vkinfer_vulkan::{Options, VulkanStage};
 
 use super::race::Race;
-use super::record::{Record, RecordFile, Times, hash};
+use super::record::{NEVER, Record, RecordFile, Times, hash};
+use super::tracks::Track;
 use super::{Trial, TunedCard, unbuildable};
 use crate::progress::Reporter;
 
@@ -29,7 +29,7 @@ const SUBMIT_SECONDS: f64 = 0.1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Effort {
-    /// Only the jobs that the cache has no times for, within the time limit.
+    /// Only the candidates that the cache has no times for, within the time limit. The next start takes the rest.
     Quick,
     /// Every candidate, whatever the cache holds.
     Thorough,
@@ -41,51 +41,6 @@ pub(crate) fn usual_model() -> Result<Model, Fault> {
     let shape =
         Shape { layers: 32, hidden: 4096, feed_forward: 14336, heads, rope_dimensions: 128, ..Shape::awkward(format) };
     shape.outline(|_| format).map_err(unbuildable)
-}
-
-/// Jobs that are timed on one stage.
-struct Track {
-    capacity: Capacity,
-    /// Each is a segment.
-    units: Vec<usize>,
-    trials: Vec<(Job, Trial)>,
-}
-
-/// One with every layer and many short sequences, and one with some attention and a long sequence.
-fn tracks(sample: &Model, is_software: bool, bytes: u64) -> [Track; 2] {
-    let (rows, short, deep) = if is_software { (64, 128, DEEP_TOKENS) } else { (256, 448, 16384) };
-    let decoding = |sequences, depth| Trial { sequences, tokens: 1, depth };
-    let prefill = |depth| Trial { sequences: 1, tokens: rows, depth };
-    let layers = Track {
-        capacity: Capacity::new(rows, short + 64, 16),
-        units: (0..2 * sample.layers.len()).collect(),
-        trials: vec![
-            (Job::Decode, decoding(1, 0)),
-            (Job::ExpertDecode, decoding(1, 0)),
-            (Job::ShortAttention, decoding(1, short)),
-            (Job::Prefill, prefill(0)),
-            (Job::ExpertPrefill, prefill(0)),
-            (Job::FloatPrefill, prefill(0)),
-            (Job::DeltaNetPrefill, prefill(0)),
-            (Job::SmallBatch, decoding(4, 0)),
-            (Job::LargeBatch, decoding(16, 0)),
-            (Job::ExpertBatch, decoding(16, 0)),
-            (Job::BatchAttention, decoding(16, short)),
-        ],
-    };
-    let (capacity, mut cached) = (Capacity::new(rows, deep + 64, 1), 0);
-    let mut units: Vec<_> = (0..sample.layers.len())
-        .filter(|&layer| sample.layers[layer].mixer.attention().is_some())
-        .map(|layer| 2 * layer)
-        .collect();
-    units.sort_by_key(|&unit| std::cmp::Reverse(sample.unit(unit).cache_bytes(capacity)));
-    units.retain(|&unit| {
-        let is_wanted = cached < bytes;
-        cached += sample.unit(unit).cache_bytes(capacity);
-        is_wanted
-    });
-    let trials = vec![(Job::DeepAttention, decoding(1, deep)), (Job::PrefillAttention, prefill(deep / 8))];
-    [layers, Track { capacity, units, trials }]
 }
 
 /// Names what the times of a model's layers depend on.
@@ -103,6 +58,16 @@ fn fastest(candidates: &[Variant], times: &Times) -> Variant {
         .fold(candidates[0], |best, &other| if seconds(other) < MARGIN * seconds(best) { other } else { best })
 }
 
+/// The candidates that have no time yet, after the fastest of those that have one, which they are to beat.
+fn remaining(candidates: &[Variant], times: &Times) -> Vec<Variant> {
+    let mut untimed =
+        Vec::from_iter(candidates.iter().copied().filter(|variant| !times.contains_key(&variant.to_string())));
+    if (1..candidates.len()).contains(&untimed.len()) {
+        untimed.insert(0, fastest(candidates, times));
+    }
+    untimed
+}
+
 /// The multiply-adds of one submit, at the pace of the slowest prefill job that was timed.
 fn submit_work(seconds_each: impl Fn(Job) -> Option<f64>) -> Option<u64> {
     // Beside quantised weights the float ones are only routers, which are too small to show the card's pace.
@@ -113,7 +78,14 @@ fn submit_work(seconds_each: impl Fn(Job) -> Option<f64>) -> Option<u64> {
 
 impl TunedCard {
     /// Chooses the variants and the size of submits for a model. With too little `room` to time them, it keeps guesses.
-    pub fn tune(&mut self, model: &Model, room: u64, effort: Effort, reporter: &Reporter) -> Result<(), Fault> {
+    pub fn tune(
+        &mut self,
+        model: &Model,
+        cache: CacheFormat,
+        room: u64,
+        effort: Effort,
+        reporter: &Reporter,
+    ) -> Result<(), Fault> {
         let (file, is_software) = (RecordFile::of_kind(&self.card, "times"), self.tuning.features.software);
         let (mut record, start) = (file.read(), Instant::now());
         let (bytes, limit) =
@@ -125,22 +97,25 @@ impl TunedCard {
         };
         let outline = sample.outline().map_err(unbuildable)?;
         let (shapes, forced) = (shapes_key(&outline), self.forced);
-        let key = |job: Job| format!("{shapes:016x} {forced:?} {job:?}");
+        let key = |job: Job| format!("{shapes:016x} {forced:?} {cache:?} {job:?}");
         let candidates = Candidates::of(&self.tuning.features, forced).map_err(Fault::Device)?;
 
-        let mut tracks = tracks(&outline, is_software, bytes);
+        if effort == Effort::Thorough {
+            Job::ALL.into_iter().for_each(|job| drop(record.times.remove(&key(job))));
+        }
+        let untimed =
+            Job::ALL.map(|job| remaining(&candidates[job], record.times.get(&key(job)).unwrap_or(&Times::new())));
+        let mut tracks = Track::all(&outline, cache, is_software, bytes);
         for track in &mut tracks {
-            track.trials.retain(|(job, _)| effort == Effort::Thorough || !record.times.contains_key(&key(*job)));
-            if !track.trials.is_empty() && !self.program(&outline, track).is_ok_and(|program| program.bytes() <= room) {
-                track.trials.clear();
-            }
+            track.trials.retain(|&(job, _)| !untimed[job as usize].is_empty());
+            track.fit(&outline, self.card.target(), room);
         }
         if tracks.iter().any(|track| !track.trials.is_empty()) {
             reporter.note(format!("tuning {} for layers of this shape; the result is kept", self.name()));
             let (weights, sample) = sample.build().map_err(unbuildable)?;
             let deadline = (effort == Effort::Quick).then_some(start + limit);
-            self.race_all((&weights, &sample), &tracks, &candidates, deadline, |job, times| {
-                record.times.insert(key(job), times);
+            self.race_all((&weights, &sample), &tracks, &untimed, deadline, |job, times| {
+                record.times.entry(key(job)).or_default().extend(times);
             })?;
             file.write(&record, reporter);
         }
@@ -159,44 +134,42 @@ impl TunedCard {
             Job::ALL.map(|job| times(job).map_or(candidates[job][0], |times| fastest(&candidates[job], times)));
         self.is_timed = Job::ALL.into_iter().any(|job| times(job).is_some());
         // A software driver has no watchdog.
-        let measured = submit_work(|job| times(job)?.get(&self.tuning[job].to_string()).copied());
+        let measured = submit_work(|job| {
+            times(job)?.get(&self.tuning[job].to_string()).copied().filter(|&seconds| seconds < NEVER)
+        });
         self.tuning.submit_work =
             measured.filter(|_| !self.tuning.features.software).unwrap_or(self.tuning.submit_work);
     }
 
-    fn program(&self, sample: &Model, track: &Track) -> Result<Program, Fault> {
-        let ranges = Vec::from_iter(track.units.iter().map(|&unit| unit..unit + 1));
-        Blueprint::new(sample, track.capacity, self.card.target()).program(&ranges).map_err(unbuildable)
-    }
-
-    /// Jobs share the time that is left by their numbers of candidates. One that the model never does gets empty times.
+    /// Jobs share the time that is left by their numbers of candidates. `candidates` is by job.
     fn race_all(
         &self,
         (weights, sample): (&Gguf, &Model),
         tracks: &[Track],
-        candidates: &Candidates,
+        candidates: &[Vec<Variant>],
         deadline: Option<Instant>,
         mut keep: impl FnMut(Job, Times),
     ) -> Result<(), Fault> {
         for (index, track) in tracks.iter().enumerate().filter(|(_, track)| !track.trials.is_empty()) {
             let options = Options { trace: true, ..Options::new(self.tuning.clone()) };
-            let mut stage = match VulkanStage::new(&self.card, weights, self.program(sample, track)?, options) {
-                Err(Fault::OutOfMemory { .. }) => continue,
-                opened => opened?,
-            };
-            let count = |(job, _): &(Job, Trial)| candidates[*job].len();
+            let mut stage =
+                match VulkanStage::new(&self.card, weights, track.program(sample, self.card.target())?, options) {
+                    Err(Fault::OutOfMemory { .. }) => continue,
+                    opened => opened?,
+                };
+            let count = |(job, _): &(Job, Trial)| candidates[*job as usize].len();
             let is_done = |&&(job, trial): &&(Job, Trial)| Race::new(&mut stage, &self.tuning, job, trial).is_some();
             let later = tracks[index + 1..].iter().flat_map(|track| &track.trials);
             let mut candidates_left: usize = track.trials.iter().filter(is_done).chain(later).map(count).sum();
             for &(job, trial) in &track.trials {
                 let Some(race) = Race::new(&mut stage, &self.tuning, job, trial) else {
-                    keep(job, Times::new());
+                    keep(job, candidates[job as usize].iter().map(|variant| (variant.to_string(), NEVER)).collect());
                     continue;
                 };
-                let (now, share) = (Instant::now(), candidates[job].len() as f64 / candidates_left as f64);
+                let (now, share) = (Instant::now(), candidates[job as usize].len() as f64 / candidates_left as f64);
                 let deadline = deadline.map(|end| now + end.saturating_duration_since(now).mul_f64(share));
-                keep(job, race.run(&candidates[job], deadline)?);
-                candidates_left -= candidates[job].len();
+                keep(job, race.run(&candidates[job as usize], deadline)?);
+                candidates_left -= candidates[job as usize].len();
             }
         }
         Ok(())
@@ -205,8 +178,6 @@ impl TunedCard {
 
 #[cfg(test)]
 mod tests {
-    use vkinfer_model::program::Target;
-    use vkinfer_model::synthetic::Style;
     use vkinfer_vulkan::kernels::Recurrence;
 
     use super::*;
@@ -237,30 +208,13 @@ mod tests {
     }
 
     #[test]
-    fn the_sample_has_the_models_shapes_and_outgrows_a_cards_cache() {
-        let heads = Heads { query: 32, kv: 4, size: 128 };
-        for (style, feed_forward, experts) in
-            [(Style::Llama, 8192, None), (Style::Qwen35, 2048, Some((256, 8))), (Style::GptOss, 2816, Some((128, 4)))]
-        {
-            let shape =
-                Shape { style, layers: 40, hidden: 2048, feed_forward, heads, experts, ..Shape::awkward(Format::Q4_K) };
-            let model = shape.outline(|_| Format::Q4_K).unwrap();
-            let sample = Sample { model: &model, bytes: SAMPLE_BYTES, widths: None }.outline().unwrap();
-            assert!((SAMPLE_BYTES..2 * SAMPLE_BYTES).contains(&sample.weight_bytes()), "{style:?}");
-            let shapes = |model: &Model| -> std::collections::BTreeSet<_> {
-                let linears = model.layers.iter().flat_map(|layer| layer.linears());
-                linears
-                    .filter(|linear| linear.format() == Format::Q4_K)
-                    .map(|linear| (linear.inputs(), linear.outputs()))
-                    .collect()
-            };
-            assert_eq!(shapes(&sample), shapes(&model), "{style:?}");
-            for Track { capacity, units, .. } in tracks(&sample, false, SAMPLE_BYTES) {
-                let ranges = Vec::from_iter(units.iter().map(|&unit| unit..unit + 1));
-                let program =
-                    Blueprint::new(&sample, capacity, Target::Device { max_binding: 1 << 30 }).program(&ranges);
-                assert!(program.unwrap().bytes() < 1 << 30, "{style:?}");
-            }
-        }
+    fn a_job_that_was_cut_short_goes_on_from_its_winner() {
+        let candidates = [1, 2, 3, 4].map(|threads| Variant::Recurrence(Recurrence::Chunks { threads }));
+        let left = |times: &[f64]| {
+            remaining(&candidates, &candidates.iter().map(Variant::to_string).zip(times.iter().copied()).collect())
+        };
+        assert_eq!(left(&[]), candidates);
+        assert_eq!(left(&[2.0, 1.0]), candidates[1..]);
+        assert_eq!(left(&[2.0, 1.0, NEVER, 3.0]), []);
     }
 }

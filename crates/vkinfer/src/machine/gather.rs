@@ -147,7 +147,7 @@ impl EngineBuilder {
         if let Backend::Vulkan(card) = backend
             && model.weight_bytes() >= MIN_TUNED_BYTES
         {
-            card.tune(model, device.budget(), Effort::Quick, &self.reporter)
+            card.tune(model, situation.request.cache, device.budget(), Effort::Quick, &self.reporter)
                 .map_err(|fault| Error::fault(device, &fault))?;
         }
         if !situation.has_speeds {

@@ -15,6 +15,7 @@ use std::path::Path;
 pub(crate) use host::binding_note;
 pub(crate) use selection::is_cpu;
 pub(crate) use situation::{Neighbour, Situation};
+use vkinfer_model::CacheFormat;
 use vkinfer_plan::{Device, rig_file};
 use vkinfer_vulkan::{Card, Instance};
 
@@ -210,7 +211,7 @@ impl Machine {
         ))
     }
 
-    /// As [`Machine::check`], and then tunes and benchmarks each card that proved right, on random models.
+    /// As [`Machine::check`], and then tunes and benchmarks each card, on random models.
     ///
     /// That takes a few minutes for each. If `llama-bench` is on the `PATH`, it is run on the same models, which are
     /// written to temporary files of up to 1.2 GB.
@@ -227,8 +228,11 @@ impl Machine {
             checkup.add_speed(&info.id, || {
                 let device = self.device(index);
                 let Backend::Vulkan(card) = self.backend(index, kernels, 1)? else { unreachable!("it is a card") };
-                SpeedReport::measure(&card, &device, &reporter)
+                Ok(SpeedReport::measure(&card, kernels, &device, &reporter))
             });
+        }
+        if checkup.has(&self.infos[self.host_index()].id) {
+            reporter.note("the CPU is checked but not timed; `vkinfer bench MODEL --device cpu` times it");
         }
         Ok(checkup)
     }
@@ -255,7 +259,8 @@ impl Machine {
                 card.forget_times(reporter);
             }
             let effort = if afresh { Effort::Thorough } else { Effort::Quick };
-            let tuned = usual_model().and_then(|model| card.tune(&model, device.budget(), effort, reporter));
+            let tuned =
+                usual_model().and_then(|model| card.tune(&model, CacheFormat::F16, device.budget(), effort, reporter));
             tuned.map_err(|fault| Error::fault(&device, &fault))?;
         }
         device.speeds = speeds::of(&device, &backend, &[], reporter, afresh)?;

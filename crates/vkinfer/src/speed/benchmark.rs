@@ -36,13 +36,14 @@ impl Benchmark<'_> {
         self.blueprint(capacity).program(std::slice::from_ref(&(0..self.model.unit_count()))).map_err(unbuildable)
     }
 
-    fn open(&self, card: &TunedCard, capacity: Capacity, trace: bool) -> Result<VulkanStage, Fault> {
+    fn open(&self, capacity: Capacity, trace: bool) -> Result<VulkanStage, Fault> {
+        let card = &self.card;
         let options = Options { trace, pipeline_cache: &card.pipelines, ..Options::new(card.tuning.clone()) };
         VulkanStage::new(&card.card, self.file, self.program(capacity)?, options)
     }
 
     pub fn ceilings(&self) -> Result<Ceilings, Fault> {
-        let mut stage = self.open(&self.card, self.lengths.capacities()[1], false)?;
+        let mut stage = self.open(self.lengths.capacities()[1], false)?;
         let mut ceilings = Ceilings { reading_gbs: stage.streaming_ceiling()? / 1e9, ..Ceilings::default() };
         let features = self.card.tuning.features;
         let is_real = |&family: &Family| {
@@ -54,17 +55,23 @@ impl Benchmark<'_> {
         Ok(ceilings)
     }
 
-    pub fn run(&self, ceilings: &Ceilings, reporter: &Reporter) -> Result<ModelSpeed, Fault> {
-        let (capacities @ [alone, batched], mut card) = (self.lengths.capacities(), self.card.clone());
-        for capacity in capacities {
+    /// Checks the chosen kernels as a first use does. Returns, in words, what had to be replaced.
+    pub fn prove(&mut self, reporter: &Reporter) -> Result<Vec<String>, Fault> {
+        let mut card = self.card.clone();
+        for capacity in self.lengths.capacities() {
             card.prove(self.blueprint(capacity), &self.program(capacity)?, reporter)?;
         }
+        Ok(std::mem::replace(&mut self.card, card).tuning.changes(&self.card.tuning))
+    }
+
+    pub fn run(&self, ceilings: &Ceilings) -> Result<ModelSpeed, Fault> {
+        let ([alone, batched], card) = (self.lengths.capacities(), &self.card);
         let single = [0, self.lengths.depth]
             .map(|depth| [self.lengths.prompt, 1].map(|tokens| Trial { sequences: 1, tokens, depth }));
         let batches = BATCHES.map(|sequences| Trial { sequences, tokens: 1, depth: 0 });
         let (mut speed, mut jobs) = (ModelSpeed::default(), std::collections::BTreeSet::new());
         for (capacity, trials) in [(alone, single.as_flattened()), (batched, &batches[..])] {
-            let mut stage = self.open(&card, capacity, false)?;
+            let mut stage = self.open(capacity, false)?;
             for &trial in trials {
                 speed.tests.push(self.test(&mut stage, trial)?);
                 jobs.extend(
@@ -77,7 +84,7 @@ impl Benchmark<'_> {
         }
         speed.variants = jobs.into_iter().map(|job| [job.to_string(), card.tuning[job].to_string()]).collect();
         // Timestamps slow a pass down, so kernels are timed apart from it.
-        let mut stage = self.open(&card, alone, true)?;
+        let mut stage = self.open(alone, true)?;
         for &trial in single.as_flattened() {
             speed.kernels.extend(self.kernels(&mut stage, trial, ceilings)?);
         }
@@ -122,7 +129,7 @@ impl Benchmark<'_> {
     fn amount(&self, dispatch: &Dispatch, trial: Trial, capacity: Capacity) -> f64 {
         let Some(heads) = self.model.attentions().next().map(|attention| attention.heads) else { return 0.0 };
         match (dispatch.kernel.module.starts_with("attend"), trial.tokens) {
-            (true, 1) => ((trial.depth + 1) * capacity.cache.token_bytes(heads)) as f64,
+            (true, 1) => (trial.depth * capacity.cache.token_bytes(heads)) as f64,
             // Its work is stated for a full context.
             (true, tokens) => dispatch.work as f64 * (trial.depth + tokens / 2) as f64 / capacity.context as f64,
             (false, 1) => dispatch.weight_bytes as f64,

@@ -4,11 +4,13 @@ mod benchmark;
 mod llama_bench;
 mod report;
 
+use std::io::BufWriter;
+
 pub(crate) use report::SpeedReport;
 use vkinfer_gguf::Format;
 use vkinfer_model::program::Blueprint;
 use vkinfer_model::synthetic::Shape;
-use vkinfer_model::{Capacity, Fault, Heads};
+use vkinfer_model::{CacheFormat, Capacity, Fault, Heads};
 use vkinfer_plan::Device;
 use vkinfer_plan::size::show;
 use vkinfer_vulkan::CardKind;
@@ -17,9 +19,9 @@ use vkinfer_vulkan::kernels::DEEP_TOKENS;
 use crate::backend::Backend;
 use crate::kernels::{Effort, TunedCard, unbuildable};
 use crate::progress::Reporter;
-use crate::{Error, Result, machine};
+use crate::{Error, Kernels, Result, machine};
 use benchmark::Benchmark;
-use report::{Ceilings, ModelSpeed};
+use report::ModelSpeed;
 
 const DEPTH: usize = 16384;
 const BATCHES: [usize; 2] = [4, 16];
@@ -79,17 +81,29 @@ fn fitted(shape: &Shape, lengths: Lengths, device: &Device) -> Option<Shape> {
     (1..=shape.layers).rev().map(|layers| Shape { layers, ..shape.clone() }).find(fits)
 }
 
+/// Whatever makes this run differ from a usual one.
+fn settings(kernels: Kernels) -> impl Iterator<Item = String> {
+    let variables = ["VKINFER_HIDE", "VKINFER_EMULATE", "VKINFER_BREAK"].into_iter();
+    let set = variables
+        .filter_map(|name| Some(format!("{name} is {:?}", std::env::var_os(name).filter(|value| !value.is_empty())?)));
+    set.chain((kernels != Kernels::Auto).then(|| format!("--kernels is {kernels:?}").to_lowercase()))
+}
+
 impl SpeedReport {
-    pub fn measure(card: &TunedCard, device: &Device, reporter: &Reporter) -> Result<SpeedReport> {
-        let (features, failed) = (card.tuning.features, |fault: Fault| Error::fault(device, &fault));
+    /// A model that fails costs only its part of the report, and leaves a note.
+    pub fn measure(card: &TunedCard, kernels: Kernels, device: &Device, reporter: &Reporter) -> SpeedReport {
+        let features = card.tuning.features;
         let lengths = if features.software {
             Lengths { prompt: 64, generated: 8, depth: DEEP_TOKENS }
         } else {
             Lengths { prompt: 512, generated: 128, depth: DEPTH }
         };
-        let fragment_order = features.fragments.map(|order| order.to_string());
-        let mut report =
-            SpeedReport { software: card.card.kind == CardKind::Software, fragment_order, ..SpeedReport::default() };
+        let mut report = SpeedReport {
+            software: card.card.kind == CardKind::Software,
+            fragment_order: features.fragments.map(|order| order.to_string()),
+            notes: settings(kernels).collect(),
+            ..SpeedReport::default()
+        };
         for (name, shape) in models(features.software) {
             let name = format!("{name} in {}", shape.format);
             let Some(shape) = fitted(&shape, lengths, device) else {
@@ -97,27 +111,43 @@ impl SpeedReport {
                 continue;
             };
             reporter.note(format!("timing {} with {} layers of {name}", device.id, shape.layers));
-            let (file, model) = shape.build(0).map_err(unbuildable).map_err(failed)?;
-            let mut card = card.clone();
-            card.tune(&model, device.budget(), Effort::Thorough, reporter).map_err(failed)?;
-            let backend = Backend::Vulkan(card.clone().into());
-            let speeds = machine::speeds::of(device, &backend, &[shape.format], reporter, report.models.is_empty())?;
-            let benchmark =
-                Benchmark { card, device: Device { speeds, ..device.clone() }, file: &file, model: &model, lengths };
-            let ceilings: &Ceilings = match &mut report.ceilings {
-                Some(ceilings) => ceilings,
-                empty => empty.insert(benchmark.ceilings().map_err(failed)?),
-            };
-            let mut speed =
-                ModelSpeed { name, layers: shape.layers, ..benchmark.run(ceilings, reporter).map_err(failed)? };
-            let written = |out: &mut std::io::BufWriter<_>| shape.export(&file, &model, out);
-            match llama_bench::compare(benchmark.card.card.index, lengths, written, &mut speed.tests, reporter) {
-                Ok(peer) => report.llama_cpp = Some(peer),
-                Err(note) if report.notes.contains(&note) => {}
-                Err(note) => report.notes.push(note),
+            if let Err(error) = report.add_model(card.clone(), device, (&name, &shape), lengths, reporter) {
+                report.notes.push(format!("{name} was not timed: {error}"));
             }
-            report.models.push(speed);
         }
-        Ok(report)
+        report
+    }
+
+    fn add_model(
+        &mut self,
+        mut card: TunedCard,
+        device: &Device,
+        (name, shape): (&str, &Shape),
+        lengths: Lengths,
+        reporter: &Reporter,
+    ) -> Result<()> {
+        let failed = |fault: Fault| Error::fault(device, &fault);
+        let (file, model) = shape.build(0).map_err(unbuildable).map_err(failed)?;
+        card.tune(&model, CacheFormat::F16, device.budget(), Effort::Thorough, reporter).map_err(failed)?;
+        let mut benchmark = Benchmark { card, device: device.clone(), file: &file, model: &model, lengths };
+        let replaced = benchmark.prove(reporter).map_err(failed)?;
+        self.notes.extend(replaced.iter().map(|change| format!("results were wrong for {name}, so {change}")));
+        let backend = Backend::Vulkan(benchmark.card.clone().into());
+        benchmark.device.speeds =
+            machine::speeds::of(device, &backend, &[shape.format], reporter, self.models.is_empty())?;
+        let ceilings = match &mut self.ceilings {
+            Some(ceilings) => ceilings,
+            empty => empty.insert(benchmark.ceilings().map_err(failed)?),
+        };
+        let mut speed =
+            ModelSpeed { name: name.into(), layers: shape.layers, ..benchmark.run(ceilings).map_err(failed)? };
+        let written = |out: &mut BufWriter<_>| shape.export(&file, &model, out);
+        match llama_bench::compare(&benchmark.card.card, lengths, written, &mut speed.tests, reporter) {
+            Ok(peer) => self.llama_cpp = Some(peer),
+            Err(note) if self.notes.contains(&note) => {}
+            Err(note) => self.notes.push(note),
+        }
+        self.models.push(speed);
+        Ok(())
     }
 }

@@ -34,7 +34,9 @@ impl Exercise {
             Job::Prefill => (dense, 1, &[[100, 27]]),
             Job::FloatPrefill => (floats, 1, &[[100, 27]]),
             Job::ExpertPrefill => (experts, 1, &[[100, 27]]),
-            Job::ShortAttention | Job::DeepAttention => (heads, 0, &[[1, 0], [126, 0], [1, 0], [1, 0], [1, 0]]),
+            Job::ShortAttention => (heads, 0, &[[1, 0], [126, 0], [1, 0], [1, 0], [1, 0]]),
+            // Enough for more parts than are merged at once.
+            Job::DeepAttention => (heads, 0, &[[128, 0], [128, 0], [128, 0], [128, 0], [100, 0], [1, 0]]),
             Job::BatchAttention => (heads, 0, &[[6, 7], [100, 27], [15, 1]]),
             Job::PrefillAttention => (heads, 0, &[[70, 0], [21, 46]]),
             Job::DeltaNetPrefill => (Shape { style: Style::Qwen35, ..heads }, 0, &[[70, 0], [21, 46]]),
@@ -43,8 +45,10 @@ impl Exercise {
         let tuning = base.with(if job == Job::DeepAttention { Job::ShortAttention } else { job }, variant);
         let has_two_tiles =
             matches!(variant, Variant::Matvec(Matvec::Lanes(lanes)) if lanes.tiles[0] != lanes.tiles[1]);
-        let tunings = [true, false].into_iter().take(1 + usize::from(has_two_tiles));
+        // Attention then has a part for each page, and one for them all.
+        let is_split = job == Job::DeepAttention;
+        let tunings = [true, false].into_iter().take(1 + usize::from(has_two_tiles || is_split));
         let tunings = tunings.map(|is_narrow| tuning.as_if_narrow(is_narrow)).collect();
-        Exercise { shape, capacity: Capacity::new(128, 200, 2), unit, passes, tunings }
+        Exercise { shape, capacity: Capacity::new(128, 640, 2), unit, passes, tunings }
     }
 }

@@ -28,7 +28,9 @@ impl Bucket<'_> {
         let (features, scratch, heads, chunks) =
             (self.tuning.features, self.program.scratch, op.heads, op.heads.size / 8);
         let emulated = features.emulated.filter(|_| subgroup_operations).map(|order| order.subgroup);
-        let threads = threads.max(chunks.next_power_of_two()).max(emulated.unwrap_or(0));
+        // A query's chunk, a score and a weight for each head, and what norms, rounding and preparing the output take.
+        let fitting = 1 << (features.shared_memory / (64 + 5 * most_heads)).ilog2();
+        let threads = threads.min(fitting).max(chunks.next_power_of_two()).max(emulated.unwrap_or(0));
         let key_groups = (1 << (threads / chunks).ilog2()).min(PAGE_TOKENS);
         let loads = if features.software { SOFTWARE_LOADS } else { LOADS };
         let keys = (loads * key_groups).min(PAGE_TOKENS).min(threads);

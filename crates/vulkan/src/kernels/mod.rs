@@ -172,7 +172,8 @@ impl<'a> Bucket<'a> {
                 Op::Route(op) => dispatches.extend(self.route(*op, &ops[index..])),
                 Op::Absorb(op) => {
                     let used = self.route.take().map_or(0, |route| route.used);
-                    dispatches.push(self.absorb(op, used, emitted));
+                    // What it prepares is for the next layer's job, and no longer for the experts'.
+                    dispatches.push(self.absorb(op, used, self.emitted(&ops[index..])));
                 }
             }
         }
