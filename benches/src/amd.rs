@@ -60,8 +60,9 @@ pub fn tunings(features: &Features) -> Result<Vec<Tuning>> {
 }
 
 /// The kernels of those tunings for every format, batch size and cache, the heads of published models, and every
-/// family's features in the formats that it is mostly published in.
-pub fn choosable_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
+/// family's features in the formats that it is mostly published in. Unless it is to be `exhaustive`, the less common
+/// formats and the heads get the first tuning and take the others in turn.
+pub fn choosable_kernels(card: &Card, exhaustive: bool) -> Result<BTreeSet<Kernel>> {
     let shape = |format, heads: Heads| Shape {
         hidden: 2048,
         feed_forward: 2048,
@@ -90,7 +91,9 @@ pub fn choosable_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
         ..shape(format, Heads { query: 16, kv: 4, size })
     });
     let (tunings, mut all) = (tunings(&card.features)?, BTreeSet::new());
-    for shape in formats.into_iter().chain(heads).chain(families) {
+    for (number, shape) in formats.into_iter().chain(heads).chain(families).enumerate() {
+        let takes_all = exhaustive || matches!(shape.format, Format::Q4_0 | Format::Q8_0 | Format::Q4_K | Format::Q6_K);
+        let taken = (0..tunings.len()).filter(|&index| takes_all || index == 0 || index % 6 == number % 6);
         let model = shape.outline(|_| shape.format)?;
         let caches =
             [CacheFormat::F16, CacheFormat::Q8_0].into_iter().take(1 + usize::from(shape.heads.size % 32 == 0));
@@ -98,7 +101,7 @@ pub fn choosable_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
             let blueprint = Blueprint::new(&model, Capacity { cache, ..Capacity::new(512, 4096, 8) }, card.target());
             let program = blueprint.program(std::slice::from_ref(&(0..model.unit_count())))?;
             for tuning in
-                tunings.iter().flat_map(|tuning| [true, false].map(|is_narrow| tuning.as_if_narrow(is_narrow)))
+                taken.clone().flat_map(|index| [true, false].map(|is_narrow| tunings[index].as_if_narrow(is_narrow)))
             {
                 all.extend(kernels::needed(&program, &tuning));
             }

@@ -7,7 +7,7 @@ use vkinfer_gguf::Format;
 use vkinfer_vulkan::{Card, Compiler};
 
 fn nothing_spills_or_overfills(card: &Card) {
-    let kernels = amd::choosable_kernels(card).unwrap();
+    let kernels = amd::choosable_kernels(card, false).unwrap();
     assert!(kernels.len() > 500);
     let (mut compiler, mut faults) = (Compiler::new(card, false).unwrap(), Vec::new());
     for kernel in kernels {

@@ -28,7 +28,7 @@ struct Arguments {
 fn tabulate(chip: &str, card: &Card, arguments: &Arguments) -> Result<()> {
     let mut kernels = Vec::new();
     if arguments.all {
-        kernels.extend(amd::choosable_kernels(card)?.into_iter().map(|kernel| (kernel, None)));
+        kernels.extend(amd::choosable_kernels(card, true)?.into_iter().map(|kernel| (kernel, None)));
     } else {
         for (format, rows) in [1, 8, 512].into_iter().flat_map(|rows| Format::ALL.map(|format| (format, rows))) {
             let dispatch = usual::square_product(card, format, rows)?;
