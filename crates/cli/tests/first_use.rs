@@ -110,14 +110,15 @@ fn results_are_kept_and_a_damaged_cache_is_rebuilt() {
     assert!(checks() && !checks());
 }
 
-fn tuning_happens_once() {
+fn tuning_comes_to_an_end() {
     let (user, poor) = (Newcomer::new(), [("VKINFER_HIDE", "int8,fp16,timestamps")]);
     let tunes = || {
         let ran = user.run(&poor, &format!("devices --save {}", user.0.path().join("rig.toml").display()));
         assert_eq!(ran.status, 0, "{}", ran.err);
         ran.err.contains("note: tuning")
     };
-    assert!(tunes() && !tunes());
+    // A card may leave some candidates for the next starts.
+    assert!(tunes() && (0..10).any(|_| !tunes()) && !tunes());
 }
 
 fn a_hidden_feature_cannot_be_forced() {
@@ -254,7 +255,7 @@ fn main() {
         ("doctor_reports_speed", "fp16", doctor_reports_speed),
         ("a_card_with_no_right_kernel_is_refused", "", a_card_with_no_right_kernel_is_refused),
         ("results_are_kept_and_a_damaged_cache_is_rebuilt", "", results_are_kept_and_a_damaged_cache_is_rebuilt),
-        ("tuning_happens_once", "", tuning_happens_once),
+        ("tuning_comes_to_an_end", "", tuning_comes_to_an_end),
         ("a_hidden_feature_cannot_be_forced", "", a_hidden_feature_cannot_be_forced),
         ("doctor_names_a_wrong_kernel", "fp16", doctor_names_a_wrong_kernel),
     ];

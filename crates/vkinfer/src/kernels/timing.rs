@@ -19,9 +19,8 @@ const SAMPLE_BYTES: u64 = 256 << 20;
 const SOFTWARE_SAMPLE_BYTES: u64 = 4 << 20;
 /// A software driver gets these in place of larger hidden and feed-forward widths.
 const SOFTWARE_WIDTHS: (usize, usize) = (768, 1024);
-/// No further candidate starts after this long. A software driver takes a second to compile each kernel.
+/// No further candidate starts after this long. A software driver has no limit: it takes a second for each kernel.
 const TIME_LIMIT: Duration = Duration::from_secs(7);
-const SOFTWARE_TIME_LIMIT: Duration = Duration::from_secs(90);
 /// A later variant must beat the best guess by more than noise would.
 const MARGIN: f64 = 0.98;
 /// A twentieth of the shortest watchdog, which is 2 s on Windows, and still long beside the cost of a submit.
@@ -88,8 +87,7 @@ impl TunedCard {
     ) -> Result<(), Fault> {
         let (file, is_software) = (RecordFile::of_kind(&self.card, "times"), self.tuning.features.software);
         let (mut record, start) = (file.read(), Instant::now());
-        let (bytes, limit) =
-            if is_software { (SOFTWARE_SAMPLE_BYTES, SOFTWARE_TIME_LIMIT) } else { (SAMPLE_BYTES, TIME_LIMIT) };
+        let bytes = if is_software { SOFTWARE_SAMPLE_BYTES } else { SAMPLE_BYTES };
         let sample = Sample {
             model,
             bytes,
@@ -113,7 +111,7 @@ impl TunedCard {
         if tracks.iter().any(|track| !track.trials.is_empty()) {
             reporter.note(format!("tuning {} for layers of this shape; the result is kept", self.name()));
             let (weights, sample) = sample.build().map_err(unbuildable)?;
-            let deadline = (effort == Effort::Quick).then_some(start + limit);
+            let deadline = (effort == Effort::Quick && !is_software).then_some(start + TIME_LIMIT);
             self.race_all((&weights, &sample), &tracks, &untimed, deadline, |job, times| {
                 record.times.entry(key(job)).or_default().extend(times);
             })?;

@@ -43,6 +43,8 @@ impl Track {
         let mut attentions = others.clone();
         attentions.retain(|&unit| matches!(sample.unit(unit), Unit::Mixer(mixer) if mixer.attention().is_some()));
         attentions.sort_by_key(|&unit| Reverse(sample.unit(unit).cache_bytes(long)));
+        // A unit that comes again gets another cache.
+        let attentions = attentions.repeat(2);
         [
             Track {
                 capacity: many,
