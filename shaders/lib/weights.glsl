@@ -65,12 +65,6 @@ uint group_of(uint word) { return word / (GROUP / 4); }
 
 #endif
 
-Step load_step(uint span, uint lane, Scales scales, uint index) {
-    Step step = load_quants(span, lane, index);
-    set_factors(step, scales, index);
-    return step;
-}
-
 // Weights 4 word to 4 word + 3 of a step.
 vec4 step_weights(Step step, uint word) {
 #ifdef FLOAT_WEIGHTS
