@@ -1,5 +1,6 @@
 //! Compiles every variant of every shader, and writes the table that `src/lib.rs` includes.
 
+use std::collections::{HashMap, HashSet};
 use std::error::Error;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -24,7 +25,7 @@ const FAMILIES: [(&str, &str, &[&str]); 9] = [
     ("peak", "peak", &["fp32", "fp16", "int8", "coopmat"]),
 ];
 
-/// `FORM` is that of the family's activations, as in `lib/prepared.glsl`.
+/// `FORM` is that of the family's activations, as in `lib/quantized.glsl`.
 fn defines(family: &str) -> &'static [(&'static str, Option<&'static str>)] {
     match family {
         "fp32" => &[("FORM", Some("1"))],
@@ -50,14 +51,39 @@ impl IncludeHandler for Includes<'_> {
     }
 }
 
-fn compile(source: &str, format: &str, family: &str) -> Result<Vec<u8>> {
+fn compile(source: &str, format: &str, family: &str) -> Result<Vec<u32>> {
     let target = Target::Vulkan { version: VulkanVersion::Vulkan1_1, spirv_version: SpirvVersion::SPIRV1_3 };
     let options = CompilerOptions { target, ..Default::default() };
     let source = ShaderSource::from(source.to_owned());
     let mut includes = Includes { format };
     let input = ShaderInput::new(&source, ShaderStage::Compute, &options, Some(defines(family)), Some(&mut includes))?;
-    let words = Compiler::acquire().ok_or("glslang did not start")?.create_shader(input)?.compile()?;
-    Ok(words.iter().flat_map(|word| word.to_le_bytes()).collect())
+    Ok(Compiler::acquire().ok_or("glslang did not start")?.create_shader(input)?.compile()?)
+}
+
+/// A bit for each binding that has a buffer which is not declared `readonly`.
+fn writable_bindings(code: &[u32]) -> u8 {
+    const HEADER_WORDS: usize = 5;
+    const OP_TYPE_POINTER: u32 = 32;
+    const OP_VARIABLE: u32 = 59;
+    const OP_DECORATE: u32 = 71;
+    const OP_MEMBER_DECORATE: u32 = 72;
+    const NON_WRITABLE: u32 = 24;
+    const BINDING: u32 = 33;
+    // By id: each variable's binding; and the blocks, and pointers to blocks, that are read-only.
+    let (mut bindings, mut read_only) = (HashMap::new(), HashSet::new());
+    let (mut rest, mut writable) = (&code[HEADER_WORDS..], 0);
+    while let Some(instruction) = rest.first().and_then(|first| rest.split_off(..(first >> 16) as usize)) {
+        match (instruction[0] & 0xffff, &instruction[1..]) {
+            (OP_DECORATE, &[variable, BINDING, binding]) => _ = bindings.insert(variable, binding),
+            (OP_MEMBER_DECORATE, &[block, _, NON_WRITABLE]) => _ = read_only.insert(block),
+            (OP_TYPE_POINTER, &[pointer, _, block]) if read_only.contains(&block) => _ = read_only.insert(pointer),
+            (OP_VARIABLE, &[pointer, variable, ..]) if !read_only.contains(&pointer) => {
+                writable |= bindings.get(&variable).map_or(0, |binding| 1 << binding);
+            }
+            _ => {}
+        }
+    }
+    writable
 }
 
 /// The names and contents of a folder's files, in order.
@@ -79,7 +105,7 @@ fn variants<'a>(stem: &str, source: &str, formats: &'a [(String, String)]) -> Ve
     };
     let mut all = Vec::new();
     for &family in *families {
-        if !source.contains("lib/product.glsl") {
+        if !source.contains("lib/matmul.glsl") {
             all.push((format!("{op}.{family}"), "", family));
             continue;
         }
@@ -104,8 +130,10 @@ fn build(out: &Path) -> Result<()> {
     for (stem, source) in read_folder("ops")? {
         for (name, format, family) in variants(&stem, &source, &formats) {
             let path = out.join(format!("{name}.spv"));
-            fs::write(&path, compile(&source, format, family).map_err(|error| format!("{name}: {error}"))?)?;
-            writeln!(table, "({name:?}, include_bytes!({path:?})),")?;
+            let code = compile(&source, format, family).map_err(|error| format!("{name}: {error}"))?;
+            fs::write(&path, Vec::from_iter(code.iter().flat_map(|word| word.to_le_bytes())))?;
+            let writes = writable_bindings(&code);
+            writeln!(table, "Module {{ name: {name:?}, writes: {writes}, bytes: include_bytes!({path:?}) }},")?;
         }
     }
     Ok(fs::write(out.join("table.rs"), format!("&[\n{table}]"))?)

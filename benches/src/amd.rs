@@ -99,7 +99,7 @@ pub fn choosable_kernels(card: &Card, exhaustive: bool) -> Result<BTreeSet<Kerne
             [CacheFormat::F16, CacheFormat::Q8_0].into_iter().take(1 + usize::from(shape.heads.size % 32 == 0));
         for cache in caches {
             let blueprint = Blueprint::new(&model, Capacity { cache, ..Capacity::new(512, 4096, 8) }, card.target());
-            let program = blueprint.program(std::slice::from_ref(&(0..model.unit_count())))?;
+            let program = blueprint.program(std::slice::from_ref(&(0..model.block_count())))?;
             for tuning in
                 taken.clone().flat_map(|index| [true, false].map(|is_narrow| tunings[index].as_if_narrow(is_narrow)))
             {

@@ -2,8 +2,8 @@
 #![no_main]
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
-use std::sync::{LazyLock, Mutex, mpsc};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{LazyLock, Mutex};
 
 use vkinfer::Engine;
 use vkinfer_server::{Named, Settings};
@@ -15,10 +15,10 @@ const TEMPLATE: &str = "{{ [messages, tools] | tojson | length }}{{ messages[-1]
 
 /// One connection for all inputs, which would otherwise use up the ports.
 static SERVER: LazyLock<Mutex<BufReader<TcpStream>>> = LazyLock::new(|| {
-    let (teller, told) = mpsc::channel::<String>();
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let settings = Settings {
         host: "127.0.0.1".into(),
-        port: 0,
+        port: address.port(),
         models: vec![Named { reference: vkinfer_fuzz::fixture("forms/clean.gguf"), alias: Some("m".into()) }],
         api_key: None,
         allowed_hosts: Vec::new(),
@@ -28,10 +28,9 @@ static SERVER: LazyLock<Mutex<BufReader<TcpStream>>> = LazyLock::new(|| {
         chat_template: Some(TEMPLATE.into()),
         builder: Box::new(|model| Engine::builder(model).devices(["cpu"]).threads(1).context(24).parallel(4)),
         on_progress: Box::new(|_| ()),
-        tell: Box::new(move |line| drop(teller.send(line.into()))),
     };
     std::thread::spawn(|| vkinfer_server::serve(settings).unwrap());
-    let stream = TcpStream::connect(told.recv().unwrap().split_once("http://").unwrap().1).unwrap();
+    let stream = std::iter::repeat_with(|| TcpStream::connect(address)).find_map(Result::ok).unwrap();
     Mutex::new(BufReader::new(stream))
 });
 

@@ -106,6 +106,13 @@ def gemma3_stretched(draft: Draft) -> None:
     draft.keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0, "final_logit_softcapping": 5.0}
 
 
+def command_r(draft: Draft) -> None:
+    draft.keys["attention.layer_norm_epsilon"] = draft.keys.pop("attention.layer_norm_rms_epsilon")
+    draft.keys["logit_scale"] = 0.75
+    for block in draft.blocks():
+        del draft.weights[f"{block}ffn_norm.weight"]
+
+
 def unchanged(_: Draft) -> None:
     pass
 
@@ -116,6 +123,7 @@ VARIANTS: dict[str, tuple[Shape, Callable[[Draft], None]]] = {
     "granite": (Shape("granite", tied=1), granite),
     "granite-unrotated": (Shape("granite"), granite_without_rope),
     "granitemoe": (Shape("granitemoe", ffn=256, experts=8, experts_used=3), granite_scales),
+    "command-r": (Shape("command-r", tied=1), command_r),
     "phi3-long": (PRESETS["tiny-phi3"], long_rope(32)),
     "phi3-short": (PRESETS["tiny-phi3"], long_rope(2048)),
     "qwen35moe-fused": (PRESETS["tiny-qwen35moe"], fuse_experts),

@@ -27,7 +27,7 @@ MIXES = {
 # With their layers. The other variants have no feature that these lack.
 FAMILIES = {
     "mixtral": 2, "qwen3moe": 2, "phi3-long": 2, "mistral3": 2, "granite": 2, "gpt-oss": 2, "gemma3": 7,
-    "gemma4-e": 9, "gemma4-26b": 3, "qwen35": 4, "qwen35moe-fused": 4,
+    "command-r": 2, "gemma4-e": 9, "gemma4-26b": 3, "qwen35": 4, "qwen35moe-fused": 4,
 }  # fmt: skip
 WITH_QUANTISED_CACHE = ["llama3", "qwen3", "q4_0"]
 VOCABULARY_SIZE = 288
@@ -90,7 +90,7 @@ def write_models(scratch: Path) -> None:
         )
         models.append(describe(FIXTURES / f"{name}.gguf", tokens, False, scratch))
     for name, layers in FAMILIES.items():
-        head = {"phi3": 8, "qwen": 32}.get(name[:4], 16)
+        head = {"phi3": 8, "comm": 8, "qwen": 32}.get(name[:4], 16)
         draft = families.draft(name, layers=layers, hidden=32, ffn=24, heads=4, head=head, vocab=VOCABULARY_SIZE)
         draft.write(FIXTURES / f"{name}.gguf")
         facts = {"layers": layers, "has_experts": draft.shape.experts > 0}

@@ -4,7 +4,7 @@
 // Workgroups: x is the part of the context, y the query heads, z the rows. With ROWS > 1 there is one part.
 
 #include "lib/common.glsl"
-#include "lib/step.glsl"
+#include "lib/batch.glsl"
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 4) const uint CHUNKS = 16;
@@ -14,7 +14,7 @@ layout(constant_id = 7) const uint ROWS = 1;
 
 #include "lib/cache.glsl"
 
-layout(push_constant) uniform Shape {
+layout(push_constant) uniform Arguments {
     uint query_heads;
     uint kv_heads;
     uint first_row_group;

@@ -2,11 +2,11 @@
 // value head its decay and its rate of correction.
 
 #include "lib/common.glsl"
-#include "lib/step.glsl"
+#include "lib/batch.glsl"
 
 layout(constant_id = 0) const uint HEAD_VECTORS = 32;
 
-layout(push_constant) uniform Shape {
+layout(push_constant) uniform Arguments {
     uint key_heads;
     uint value_heads;
     uint taps;

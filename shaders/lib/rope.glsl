@@ -7,7 +7,7 @@
 #include "lib/activation.glsl"
 #include "lib/cache.glsl"
 
-layout(push_constant) uniform Shape {
+layout(push_constant) uniform Arguments {
     uint query_heads;
     uint kv_heads;
     uint turning_pairs;

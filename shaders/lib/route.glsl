@@ -3,7 +3,7 @@
 #include "lib/activation.glsl"
 #include "lib/routes.glsl"
 
-layout(push_constant) uniform Shape {
+layout(push_constant) uniform Arguments {
     uint experts;
     uint used;
     uint stride; // more than `experts` where a gate for the dense part follows

@@ -8,10 +8,11 @@
 // out the earlier ones. The last workgroup to finish merges the parts, and prepares them for the output projection.
 
 #include "lib/common.glsl"
-#include "lib/prepared.glsl"
-#include "lib/step.glsl"
+#include "lib/quantized.glsl"
+#include "lib/batch.glsl"
 
-layout(local_size_x_id = 0) in;
+// Reflection evaluates every constant with its default, so the defaults must fit one another.
+layout(local_size_x = 256, local_size_x_id = 0) in;
 layout(constant_id = 1) const uint SUBGROUP = 16;
 layout(constant_id = 2) const uint CHUNKS = 16;
 layout(constant_id = 3) const bool Q8 = false;
@@ -39,7 +40,7 @@ const uint HEAD_VECTORS = 2 * CHUNKS;
 
 #include "lib/arrival.glsl"
 #include "lib/merge.glsl"
-#include "lib/write_prepared.glsl"
+#include "lib/write_quantized.glsl"
 
 const uint THREADS = gl_WorkGroupSize.x;
 // Threads that share a key's chunks when it is scored.
@@ -219,7 +220,7 @@ void merge_if_last(uint part_count) {
             if (query_stride == 2) gates = load_gates(row, vector / HEAD_VECTORS, vector % HEAD_VECTORS);
             values = merged(row * gl_NumWorkGroups.x, part_count, query_heads, vector, has_sinks != 0);
         }
-        write_prepared(FORM, pitch, row, vector, vector < padded, values, gates, 1.0);
+        write_quantized(FORM, pitch, row, vector, vector < padded, values, gates, 1.0);
     }
 }
 

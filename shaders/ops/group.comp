@@ -10,7 +10,7 @@
 
 layout(local_size_x_id = 0) in;
 
-layout(push_constant) uniform Shape {
+layout(push_constant) uniform Arguments {
     uint experts;
     uint used;
     uint tile_bits; // log2 of the slots in a full tile

@@ -10,7 +10,7 @@
 // all of those tokens. Tokens vary fastest across workgroups, so that they meet the same weights in the cache.
 
 #define OWN_CONSTANTS 5
-#include "lib/product.glsl"
+#include "lib/matmul.glsl"
 #include "lib/lane_sums.glsl"
 
 // Whether activations pass through shared memory. Cards with scalar loads do better without.

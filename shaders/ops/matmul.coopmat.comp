@@ -6,7 +6,7 @@
 
 #include "lib/cooperative.glsl"
 #define OWN_CONSTANTS 7
-#include "lib/product.glsl"
+#include "lib/matmul.glsl"
 
 layout(constant_id = 4) const uint TOKENS = 64;
 layout(constant_id = 5) const uint ROW_GROUPS = 2;
@@ -108,7 +108,7 @@ void accumulate_double_buffered() {
 // Finishes matrix `index` of each token group, from shared memory.
 void finish_staged(uint index) {
     const uint TILE_VECTORS = TILE_ROWS / 4;
-    bool paired = finish == GATE_PAIR;
+    bool paired = epilogue == GATE_PAIR;
     uint vectors = paired ? TILE_VECTORS : 2 * TILE_VECTORS, first_row = (paired ? first_tile / 2 : first_tile) * TILE_ROWS;
     LOOP for (uint item = gl_LocalInvocationID.x; item < TOKEN_GROUPS * N * vectors; item += gl_WorkGroupSize.x) {
         uint line = item / vectors, vector = item % vectors;

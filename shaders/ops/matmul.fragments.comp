@@ -9,7 +9,7 @@ layout(local_size_x_id = 0) in;
 
 #include "lib/fragments.glsl"
 #define OWN_CONSTANTS 6
-#include "lib/product.glsl"
+#include "lib/matmul.glsl"
 
 layout(constant_id = 4) const uint TOKENS = 64;
 // Vectors of each step that are staged at a time: 1, 2 or 4. Two such stages alternate, so one barrier a stage is enough.

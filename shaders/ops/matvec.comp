@@ -11,7 +11,7 @@
 // Workgroups: x is the rows, y the tokens, z the part of the rows' length.
 
 #define OWN_CONSTANTS 11
-#include "lib/product.glsl"
+#include "lib/matmul.glsl"
 #include "lib/lane_sums.glsl"
 
 layout(constant_id = 3) const uint LANES = 64;
@@ -31,7 +31,7 @@ layout(constant_id = 10) const bool PRELOADS = false;
 // Rows of output in a workgroup: a power of two, and at least a block.
 const uint WIDTH = LANES * ROWS;
 
-#include "lib/matvec_finish.glsl"
+#include "lib/matvec_epilogue.glsl"
 
 uint row_places[ROWS], row_lanes[ROWS];
 float squares[TOKENS];

@@ -9,7 +9,7 @@ layout(local_size_x_id = 0) in;
 #include "lib/fragments.glsl"
 #define OWN_CONSTANTS 8
 #define INPUT_FORM 4
-#include "lib/product.glsl"
+#include "lib/matmul.glsl"
 
 layout(constant_id = 4) const uint TOKENS = 16;
 layout(constant_id = 5) const uint FRAGMENTS = 2;
@@ -20,7 +20,7 @@ const uint THREADS = gl_WorkGroupSize.x, WIDTH = 16 * FRAGMENTS, SLICES = THREAD
 const bool SPLIT = false, PRELOADS = false;
 
 #include "lib/fragment_weights.glsl"
-#include "lib/matvec_finish.glsl"
+#include "lib/matvec_epilogue.glsl"
 
 shared uint thread_scales[THREADS];
 shared float thread_squares[THREADS];

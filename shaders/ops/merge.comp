@@ -3,13 +3,13 @@
 
 // Joins attention's parts, and prepares the result for the output projection.
 
-#include "lib/prepare.glsl"
-#include "lib/step.glsl"
+#include "lib/quantize.glsl"
+#include "lib/batch.glsl"
 
 layout(constant_id = 2) const uint TOGETHER = 1;
 layout(constant_id = 3) const uint HEAD_VECTORS = 32;
 
-layout(push_constant) uniform Shape {
+layout(push_constant) uniform Arguments {
     uint vectors;
     uint pitch;
     uint most_parts;
@@ -37,5 +37,5 @@ void main() {
     if (gl_WorkGroupID.y >= row_count) return;
     uint position = position_of(gl_WorkGroupID.y), pages = position / PAGE_TOKENS + 1 - first_page_of(position, window);
     count = div_ceil(pages, div_ceil(pages, most_parts));
-    prepare_token(vectors, pitch);
+    quantize_token(vectors, pitch);
 }

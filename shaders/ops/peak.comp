@@ -28,7 +28,7 @@
 
 layout(local_size_x_id = 0) in;
 
-layout(push_constant) uniform Shape {
+layout(push_constant) uniform Arguments {
     uint rounds;
     float seed;
 };

@@ -8,7 +8,7 @@
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint TOGETHER = 4;
 
-layout(push_constant) uniform Shape { uint rounds; };
+layout(push_constant) uniform Arguments { uint rounds; };
 
 layout(binding = 0) readonly restrict buffer Data { uvec4 data[]; };
 layout(binding = 1) writeonly restrict buffer Sink { uint sink; };

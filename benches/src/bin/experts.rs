@@ -9,7 +9,7 @@ use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Target};
 use vkinfer_model::synthetic::{Shape, Style};
-use vkinfer_model::{Capacity, Heads, Stage, Step};
+use vkinfer_model::{Batch, Capacity, Heads, Stage};
 use vkinfer_vulkan::kernels::Tuning;
 use vkinfer_vulkan::{Card, Instance, Options, VulkanStage};
 
@@ -70,13 +70,13 @@ fn main() -> Result<()> {
         .iter()
         .map(|&count| Ok((open(card.as_ref(), layers, count)?, Vec::new())))
         .collect::<Result<Vec<_>>>()?;
-    let (mut step, mut rng) = (Step::default(), fastrand::Rng::with_seed(0));
-    step.push(&[0], 0, &[0], 0);
+    let (mut batch, mut rng) = (Batch::default(), fastrand::Rng::with_seed(0));
+    batch.push(&[0], 0, &[0]);
     for _ in 0..=tokens {
         for ((stage, _), times) in &mut models {
             // A new input goes to other experts.
             let (mut values, start) = ((0..HIDDEN).map(|_| 4.0 * rng.f32() - 2.0).collect(), Instant::now());
-            stage.run(0, &step, &mut values)?;
+            stage.run(0, &batch, &mut values)?;
             times.push(start.elapsed().as_secs_f64());
         }
     }

@@ -8,7 +8,7 @@ use clap::Parser;
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Op};
 use vkinfer_model::synthetic::Shape;
-use vkinfer_model::{CacheFormat, Capacity, Heads, Stage, Step};
+use vkinfer_model::{Batch, CacheFormat, Capacity, Heads, Stage};
 use vkinfer_vulkan::kernels::{Candidates, DEEP_TOKENS, Family, Features, Job, Tuning, Variant};
 use vkinfer_vulkan::{Card, Instance, Options, VulkanStage};
 
@@ -42,17 +42,12 @@ struct Bench {
 
 /// The least seconds that a pass spends in kernels of one kind.
 fn seconds(stage: &mut VulkanStage, kind: &str, segment: usize, positions: Range<usize>) -> Result<f64> {
-    let mut step = Step::default();
-    step.push(
-        &vec![0; positions.len()],
-        positions.start,
-        &Vec::from_iter(0..stage.program().capacity.pages() as u32),
-        0,
-    );
+    let mut batch = Batch::default();
+    batch.push(&vec![0; positions.len()], positions.start, &Vec::from_iter(0..stage.program().capacity.pages() as u32));
     let input: Vec<f32> =
         (0..positions.len() * stage.program().hidden).map(|index| (index % 13) as f32 - 6.0).collect();
     let mut pass = || {
-        stage.run(segment, &step, &mut input.clone())?;
+        stage.run(segment, &batch, &mut input.clone())?;
         let spans =
             stage.take_spans().into_iter().filter(|span| kind.split('|').any(|kind| span.name.starts_with(kind)));
         Ok::<_, anyhow::Error>(spans.map(|span| span.duration.as_secs_f64()).sum::<f64>())
@@ -67,7 +62,7 @@ fn seconds(stage: &mut VulkanStage, kind: &str, segment: usize, positions: Range
 /// The weights of a segment's products, and their bytes.
 fn products(stage: &VulkanStage, segment: usize) -> (f64, f64) {
     let ops = stage.program().segments[segment].layers.iter();
-    let matrices = ops.filter_map(|op| if let Op::Product(op) = op { Some(&op.matrix) } else { None });
+    let matrices = ops.filter_map(|op| if let Op::Matmul(op) = op { Some(&op.matrix) } else { None });
     matrices.fold((0.0, 0.0), |(weights, bytes), matrix| {
         (weights + matrix.weights() as f64, bytes + matrix.format().bytes(matrix.weights() as usize) as f64)
     })
@@ -164,7 +159,7 @@ impl Bench {
     }
 
     fn attention(&self, cache: CacheFormat) -> Result<()> {
-        const KERNELS: &str = "rotate|attend|merge";
+        const KERNELS: &str = "rope|attend|merge";
         let (mut stage, heads) = (self.open(Format::Q4_0, cache, self.depth)?, self.shape.heads);
         let job = if self.depth > DEEP_TOKENS { Job::DeepAttention } else { Job::ShortAttention };
         for &variant in &self.candidates[job] {

@@ -3,9 +3,10 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
 use vkinfer::support::{check_output, taken};
 
 /// Unlike `println!`, it gives an error rather than a panic when the pipe is closed.
@@ -111,7 +112,7 @@ impl Progress {
             vkinfer::Progress::Convert { done, total, .. } => progress.advance("converting".into(), done, total),
             vkinfer::Progress::Load { done, total, .. } => progress.advance("loading".into(), done, total),
             vkinfer::Progress::Note(text) => {
-                *progress.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+                *progress.0.lock() = None;
                 note(text);
             }
             _ => {}
@@ -119,7 +120,7 @@ impl Progress {
     }
 
     fn advance(&self, label: String, done: u64, total: u64) {
-        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.0.lock();
         if done >= total {
             *current = None;
             return;

@@ -6,6 +6,7 @@ mod commands;
 mod console;
 mod exit;
 mod launcher;
+mod logging;
 mod placement;
 mod timing;
 
@@ -126,7 +127,11 @@ impl Command {
         let builder = |model: &PathBuf| placement.builder(&Model { model: model.clone() }, &Default::default());
         let outcome = match models {
             [] => Err(exit::Usage("under mpirun, name the models to serve".into()).into()),
-            _ => models.iter().map(builder).collect::<Result<Vec<_>>>().and_then(|builders| Ok(ranks.work(&builders)?)),
+            _ => models
+                .iter()
+                .map(builder)
+                .collect::<Result<Vec<_>>>()
+                .and_then(|builders| Ok(vkinfer::support::work_for_leader(&ranks, &builders)?)),
         };
         // Leaving in order would wait for rank 0, which waits for this one. mpirun ends the job instead.
         outcome.inspect_err(|_| std::mem::forget(ranks))
@@ -135,7 +140,7 @@ impl Command {
 
 fn main() -> ExitCode {
     let words = arguments::respell(std::env::args_os(), &Cli::command()).map_err(anyhow::Error::from);
-    exit::report(words.and_then(|words| Cli::parse_from(words).command.take_part()))
+    exit::report(words.map(Cli::parse_from).and_then(|cli| logging::start().and_then(|()| cli.command.take_part())))
 }
 
 /// `--help` does not show these, and scripts rely on them all the same.

@@ -83,7 +83,8 @@ fn a_card_that_hangs_is_named() {
 }
 
 fn a_card_with_no_optional_feature_gives_the_same_answers() {
-    let (user, all) = (Newcomer::new(), "int8,fp16,coopmat,subgroups,single-pass,timestamps,host-import,memory-budget");
+    let (user, all) =
+        (Newcomer::new(), "int8,fp16,coopmat,subgroups,single-pass,timestamps,host-import,memory-budget,timeline");
     let expected = user.perplexity(&[], "-dev cpu").json["perplexity"].as_f64().unwrap();
     for flags in ["-dev vk0 -ub 2", "-dev vk0,cpu -sm tensor -ts 3,1 -ub 2"] {
         let ran = user.perplexity(&[("VKINFER_HIDE", all)], flags);
@@ -213,7 +214,7 @@ fn the_trace_shows_five_dispatches_a_layer() {
         let attentions = count(|name| name.starts_with("attend.fused"));
         assert!(attentions > 0 && attentions.is_multiple_of(layers), "{flags}");
         assert_eq!(count(|name| name.contains(" attn_") || name.contains(" ffn_")), 4 * attentions, "{flags}");
-        assert_eq!(count(|name| name == "rotate" || name == "merge"), 0, "{flags}");
+        assert_eq!(count(|name| name == "rope" || name == "merge"), 0, "{flags}");
     }
 }
 

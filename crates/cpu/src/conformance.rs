@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use vkinfer_gguf::Gguf;
-use vkinfer_model::{Capacity, Fault, Model, PAGE_TOKENS, STATE_SLOTS, Shortlist, Stage, Step};
+use vkinfer_model::{
+    Batch, Capacity, Fault, Logits, Model, OutputRow, PAGE_TOKENS, STATE_SLOTS, Stage, StateLocation, TopK, Wanted,
+};
 
 use crate::Reference;
 
@@ -31,7 +33,7 @@ const TOP: usize = 40;
 
 /// The first mixer alone, since it adds little beside a feed-forward; the other units together; the head.
 pub fn ranges(model: &Model) -> [Range<usize>; 3] {
-    let head = model.unit_count() - 1;
+    let head = model.block_count() - 1;
     [0..1, 1..head, head..head + 1]
 }
 
@@ -39,7 +41,7 @@ pub fn ranges(model: &Model) -> [Range<usize>; 3] {
 pub const SEGMENTS: [&str; 3] = ["mixer", "layers", "head"];
 
 /// Feeds random activations to a stage that was built from [`ranges`], and to the reference.
-pub struct Exam<'a> {
+pub struct Comparison<'a> {
     reference: Reference<'a>,
     model: &'a Model,
     rng: fastrand::Rng,
@@ -50,13 +52,13 @@ pub struct Exam<'a> {
     slots: [[usize; 2]; 3],
 }
 
-impl<'a> Exam<'a> {
+impl<'a> Comparison<'a> {
     pub fn new(file: &'a Gguf, model: &'a Model, capacity: Capacity) -> Self {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut pages: Vec<u32> = (0..capacity.pages() as u32).collect();
         rng.shuffle(&mut pages);
         let tables = pages.chunks(capacity.context.div_ceil(PAGE_TOKENS)).map(Vec::from).collect();
-        Exam {
+        Comparison {
             reference: Reference::new(file, model),
             model,
             rng,
@@ -69,46 +71,86 @@ impl<'a> Exam<'a> {
     /// Continues the segment's sequences. Returns the root-mean-square error of the worst row, as a share of what the
     /// segment adds to that row. In the head every row is picked.
     pub fn error(&mut self, stage: &mut dyn Stage, segment: usize, pass: Pass) -> Result<f64, Fault> {
-        let (model, mut step) = (self.model, Step::default());
+        let (model, mut batch) = (self.model, Batch::default());
         for (sequence, count) in pass.into_iter().enumerate().filter(|(_, count)| *count > 0) {
             let (length, slot) = (&mut self.lengths[segment][sequence], &mut self.slots[segment][sequence]);
             // A state stays in its slot or moves to another, as it does at a checkpoint.
             let before = std::mem::replace(slot, self.rng.usize(..STATE_SLOTS));
-            let run = step.push(&vec![0; count], *length, &self.tables[sequence], count);
+            let run = batch.push(&vec![0; count], *length, &self.tables[sequence]);
             (run.ring, run.states) =
                 (sequence as u32, [before, *slot].map(|own| (sequence * STATE_SLOTS + own) as u32));
             *length += count;
         }
-        step.picks.reverse();
+        batch.request(batch.rows.len(), Wanted::AllLogits);
+        batch.outputs.reverse();
+        let units = ranges(model)[segment].clone();
         let mut random = |width: usize, size: f32| {
-            Vec::from_iter((0..step.rows.len() * width).map(|_| size * (2.0 * self.rng.f32() - 1.0)))
+            Vec::from_iter((0..batch.rows.len() * width).map(|_| size * (2.0 * self.rng.f32() - 1.0)))
         };
         // Large beside what a unit adds, or each unit would compound the rounding of all before it.
-        let (input, extras) = (random(model.hidden, 10.0), random(model.extras_width(), 2.0));
-        step.extras = extras;
-        let units = ranges(model)[segment].clone();
-        let (is_head, expected) = (units.end == model.unit_count(), self.reference.run(units, &step, &input));
+        let (input, extras) =
+            (random(model.planes(units.start) * model.hidden, 10.0), random(model.extras_width(), 2.0));
+        batch.extras = extras;
+        let (is_head, expected) = (units.end == model.block_count(), self.reference.run(units, &batch, &input));
         let mut found = input.clone();
-        stage.run(segment, &step, &mut found)?;
+        let logits = stage.run(segment, &batch, &mut found)?;
+        found.extend(logits.into_iter().flat_map(Logits::into_values));
         if found.len() != expected.len() {
             return Ok(f64::INFINITY);
         }
         if !is_head {
-            return Ok(row_error(&found, &expected, &input, model.hidden));
+            // A parallel layer's input comes after the residual, and must pass through unchanged.
+            let plane = batch.rows.len() * model.hidden;
+            let error = row_error(&found[..plane], &expected, &input, model.hidden);
+            return Ok(if found[plane..] == expected[plane..] { error } else { f64::INFINITY });
         }
-        let shortlists = stage.run(segment, &Step { top: Some(TOP), ..step }, &mut input.clone())?;
-        if !shortlists.iter().zip(found.chunks(model.vocabulary)).all(|(list, logits)| holds_the_top(list, logits)) {
+        // Again, with two rows of three wanting only their largest logits.
+        for (_, output) in batch.outputs.iter_mut().enumerate().filter(|(index, _)| index % 3 != 1) {
+            output.wanted = Wanted::TopK(TOP);
+        }
+        let mixed = stage.run(segment, &batch, &mut input.clone())?;
+        let is_as_wanted = |((logits, output), row): ((&Logits, &OutputRow), &[f32])| match (logits, output.wanted) {
+            (Logits::Top(list), Wanted::TopK(_)) => holds_the_top(list, row),
+            (Logits::All(again), Wanted::AllLogits) => again == row,
+            _ => false,
+        };
+        let rows = mixed.iter().zip(&batch.outputs).zip(found.chunks(model.vocabulary));
+        if rows.filter(|&row| is_as_wanted(row)).count() != batch.outputs.len() {
             return Ok(f64::INFINITY);
         }
         Ok(row_error(&found, &expected, &vec![0.0; expected.len()], model.vocabulary))
     }
 }
 
-fn holds_the_top(list: &Shortlist, logits: &[f32]) -> bool {
+fn holds_the_top(list: &TopK, logits: &[f32]) -> bool {
     let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
     tokens.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
     list.iter().all(|&(token, logit)| logits.get(token as usize) == Some(&logit))
         && tokens.iter().take(TOP).all(|token| list.iter().filter(|(listed, _)| listed == token).count() == 1)
+}
+
+/// Whether a sequence goes on exactly alike from state that was saved, and restored in other pages, rings and slots.
+/// The stage is built from [`ranges`] with [`CAPACITY`].
+pub fn restored_state_continues_alike(stage: &mut dyn Stage, model: &Model) -> Result<bool, Fault> {
+    let location = |sequence: u32, pages: [u32; 2]| StateLocation {
+        pages: pages.into(),
+        ring: Some(sequence),
+        recurrent_slot: Some(sequence * STATE_SLOTS as u32),
+    };
+    let run = |stage: &mut dyn Stage, location: &StateLocation, positions: Range<usize>| {
+        let (mut batch, mut rng) = (Batch::default(), fastrand::Rng::with_seed(positions.start as u64));
+        let rows = batch.push(&vec![0; positions.len()], positions.start, &location.pages);
+        (rows.ring, rows.states) = (location.ring.unwrap_or(0), [location.recurrent_slot.unwrap_or(0); 2]);
+        batch.extras = vec![0.5; positions.len() * model.extras_width()];
+        let mut activations = Vec::from_iter((0..positions.len() * model.hidden).map(|_| rng.f32() - 0.5));
+        (0..2).try_for_each(|segment| stage.run(segment, &batch, &mut activations).map(drop)).map(|()| activations)
+    };
+    let (first, second) = (location(0, [0, 1]), location(1, [6, 3]));
+    run(stage, &first, 0..70)?;
+    let saved = stage.save_state(&first)?;
+    let expected = run(stage, &first, 70..71)?;
+    stage.restore_state(&second, &saved)?;
+    Ok(run(stage, &second, 70..71)? == expected && stage.restore_state(&second, &saved[4..]).is_err())
 }
 
 #[derive(Clone, Debug, Default)]
@@ -118,7 +160,7 @@ pub struct Deviation {
 }
 
 /// Over every segment and pass.
-pub fn worst_error(stage: &mut dyn Stage, mut exam: Exam, passes: &[Pass]) -> Result<Deviation, Fault> {
+pub fn worst_error(stage: &mut dyn Stage, mut exam: Comparison, passes: &[Pass]) -> Result<Deviation, Fault> {
     let mut worst = Deviation::default();
     for &pass in passes {
         for (segment, name) in SEGMENTS.iter().enumerate() {

@@ -1,8 +1,8 @@
 //! Gated delta net. A convolved row is its channels (queries, keys, values), and then for each value head its decay
 //! and its rate of correction.
 
-use vkinfer_model::program::Recur;
-use vkinfer_model::{DeltaHeads, Run, Step};
+use vkinfer_model::program::DeltaRule;
+use vkinfer_model::{Batch, DeltaHeads, SequenceRows};
 
 use crate::columns::Columns;
 use crate::pool::Pool;
@@ -11,13 +11,13 @@ use crate::simd::{Floats, Simd, sigmoid, sum_of_squares};
 pub(crate) struct DeltaNet<'a, S> {
     pub simd: S,
     pub pool: &'a Pool,
-    pub op: &'a Recur,
-    pub step: &'a Step,
+    pub op: &'a DeltaRule,
+    pub batch: &'a Batch,
 }
 
 impl<S: Simd> DeltaNet<'_, S> {
-    fn is_fresh(&self, run: &Run) -> bool {
-        self.step.rows[run.rows.start].position == 0
+    fn is_fresh(&self, run: &SequenceRows) -> bool {
+        self.batch.rows[run.rows.start].position == 0
     }
 
     /// Fills `convolved`, and moves each run's history on.
@@ -25,7 +25,7 @@ impl<S: Simd> DeltaNet<'_, S> {
         let DeltaNet { simd, op, .. } = *self;
         let (heads, channels, width, [_, kept]) =
             (op.heads, op.heads.channels(), op.heads.convolved_width(), op.heads.state_floats());
-        for run in &self.step.runs {
+        for run in &self.batch.sequences {
             let [before, after] = run.states.map(|slot| slot as usize * kept..(slot as usize + 1) * kept);
             let earlier = if self.is_fresh(run) { vec![0.0; kept] } else { history[before].to_vec() };
             let own = projected.chunks(heads.projected_width()).take(run.rows.end).skip(run.rows.start);
@@ -46,7 +46,7 @@ impl<S: Simd> DeltaNet<'_, S> {
     pub fn recur(&self, convolved: &[f32], states: &mut [f32], results: &mut [f32]) {
         let (simd, heads) = (self.simd, self.op.heads);
         let ([floats, _], width, size) = (heads.state_floats(), heads.value_width(), heads.size);
-        for run in &self.step.runs {
+        for run in &self.batch.sequences {
             let [before, after] = run.states.map(|slot| slot as usize * floats);
             if self.is_fresh(run) {
                 states[after..][..floats].fill(0.0);
@@ -76,7 +76,7 @@ impl<S: Simd> DeltaNet<'_, S> {
 
 /// `inputs` end with the row's own, which is a whole projected row.
 #[inline(always)]
-fn convolve_row<S: Simd>(op: &Recur, constants: &[f32], inputs: &[&[f32]], row: &mut [f32]) {
+fn convolve_row<S: Simd>(op: &DeltaRule, constants: &[f32], inputs: &[&[f32]], row: &mut [f32]) {
     let DeltaHeads { key, value, size, taps } = op.heads;
     let (weights, decays) = constants.split_at(op.heads.channels() * taps);
     let (channels, pairs) = row.split_at_mut(op.heads.channels());

@@ -10,7 +10,7 @@ pub(crate) struct Routes {
     /// Each expert that was chosen, with its slots, in order.
     pub groups: Vec<(usize, Range<usize>)>,
     /// For each token, what multiplies its dense part.
-    pub side_weights: Vec<f32>,
+    pub dense_weights: Vec<f32>,
     /// `[tokens, used]` slots with their weights.
     choices: Vec<(usize, f32)>,
     used: usize,
@@ -19,7 +19,7 @@ pub(crate) struct Routes {
 impl Routes {
     /// Of equal logits the first wins.
     pub fn choose(op: Route, logits: &[f32], scales: Option<&[f32]>) -> Routes {
-        let (mut experts, mut choices, mut side_weights) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut experts, mut choices, mut dense_weights) = (Vec::new(), Vec::new(), Vec::new());
         for logits in logits.chunks(op.width()) {
             let mut order = Vec::from_iter(0..op.count);
             let better = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
@@ -31,7 +31,7 @@ impl Routes {
             choices.extend(
                 order.iter().map(|&expert| (0, weight(expert) / total * scales.map_or(1.0, |scales| scales[expert]))),
             );
-            side_weights.push(logits.get(op.count).map_or(1.0, |&gate| 1.0 / (1.0 + (-gate).exp())));
+            dense_weights.push(logits.get(op.count).map_or(1.0, |&gate| 1.0 / (1.0 + (-gate).exp())));
             experts.extend(order);
         }
         let mut sorted = Vec::from_iter(0..experts.len());
@@ -40,7 +40,7 @@ impl Routes {
         let group = |alike: &[usize]| (experts[alike[0]], choices[alike[0]].0..choices[alike[0]].0 + alike.len());
         let groups = sorted.chunk_by(|&a, &b| experts[a] == experts[b]).map(group).collect();
         let tokens = sorted.iter().map(|choice| (choice / op.used) as u32).collect();
-        Routes { tokens, groups, side_weights, choices, used: op.used }
+        Routes { tokens, groups, dense_weights, choices, used: op.used }
     }
 
     /// The weighted sum of a token's rows in `[slots, width]`.

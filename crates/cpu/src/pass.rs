@@ -1,12 +1,13 @@
-//! Interprets a segment's operations for one step.
+//! Interprets a segment's operations for one batch.
 
 use std::time::Instant;
 
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{
-    Absorb, Attend, Finish, Modulate, Normalize, Op, Origin, Product, Program, Recur, Rotate,
+    ApplyRope, Attend, Combine, DeltaRule, Epilogue, GatedNorm, Matmul, MatmulInput, Normalize, Op, Program, Quantize,
 };
-use vkinfer_model::{Activity, Fault, Multiplier, Span, Step};
+use vkinfer_model::tensor_parallel::Transport;
+use vkinfer_model::{Activity, Batch, Fault, Logits, MatmulOffload, NormKind, Span};
 
 use crate::attention::Attention;
 use crate::cache::Tile;
@@ -15,7 +16,7 @@ use crate::delta_net::DeltaNet;
 use crate::experts::Routes;
 use crate::memory::Memory;
 use crate::pool::Pool;
-use crate::product::{Cutter, finish, multiply, prepare, prepared_words};
+use crate::product::{Cutter, finish, multiply, prepare, quantized_words};
 use crate::rotation::{self, Rotation};
 use crate::simd::{Isa, Simd, activate, normalize, with_simd};
 
@@ -26,130 +27,149 @@ pub(crate) struct Pass<'a, S> {
     pub pool: &'a Pool,
     pub file: &'a Gguf,
     pub program: &'a Program,
-    pub step: &'a Step,
-    /// With one, products' inputs stay floats, and the card rounds them as it sees fit.
-    pub helper: Option<&'a dyn Multiplier>,
+    pub batch: &'a Batch,
+    /// With one, matmuls' inputs stay floats, and the card rounds them as it sees fit.
+    pub offload: Option<&'a dyn MatmulOffload>,
+    pub transport: Option<&'a dyn Transport>,
 }
 
 impl<S: Simd> Pass<'_, S> {
-    pub fn run(
-        self,
-        memory: &mut Memory,
-        spans: &mut Option<Vec<Span>>,
-        segment: usize,
-        values: &mut Vec<f32>,
-    ) -> Result<(), Fault> {
-        let Program { segments, scratch, capacity, vocabulary, .. } = self.program;
-        let (segment, len) = (&segments[segment], values.len());
-        memory.write(scratch.residual, |residual, _| residual[..len].copy_from_slice(values));
-        self.ops(memory, spans, &segment.layers, &(0..self.step.rows.len() as u32).collect::<Vec<_>>())?;
-        values.clear();
-        if segment.head.is_empty() || self.step.keeps_states {
-            values.extend(&memory.get(scratch.residual)[..len]);
+    pub fn run(self, memory: &mut Memory, spans: &mut Option<Vec<Span>>, segment: usize) -> Result<Vec<Logits>, Fault> {
+        let Program { segments, capacity, vocabulary, .. } = self.program;
+        let (segment, mut logits) = (&segments[segment], Vec::new());
+        self.read_exchange_input(memory);
+        self.ops(memory, spans, &segment.layers, &Vec::from_iter(0..self.batch.rows.len() as u32))?;
+        let Some(output) = &segment.output else { return Ok(logits) };
+        for turn in self.batch.outputs.chunks(capacity.output_rows()) {
+            let rows = Vec::from_iter(turn.iter().map(|output| output.row));
+            Pass { offload: None, ..self }.ops(memory, spans, &output.ops, &rows)?;
+            let results = turn.iter().zip(memory.get(output.logits).chunks(*vocabulary));
+            logits.extend(results.map(|(output, row)| Logits::select(row, output.wanted)));
         }
-        for picks in self.step.picks.chunks(capacity.picks()).filter(|_| !segment.head.is_empty()) {
-            Pass { helper: None, ..self }.ops(memory, spans, &segment.head, picks)?;
-            values.extend(&memory.get(scratch.wide)[..picks.len() * vocabulary]);
-        }
-        Ok(())
+        Ok(logits)
     }
 
     /// `rows` are the rows of the residual that the operations work on.
     fn ops(&self, memory: &mut Memory, spans: &mut Option<Vec<Span>>, ops: &[Op], rows: &[u32]) -> Result<(), Fault> {
         let mut routes: Option<Routes> = None;
-        // Consecutive products read the same input, so they are one job.
-        for job in ops.chunk_by(|first, second| matches!((first, second), (Op::Product(_), Op::Product(_)))) {
+        // Consecutive matmuls have the same input and output, so they are one job.
+        for job in ops.chunk_by(|first, second| matches!((first, second), (Op::Matmul(_), Op::Matmul(_)))) {
             let (start, rows) = (Instant::now(), routes.as_ref().map_or(rows, |routes| &routes.tokens));
             match &job[0] {
                 Op::Normalize(op) => self.normalize(memory, op, rows),
-                Op::Prepare { from, width, exact } => self.prepare(memory, *from, rows.len(), *width, *exact),
-                Op::Product(_) => self.products(memory, job, rows.len(), routes.as_ref())?,
-                Op::Rotate(op) => self.rotate(memory, op),
+                Op::Quantize(op) => self.quantize(memory, op, rows.len()),
+                Op::Matmul(_) => self.matmuls(memory, job, rows.len(), routes.as_ref())?,
+                Op::Rope(op) => self.rope(memory, op),
                 Op::Attend(op) => self.attend(memory, op),
-                Op::Recur(op) => self.recur(memory, op),
-                Op::Modulate(op) => self.modulate(memory, op),
+                Op::DeltaRule(op) => self.delta_rule(memory, op),
+                Op::GatedNorm(op) => self.gated_norm(memory, op),
                 Op::Route(op) => {
-                    let logits = &memory.get(self.program.scratch.wide)[..rows.len() * op.width()];
+                    let logits = &memory.get(op.logits)[..rows.len() * op.width()];
                     routes = Some(Routes::choose(*op, logits, op.scales.map(|scales| memory.get(scales))));
                 }
-                Op::Absorb(op) => self.absorb(memory, op, routes.take().as_ref()),
+                Op::Combine(op) => self.combine(memory, op, routes.take().as_ref()),
+                Op::Copy { input, output } => memory.write(*output, |copy: &mut [f32], memory| {
+                    copy[..self.plane()].copy_from_slice(&memory.get(*input)[..self.plane()]);
+                }),
+                Op::AllReduce { has_share } => self.all_reduce(memory, *has_share)?,
             }
             if let Some(spans) = spans {
-                spans.push(Span::since(start, Activity::Kernel, job[0].name()));
+                let activity =
+                    if matches!(job[0], Op::AllReduce { .. }) { Activity::Transfer } else { Activity::Kernel };
+                spans.push(Span::since(start, activity, job[0].name()));
             }
         }
         Ok(())
     }
 
-    /// Prepares the rows that `make` gives. It must be inlined.
-    fn preparing<R: AsRef<[f32]>>(
+    /// The floats of the residual.
+    fn plane(&self) -> usize {
+        self.batch.rows.len() * self.program.hidden
+    }
+
+    fn read_exchange_input(&self, memory: &mut Memory) {
+        if let Some(transport) = self.transport {
+            let input = &transport.buffers().input;
+            memory.write(self.program.scratch.residual, |residual, _| input.get(&mut residual[..self.plane()]));
+        }
+    }
+
+    fn all_reduce(&self, memory: &mut Memory, has_share: bool) -> Result<(), Fault> {
+        let transport = self.transport.ok_or_else(|| Fault::Internal("a rank has no transport".into()))?;
+        if has_share {
+            transport.buffers().partial_sums.put(&memory.get(self.program.scratch.residual)[..self.plane()]);
+        }
+        transport.all_reduce(has_share).map(|()| self.read_exchange_input(memory))
+    }
+
+    /// Quantises the rows that `make` gives. It must be inlined.
+    fn quantizing<R: AsRef<[f32]>>(
         &self,
-        prepared: &mut [u32],
+        (quantized, output): (&mut [u32], MatmulInput),
         rows: usize,
         width: usize,
-        exact: bool,
         make: impl Fn(usize) -> R + Sync,
     ) {
-        let (simd, exact) = (self.simd, exact || self.helper.is_some());
-        let words = prepared_words(width, exact);
-        self.pool.for_rows(&mut prepared[..rows * words], words, |row, prepared| {
+        let (simd, exact) = (self.simd, output.exact || self.offload.is_some());
+        let words = quantized_words(width, exact);
+        self.pool.for_rows(&mut quantized[..rows * words], words, |row, quantized| {
             simd.enter(
                 #[inline(always)]
-                || prepare(simd, make(row).as_ref(), exact, prepared),
+                || prepare(simd, make(row).as_ref(), exact, quantized),
             );
         });
     }
 
     fn normalize(&self, memory: &mut Memory, op: &Normalize, rows: &[u32]) {
-        let Program { scratch, hidden, .. } = *self.program;
-        memory.write(scratch.prepared, |prepared, memory| {
-            self.preparing(
-                prepared,
+        let hidden = self.program.hidden;
+        memory.write(op.output.buffer, |quantized, memory| {
+            let (input, (weights, biases)) = (memory.get::<f32>(op.input), memory.get(op.weight).split_at(hidden));
+            self.quantizing(
+                (quantized, op.output),
                 rows.len(),
                 hidden,
-                op.exact,
                 #[inline(always)]
                 |row| {
-                    let mut values = memory.get(scratch.residual)[rows[row] as usize * hidden..][..hidden].to_vec();
-                    normalize(&mut values, memory.get(op.weight), op.epsilon);
+                    let mut values = input[rows[row] as usize * hidden..][..hidden].to_vec();
+                    if op.kind == NormKind::Layer {
+                        let mean = (values.iter().map(|&value| f64::from(value)).sum::<f64>() / hidden as f64) as f32;
+                        values.iter_mut().for_each(|value| *value -= mean);
+                    }
+                    normalize(&mut values, weights, op.epsilon);
+                    values.iter_mut().zip(biases).for_each(|(value, bias)| *value += bias);
                     values
                 },
             );
         });
     }
 
-    fn prepare(&self, memory: &mut Memory, from: Origin, rows: usize, width: usize, exact: bool) {
-        let scratch = self.program.scratch;
-        memory.write(scratch.prepared, |prepared, memory| {
-            let (source, stride) = match from {
-                Origin::Wide => (memory.get(scratch.wide), width),
-                Origin::Residual => (memory.get(scratch.residual), width),
-                Origin::Embedding => (&self.step.extras[..], self.program.extras_width),
-            };
-            self.preparing(prepared, rows, width, exact, |row| &source[row * stride..][..width]);
+    fn quantize(&self, memory: &mut Memory, op: &Quantize, rows: usize) {
+        memory.write(op.output.buffer, |quantized, memory| {
+            let input = memory.get::<f32>(op.input);
+            self.quantizing((quantized, op.output), rows, op.width, |row| &input[row * op.stride..][..op.width]);
         });
     }
 
-    fn modulate(&self, memory: &mut Memory, op: &Modulate) {
-        let (Program { scratch, extras_width, .. }, step) = (self.program, self.step);
-        memory.write(scratch.prepared, |prepared, memory| {
-            self.preparing(
-                prepared,
-                step.rows.len(),
+    fn gated_norm(&self, memory: &mut Memory, op: &GatedNorm) {
+        let (extras_width, batch) = (self.program.extras_width, self.batch);
+        memory.write(op.output.buffer, |quantized, memory| {
+            let [input, gates, weights] = [op.input, op.gates, op.weight].map(|id| memory.get::<f32>(id));
+            self.quantizing(
+                (quantized, op.output),
+                batch.rows.len(),
                 op.width,
-                op.exact,
                 #[inline(always)]
                 |row| {
-                    let mut values = memory.get(scratch.side)[row * op.width..][..op.width].to_vec();
+                    let mut values = input[row * op.width..][..op.width].to_vec();
                     for run in values.chunks_mut(op.size) {
-                        normalize(run, memory.get(op.weight), op.epsilon);
+                        normalize(run, weights, op.epsilon);
                     }
                     if let Some(column) = op.extras {
-                        for (value, extra) in values.iter_mut().zip(&step.extras[row * extras_width + column..]) {
+                        for (value, extra) in values.iter_mut().zip(&batch.extras[row * extras_width + column..]) {
                             *value = (*value + extra) * std::f32::consts::FRAC_1_SQRT_2;
                         }
                     }
-                    let mut gates = memory.get(scratch.wide)[row * op.stride + op.column..][..op.width].to_vec();
+                    let mut gates = gates[row * op.stride + op.column..][..op.width].to_vec();
                     activate::<S>(op.activation, &mut gates, &values);
                     gates
                 },
@@ -158,24 +178,19 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     /// `job` has products whose outputs lie side by side from a column on. One that gates follows the one that it gates.
-    fn products(&self, memory: &mut Memory, job: &[Op], rows: usize, routes: Option<&Routes>) -> Result<(), Fault> {
-        let ops = Vec::from_iter(job.iter().filter_map(|op| if let Op::Product(op) = op { Some(op) } else { None }));
-        let (Pass { simd, file, .. }, scratch, all, first) = (*self, self.program.scratch, [(0, 0..rows)], ops[0]);
+    fn matmuls(&self, memory: &mut Memory, job: &[Op], rows: usize, routes: Option<&Routes>) -> Result<(), Fault> {
+        let ops = Vec::from_iter(job.iter().filter_map(Op::as_matmul));
+        let (Pass { simd, file, .. }, all, first) = (*self, [(0, 0..rows)], ops[0]);
         let groups = routes.map_or(&all[..], |routes| &routes.groups);
-        let words = prepared_words(first.matrix.columns(), first.exact || self.helper.is_some());
-        let output = match first.finish {
-            Finish::Add(_) | Finish::Replace => scratch.residual,
-            Finish::Aside => scratch.side,
-            _ => scratch.wide,
-        };
-        memory.write(output, |mut output: &mut [f32], memory| {
+        let words = quantized_words(first.matrix.columns(), first.input.exact || self.offload.is_some());
+        memory.write(first.output, |mut output: &mut [f32], memory| {
             let bias =
-                |op: &Product, expert: usize| op.bias.map(|id| &memory.get::<f32>(id)[expert * op.matrix.rows.len()..]);
-            let chains = Vec::from_iter(ops.chunk_by(|_, second| matches!(second.finish, Finish::Gate(_))));
+                |op: &Matmul, expert: usize| op.bias.map(|id| &memory.get::<f32>(id)[expert * op.matrix.rows.len()..]);
+            let chains = Vec::from_iter(ops.chunk_by(|_, second| matches!(second.epilogue, Epilogue::Gate(_))));
             let width: usize = chains.iter().map(|chain| chain[0].matrix.rows.len()).sum();
             let (mut cutter, mut bands) = (Cutter::new(width * groups.len(), self.pool.threads()), Vec::new());
             for &(expert, ref slots) in groups {
-                let input = &memory.get::<u32>(scratch.prepared)[slots.start * words..slots.end * words];
+                let input = &memory.get::<u32>(first.input.buffer)[slots.start * words..slots.end * words];
                 let mut columns =
                     Columns::new(output.split_off_mut(..slots.len() * first.stride).unwrap_or_default(), first.stride);
                 columns.split_off(first.column);
@@ -183,13 +198,13 @@ impl<S: Simd> Pass<'_, S> {
                     let (len, mut start) = (chain[0].matrix.rows.len(), 0);
                     while start < len {
                         let rows =
-                            if self.helper.is_some() { len } else { cutter.cut(chain[0], len - start, slots.len()) };
+                            if self.offload.is_some() { len } else { cutter.cut(chain[0], len - start, slots.len()) };
                         bands.push((chain, expert, start, input, columns.split_off(rows)));
                         start += rows;
                     }
                 }
             }
-            let Some(helper) = self.helper else {
+            let Some(card) = self.offload else {
                 self.pool.for_each(bands, |(chain, expert, start, input, mut output)| {
                     for op in chain {
                         let weights = memory.rows(file, op, expert, start..start + output.len());
@@ -200,10 +215,10 @@ impl<S: Simd> Pass<'_, S> {
             };
             for (chain, expert, _, input, mut output) in bands {
                 for op in chain {
-                    helper.multiply(&op.matrix.expert(expert), bytemuck::cast_slice(input), &mut |run, sums| {
+                    card.multiply(&op.matrix.expert(expert), bytemuck::cast_slice(input), &mut |run, sums| {
                         let bias = bias(op, expert).map(|bias| &bias[run.start..]);
                         for (token, sums) in sums.chunks(run.len()).take(output.rows()).enumerate() {
-                            finish(simd, op.finish, &mut sums.to_vec(), bias, &mut output.row(token)[run.start..]);
+                            finish(simd, op.epilogue, &mut sums.to_vec(), bias, &mut output.row(token)[run.start..]);
                         }
                     })?;
                 }
@@ -212,30 +227,28 @@ impl<S: Simd> Pass<'_, S> {
         })
     }
 
-    fn absorb(&self, memory: &mut Memory, op: &Absorb, routes: Option<&Routes>) {
-        let (Program { scratch, hidden, .. }, simd) = (self.program, self.simd);
-        memory.write(scratch.residual, |residual: &mut [f32], memory| {
+    fn combine(&self, memory: &mut Memory, op: &Combine, routes: Option<&Routes>) {
+        let (Program { hidden, .. }, simd) = (self.program, self.simd);
+        memory.write(op.residual, |residual: &mut [f32], memory| {
             let constants = op.constants.map_or(&[][..], |id| memory.get(id));
-            let (wide, side) = (memory.get(scratch.wide), memory.get(scratch.side));
-            self.pool.for_rows(&mut residual[..self.step.rows.len() * hidden], *hidden, |row, residual| {
+            let (input, dense) = (memory.get(op.input), op.dense.map_or(&[][..], |id| memory.get(id)));
+            self.pool.for_rows(&mut residual[..self.batch.rows.len() * hidden], *hidden, |row, residual| {
                 simd.enter(
                     #[inline(always)]
-                    || absorb_row(op, constants, routes, row, [wide, side], residual),
+                    || combine_row(op, constants, routes, row, [input, dense], residual),
                 );
             });
         });
     }
 
-    fn rotate(&self, memory: &mut Memory, op: &Rotate) {
-        let (Pass { simd, pool, step, .. }, scratch) = (*self, self.program.scratch);
-        let angles = &rotation::angles(pool, op, memory.get(op.turns), step);
+    fn rope(&self, memory: &mut Memory, op: &ApplyRope) {
+        let Pass { simd, pool, batch, .. } = *self;
+        let angles = &rotation::angles(pool, op, memory.get(op.turns), batch);
         let rotating = |memory: &Memory, work: &mut dyn FnMut(Rotation<S>)| {
             let norms = op.head_norms.map(|(weights, epsilon)| (memory.get(weights), epsilon));
-            work(Rotation { simd, op, step, norms, projected: memory.get(scratch.wide), angles });
+            work(Rotation { simd, op, batch, norms, projected: memory.get(op.input), angles });
         };
-        memory.write(scratch.queries, |queries, memory| {
-            rotating(memory, &mut |rotation| rotation.queries(pool, queries))
-        });
+        memory.write(op.queries, |queries, memory| rotating(memory, &mut |rotation| rotation.queries(pool, queries)));
         if op.sources > 0 {
             let tile = Tile { format: self.program.capacity.cache, size: op.heads.size };
             memory.write(op.cache.keys, |keys, memory| {
@@ -247,30 +260,30 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     fn attend(&self, memory: &mut Memory, op: &Attend) {
-        let (Pass { pool, step, .. }, scratch, width) = (*self, self.program.scratch, op.heads.query_width());
+        let (Pass { pool, batch, .. }, width) = (*self, op.heads.query_width());
         let tile = Tile { format: self.program.capacity.cache, size: op.heads.size };
-        memory.write(scratch.wide, |mixed, memory| {
+        memory.write(op.parts, |mixed, memory| {
             let (keys, values, queries) =
-                (memory.get(op.cache.keys), memory.get(op.cache.values), memory.get(scratch.queries));
+                (memory.get(op.cache.keys), memory.get(op.cache.values), memory.get(op.queries));
             let sinks = op.sinks.map(|sinks| memory.get(sinks));
             with_simd!(self.isa.for_heads(tile.size), simd => {
-                Attention { simd, op, step, tile, keys, values, sinks, queries }.run(pool, mixed);
+                Attention { simd, op, batch, tile, keys, values, sinks, queries }.run(pool, mixed);
             });
         });
-        self.prepare(memory, Origin::Wide, step.rows.len(), width, op.exact);
+        self.quantize(memory, &Quantize { input: op.parts, output: op.output, width, stride: width }, batch.rows.len());
     }
 
-    fn recur(&self, memory: &mut Memory, op: &Recur) {
-        let (Pass { simd, pool, step, .. }, scratch) = (*self, self.program.scratch);
-        memory.write(scratch.queries, |convolved, memory| {
+    fn delta_rule(&self, memory: &mut Memory, op: &DeltaRule) {
+        let Pass { simd, pool, batch, .. } = *self;
+        memory.write(op.convolved, |convolved, memory| {
             memory.write(op.history, |history, memory| {
-                let (constants, projected) = (memory.get(op.constants), memory.get(scratch.wide));
-                DeltaNet { simd, pool, op, step }.convolve(constants, projected, history, convolved);
+                let (constants, projected) = (memory.get(op.constants), memory.get(op.input));
+                DeltaNet { simd, pool, op, batch }.convolve(constants, projected, history, convolved);
             });
             memory.write(op.state, |states, memory| {
-                memory.write(scratch.side, |results, _| {
+                memory.write(op.output, |results, _| {
                     with_simd!(self.isa.for_heads(op.heads.size), simd => {
-                        DeltaNet { simd, pool, op, step }.recur(convolved, states, results);
+                        DeltaNet { simd, pool, op, batch }.recur(convolved, states, results);
                     });
                 });
             });
@@ -279,31 +292,31 @@ impl<S: Simd> Pass<'_, S> {
 }
 
 #[inline(always)]
-fn absorb_row(
-    op: &Absorb,
+fn combine_row(
+    op: &Combine,
     constants: &[f32],
     routes: Option<&Routes>,
     row: usize,
-    [wide, side]: [&[f32]; 2],
+    [input, dense]: [&[f32]; 2],
     residual: &mut [f32],
 ) {
     #[inline(always)]
-    fn norm(op: &Absorb, constants: &[f32], which: usize, values: &mut [f32]) {
+    fn norm(op: &Combine, constants: &[f32], which: usize, values: &mut [f32]) {
         if let Some(start) = op.norms[which] {
             normalize(values, &constants[start..], op.epsilon);
         }
     }
     let (hidden, factor) = (residual.len(), op.factor.map_or(1.0, |place| constants[place]));
     let mut sum = match routes {
-        Some(routes) => routes.gather(row, wide, hidden),
-        None => wide[row * hidden..][..hidden].to_vec(),
+        Some(routes) => routes.gather(row, input, hidden),
+        None => input[row * hidden..][..hidden].to_vec(),
     };
     norm(op, constants, 0, &mut sum);
-    if let Some(routes) = routes.filter(|_| op.has_side) {
-        let mut side =
-            Vec::from_iter(side[row * hidden..][..hidden].iter().map(|value| value * routes.side_weights[row]));
-        norm(op, constants, 1, &mut side);
-        sum.iter_mut().zip(side).for_each(|(sum, side)| *sum += side);
+    if let Some(routes) = routes.filter(|_| op.dense.is_some()) {
+        let mut dense =
+            Vec::from_iter(dense[row * hidden..][..hidden].iter().map(|value| value * routes.dense_weights[row]));
+        norm(op, constants, 1, &mut dense);
+        sum.iter_mut().zip(dense).for_each(|(sum, dense)| *sum += dense);
     }
     norm(op, constants, 2, &mut sum);
     if op.replaces {

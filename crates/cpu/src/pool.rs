@@ -6,11 +6,13 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
 
 /// Longer than the gaps within a pass and between two tokens. After it a waiting thread sleeps.
 const PATIENCE: Duration = Duration::from_micros(500);
@@ -40,21 +42,18 @@ struct Shared {
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
+/// Lets threads wait for a condition: they spin at first, and then sleep.
 #[derive(Default)]
-struct Signal {
+pub struct Signal {
     sleepers: AtomicUsize,
     lock: Mutex<()>,
     bell: Condvar,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Signal {
     /// `is_ready` must read, and the caller of [`Signal::notify`] write, with `SeqCst`: then either the sleeper sees the
     /// write or the writer sees the sleeper.
-    fn wait(&self, is_ready: impl Fn() -> bool) {
+    pub fn wait(&self, is_ready: impl Fn() -> bool) {
         let start = Instant::now();
         while start.elapsed() < PATIENCE {
             for _ in 0..SPINS {
@@ -66,13 +65,13 @@ impl Signal {
             std::thread::yield_now();
         }
         self.sleepers.fetch_add(1, SeqCst);
-        drop(self.bell.wait_while(lock(&self.lock), |()| !is_ready()));
+        self.bell.wait_while(&mut self.lock.lock(), |()| !is_ready());
         self.sleepers.fetch_sub(1, SeqCst);
     }
 
-    fn notify(&self) {
+    pub fn notify(&self) {
         if self.sleepers.load(SeqCst) > 0 {
-            drop(lock(&self.lock));
+            drop(self.lock.lock());
             self.bell.notify_all();
         }
     }
@@ -86,7 +85,7 @@ impl Shared {
             // counted as finished below.
             let job = unsafe { *self.job.load(Relaxed) };
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(left))) {
-                *lock(&self.panic) = Some(panic);
+                *self.panic.lock() = Some(panic);
             }
             if self.unfinished.fetch_sub(1, SeqCst) == 1 {
                 self.finished.notify();
@@ -120,7 +119,7 @@ impl Pool {
     /// Items are started in order. `work` cannot use the pool, which is not `Sync`.
     pub fn for_each<T: Send>(&self, items: impl IntoIterator<Item = T>, work: impl Fn(T) + Sync) {
         let items = Vec::from_iter(items.into_iter().map(|item| Mutex::new(Some(item))));
-        let task = |left: usize| lock(&items[items.len() - left]).take().into_iter().for_each(&work);
+        let task = |left: usize| items[items.len() - left].lock().take().into_iter().for_each(&work);
         if items.len() < 2 || self.workers.is_empty() {
             return (1..=items.len()).rev().for_each(task);
         }
@@ -148,7 +147,7 @@ impl Pool {
         shared.posted.notify();
         shared.help();
         shared.finished.wait(|| shared.unfinished.load(SeqCst) == 0);
-        let panic = lock(&shared.panic).take();
+        let panic = shared.panic.lock().take();
         if let Some(panic) = panic {
             resume_unwind(panic);
         }

@@ -1,7 +1,7 @@
 //! Rotates queries and keys by their positions, and puts keys and values into the cache.
 
-use vkinfer_model::program::Rotate;
-use vkinfer_model::{PAGE_TOKENS, Pairing, Step};
+use vkinfer_model::program::ApplyRope;
+use vkinfer_model::{Batch, PAGE_TOKENS, Pairing};
 
 use crate::cache::{Side, Tile};
 use crate::columns::Columns;
@@ -10,8 +10,8 @@ use crate::simd::{Simd, normalize};
 
 pub(crate) struct Rotation<'a, S> {
     pub simd: S,
-    pub op: &'a Rotate,
-    pub step: &'a Step,
+    pub op: &'a ApplyRope,
+    pub batch: &'a Batch,
     /// The query heads' norm weights followed by the key heads', and their epsilon.
     pub norms: Option<(&'a [f32], f32)>,
     pub projected: &'a [f32],
@@ -20,11 +20,11 @@ pub(crate) struct Rotation<'a, S> {
 }
 
 /// For each row, every pair's sine and then every pair's cosine.
-pub(crate) fn angles(pool: &Pool, op: &Rotate, turns: &[u32], step: &Step) -> Vec<f32> {
-    let mut angles = vec![0.0; step.rows.len() * 2 * turns.len()];
+pub(crate) fn angles(pool: &Pool, op: &ApplyRope, turns: &[u32], batch: &Batch) -> Vec<f32> {
+    let mut angles = vec![0.0; batch.rows.len() * 2 * turns.len()];
     pool.for_rows(&mut angles, (2 * turns.len()).max(1), |row, angles| {
         for (pair, &turn) in turns.iter().enumerate() {
-            (angles[pair], angles[turns.len() + pair]) = op.rope.sin_cos(turn, step.rows[row].position);
+            (angles[pair], angles[turns.len() + pair]) = op.rope.sin_cos(turn, batch.rows[row].position);
         }
     });
     angles
@@ -56,8 +56,8 @@ impl<S: Simd> Rotation<'_, S> {
         let (op, size) = (self.op, self.op.heads.size);
         let head_stride = (1 + usize::from(op.gated)) * size;
         let width = op.heads.query * head_stride;
-        pool.for_rows(&mut queries[..self.step.rows.len() * width], width, |row, queries| {
-            let position = self.step.rows[row].position;
+        pool.for_rows(&mut queries[..self.batch.rows.len() * width], width, |row, queries| {
+            let position = self.batch.rows[row].position;
             let scale = op.scale * op.temperature.map_or(1.0, |temperature| temperature.at(position));
             queries.copy_from_slice(&self.projected[row * op.width()..][..width]);
             self.simd.enter(
@@ -76,7 +76,7 @@ impl<S: Simd> Rotation<'_, S> {
 
     pub fn store(&self, pool: &Pool, tile: Tile, keys: &mut [u8], values: &mut [u8]) {
         let (kv, size) = (self.op.heads.kv, self.op.heads.size);
-        let heads = Pool::grain(self.step.rows.len() * size * 8);
+        let heads = Pool::grain(self.batch.rows.len() * size * 8);
         let bands = |side, cache| {
             let bands = Columns::new(cache, kv * tile.bytes()).bands(heads * tile.bytes());
             bands.enumerate().map(move |(band, pages)| (side, band * heads, pages))
@@ -95,8 +95,8 @@ impl<S: Simd> Rotation<'_, S> {
         let (op, size) = (self.op, self.op.heads.size);
         let column = op.width() - op.heads.kv_width() * if side == Side::Keys { op.sources } else { 1 };
         let (mut head, mut halves) = (vec![0.0; size], vec![0; size]);
-        for (index, &row) in self.step.rows.iter().enumerate() {
-            let slot = self.step.slot(row, row.position as usize, op.cache.window);
+        for (index, &row) in self.batch.rows.iter().enumerate() {
+            let slot = self.batch.slot(row, row.position as usize, op.cache.window);
             let heads = self.projected[index * op.width() + column + first * size..].chunks(size);
             for (bytes, projected) in pages.row(slot / PAGE_TOKENS).chunks_mut(tile.bytes()).zip(heads) {
                 head.copy_from_slice(projected);

@@ -2,16 +2,17 @@ use std::sync::Arc;
 
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::Program;
-use vkinfer_model::{Fault, Multiplier, Shortlist, Span, Stage, Step};
+use vkinfer_model::tensor_parallel::Transport;
+use vkinfer_model::{Batch, Fault, MatmulOffload, Output, Span, Stage, StateLocation, Ticket};
 
 use crate::memory::Memory;
 use crate::pass::Pass;
 use crate::pool::Pool;
 use crate::simd::{Isa, with_simd};
 
-/// A card that does the layers' products for batches of at least `from_rows`.
-pub struct Helper {
-    pub multiplier: Arc<dyn Multiplier>,
+/// A card that does the layers' matmuls for batches of at least `from_rows`.
+pub struct Offload {
+    pub card: Arc<dyn MatmulOffload>,
     pub from_rows: usize,
 }
 
@@ -22,19 +23,31 @@ pub struct CpuStage {
     memory: Memory,
     pool: Pool,
     isa: Isa,
-    helper: Option<Helper>,
+    offload: Option<Offload>,
+    transport: Option<Arc<dyn Transport>>,
     spans: Option<Vec<Span>>,
+    /// With its segment.
+    submitted: Option<(usize, Arc<Batch>)>,
+    /// Activations of several planes, end to end.
+    joined_planes: Vec<f32>,
 }
 
 impl CpuStage {
     pub fn new(file: Arc<Gguf>, program: Program, threads: usize, isa: Isa) -> Result<CpuStage, Fault> {
         let pool =
             Pool::new(threads).map_err(|error| Fault::Device(format!("cannot start {threads} threads: {error}")))?;
-        Ok(CpuStage { memory: Memory::new(&program, &file)?, file, program, pool, isa, helper: None, spans: None })
+        let memory = Memory::new(&program, &file)?;
+        let (offload, transport, spans, submitted, joined_planes) = Default::default();
+        Ok(CpuStage { file, program, memory, pool, isa, offload, transport, spans, submitted, joined_planes })
     }
 
-    pub fn with_helper(self, helper: Option<Helper>) -> CpuStage {
-        CpuStage { helper, ..self }
+    pub fn with_offload(self, offload: Option<Offload>) -> CpuStage {
+        CpuStage { offload, ..self }
+    }
+
+    /// For a tensor-parallel rank.
+    pub fn with_transport(self, transport: Option<Arc<dyn Transport>>) -> CpuStage {
+        CpuStage { transport, ..self }
     }
 
     pub fn with_trace(self, trace: bool) -> CpuStage {
@@ -43,13 +56,52 @@ impl CpuStage {
 }
 
 impl Stage for CpuStage {
-    fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault> {
-        let CpuStage { file, program, memory, pool, isa, helper, spans } = self;
-        let helper =
-            helper.as_ref().filter(|helper| step.rows.len() >= helper.from_rows).map(|helper| &*helper.multiplier);
-        let isa = *isa;
-        with_simd!(isa, simd => Pass { simd, isa, pool, file, program, step, helper }.run(memory, spans, segment, values))?;
-        Ok(Vec::new())
+    fn submit(&mut self, segment: usize, batch: &Arc<Batch>, activations: &[f32]) -> Result<Ticket, Fault> {
+        let CpuStage { program, memory, .. } = self;
+        program.check(batch)?;
+        if self.submitted.is_some() || activations.len() != program.activation_floats(segment, batch)[0] {
+            return Err(Fault::Internal("the CPU was given a batch that it has no room for".into()));
+        }
+        let planes = activations.chunks(batch.rows.len() * program.hidden);
+        let inputs = program.plane_buffers(planes.len()).zip(planes);
+        for (buffer, values) in inputs.chain(program.scratch.extras.zip(Some(&batch.extras[..]))) {
+            memory.write(buffer, |floats, _| floats[..values.len()].copy_from_slice(values));
+        }
+        self.submitted = Some((segment, batch.clone()));
+        Ok(Ticket(0))
+    }
+
+    fn wait(&mut self, _: Ticket) -> Result<Output<'_>, Fault> {
+        let CpuStage { file, program, memory, pool, isa, offload, transport, spans, submitted, joined_planes } = self;
+        let (segment, batch) = submitted.take().ok_or_else(|| Fault::Internal("no batch was submitted".into()))?;
+        let (isa, batch, transport) = (*isa, &*batch, transport.as_deref());
+        let offload = offload.as_ref().filter(|offload| batch.rows.len() >= offload.from_rows);
+        let offload = offload.map(|offload| &*offload.card);
+        let logits = with_simd!(isa, simd => {
+            Pass { simd, isa, pool, file, program, batch, offload, transport }.run(memory, spans, segment)
+        })?;
+        let (floats, plane) = (program.activation_floats(segment, batch)[1], batch.rows.len() * program.hidden);
+        if floats <= plane {
+            return Ok(Output { activations: &memory.get(program.scratch.residual)[..floats], logits });
+        }
+        joined_planes.clear();
+        joined_planes.extend(program.plane_buffers(floats / plane).flat_map(|id| &memory.get::<f32>(id)[..plane]));
+        Ok(Output { activations: joined_planes, logits })
+    }
+
+    fn save_state(&mut self, location: &StateLocation) -> Result<Vec<u8>, Fault> {
+        let mut bytes = Vec::new();
+        for (buffer, range) in self.program.state_ranges(location)? {
+            bytes.extend_from_slice(&self.memory.get(buffer)[range.start as usize..range.end as usize]);
+        }
+        Ok(bytes)
+    }
+
+    fn restore_state(&mut self, location: &StateLocation, bytes: &[u8]) -> Result<(), Fault> {
+        for (buffer, start, saved) in self.program.saved_ranges(location, bytes)? {
+            self.memory.write(buffer, |state, _| state[start as usize..][..saved.len()].copy_from_slice(saved));
+        }
+        Ok(())
     }
 
     fn allocated_bytes(&self) -> u64 {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use vkinfer_cpu::conformance::{self, CAPACITY, EXACT_TOLERANCE, Exam, INT8_TOLERANCE, PASSES};
+use vkinfer_cpu::conformance::{self, CAPACITY, Comparison, EXACT_TOLERANCE, INT8_TOLERANCE, PASSES};
 use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Target};
-use vkinfer_model::synthetic::{Likeness, Shape, Style};
-use vkinfer_model::{CacheFormat, Capacity, Heads, Stage, Step};
+use vkinfer_model::synthetic::{Shape, Style, TestModel};
+use vkinfer_model::{Batch, CacheFormat, Capacity, Heads, Stage};
 
 fn check(shape: &Shape, tolerance: f64) {
     check_with(shape, CAPACITY, tolerance);
@@ -20,7 +20,7 @@ fn check_with(shape: &Shape, capacity: Capacity, tolerance: f64) {
     let program = blueprint.program(&conformance::ranges(&model)).unwrap();
     for (isa, threads) in Isa::available().into_iter().zip([3, 1, 2, 2]) {
         let mut stage = CpuStage::new(file.clone(), program.clone(), threads, isa).unwrap();
-        let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, capacity), &PASSES).unwrap();
+        let worst = conformance::worst_error(&mut stage, Comparison::new(&file, &model, capacity), &PASSES).unwrap();
         assert!(worst.error < tolerance, "{} on {shape:?}: {worst:?}", isa.name());
         assert_eq!(stage.allocated_bytes(), program.bytes());
     }
@@ -86,7 +86,8 @@ fn a_window_goes_round_its_ring_and_every_router_looks_at_its_input() {
         let (file, program) =
             (Arc::new(file), Blueprint::new(&model, capacity, Target::Host).program(&conformance::ranges(&model)));
         let mut stage = CpuStage::new(file.clone(), program.unwrap(), 2, Isa::best()).unwrap();
-        let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, capacity), &[[17, 3]; 25]).unwrap();
+        let worst =
+            conformance::worst_error(&mut stage, Comparison::new(&file, &model, capacity), &[[17, 3]; 25]).unwrap();
         assert!(worst.error < EXACT_TOLERANCE, "{style:?}: {worst:?}");
     }
 }
@@ -115,11 +116,12 @@ fn rounding_leaves_the_likeness_of_every_family_well_within_the_tolerance() {
         };
         let real = shape.outline(|_| Format::Q4_K).unwrap();
         for layer in [0, 2] {
-            let (file, model) = Likeness { model: &real, layer, hidden: 256, feed_forward: 512 }.build().unwrap();
+            let (file, model) = TestModel { model: &real, layer, hidden: 256, feed_forward: 512 }.build().unwrap();
             let (file, program) =
                 (Arc::new(file), Blueprint::new(&model, CAPACITY, Target::Host).program(&conformance::ranges(&model)));
             let mut stage = CpuStage::new(file.clone(), program.unwrap(), 1, Isa::best()).unwrap();
-            let worst = conformance::worst_error(&mut stage, Exam::new(&file, &model, CAPACITY), &[[65, 10]]).unwrap();
+            let worst =
+                conformance::worst_error(&mut stage, Comparison::new(&file, &model, CAPACITY), &[[65, 10]]).unwrap();
 
             largest = largest.max(worst.error);
         }
@@ -133,16 +135,16 @@ fn a_tokens_result_depends_neither_on_its_batch_nor_on_the_threads() {
     for (style, format) in [(Style::Llama, Format::Q4_K), (Style::GptOss, Format::F16), (Style::Qwen35, Format::Q8_0)] {
         let shape = Shape { style, layers: 2, hidden: 256, feed_forward: 256, ..Shape::awkward(format) };
         let ((file, model), capacity) = (shape.build(7).unwrap(), Capacity::new(100, 600, 1));
-        let layers = 0..model.unit_count() - 1;
+        let layers = 0..model.block_count() - 1;
         let program = Blueprint::new(&model, capacity, Target::Host).program(&[layers]).unwrap();
         let (file, mut rng) = (Arc::new(file), fastrand::Rng::with_seed(1));
         let input = Vec::from_iter((0..600 * model.hidden).map(|_| rng.f32() - 0.5));
-        let outputs = [(100, 1), (1, 3), (7, 2)].map(|(batch, threads)| {
+        let outputs = [(100, 1), (1, 3), (7, 2)].map(|(rows, threads)| {
             let mut stage = CpuStage::new(file.clone(), program.clone(), threads, Isa::best()).unwrap();
-            let batches = input.chunks(batch * model.hidden).enumerate().flat_map(|(index, input)| {
-                let (mut step, mut values) = (Step::default(), input.to_vec());
-                step.push(&vec![0; input.len() / model.hidden], index * batch, &Vec::from_iter(0..10), 0);
-                stage.run(0, &step, &mut values).unwrap();
+            let batches = input.chunks(rows * model.hidden).enumerate().flat_map(|(index, input)| {
+                let (mut batch, mut values) = (Batch::default(), input.to_vec());
+                batch.push(&vec![0; input.len() / model.hidden], index * rows, &Vec::from_iter(0..10));
+                stage.run(0, &batch, &mut values).unwrap();
                 values
             });
             batches.collect::<Vec<_>>()
@@ -158,8 +160,18 @@ fn a_context_of_several_segments() {
     let program = Blueprint::new(&model, capacity, Target::Host).program(&conformance::ranges(&model)).unwrap();
     let (file, passes) = (Arc::new(file), [[370, 0], [370, 0], [1, 3], [360, 0], [1, 0]]);
     let mut stage = CpuStage::new(file.clone(), program, 2, Isa::best()).unwrap();
-    let mut exam = Exam::new(&file, &model, capacity);
+    let mut exam = Comparison::new(&file, &model, capacity);
     assert!(passes.into_iter().all(|pass| exam.error(&mut stage, 0, pass).unwrap() < EXACT_TOLERANCE));
+}
+
+#[test]
+fn saved_state_is_restored() {
+    for style in [Style::Qwen35, Style::GptOss] {
+        let (file, model) = Shape { style, layers: 2, ..Shape::awkward(Format::F16) }.build(1).unwrap();
+        let program = Blueprint::new(&model, CAPACITY, Target::Host).program(&conformance::ranges(&model)).unwrap();
+        let mut stage = CpuStage::new(Arc::new(file), program, 1, Isa::best()).unwrap();
+        assert!(conformance::restored_state_continues_alike(&mut stage, &model).unwrap(), "{style:?}");
+    }
 }
 
 /// An emulator that lacked the instructions would otherwise pass every test with the portable kernels.

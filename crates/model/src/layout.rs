@@ -1,4 +1,4 @@
-//! How matrices and activations lie in device memory. The shaders' `lib/weights.glsl` and `lib/prepared.glsl`
+//! How matrices and activations lie in device memory. The shaders' `lib/weights.glsl` and `lib/quantized.glsl`
 //! are the other half of this contract, and docs/kernels.md has the reasons.
 
 use vkinfer_gguf::blocks::Block;
@@ -48,8 +48,12 @@ pub fn tile_bytes(format: Format, columns: usize) -> u64 {
     (columns.div_ceil(span.len) * span.piece_bytes()) as u64
 }
 
+pub fn float_bytes(rows: usize, width: usize) -> u64 {
+    4 * rows as u64 * width as u64
+}
+
 /// Room for prepared activations in their wider form: per block, 32 floats and four of scale and sums.
-pub fn prepared_bytes(rows: usize, width: usize) -> u64 {
+pub fn quantized_bytes(rows: usize, width: usize) -> u64 {
     (rows.next_multiple_of(TOKEN_TILE) * width.next_multiple_of(STEP_LEN) / BLOCK_LEN * (BLOCK_LEN + 4) * 4) as u64
 }
 
@@ -61,7 +65,7 @@ pub fn parts_bytes(rows: usize, heads: crate::Heads) -> u64 {
     (rows.max(ATTENTION_PARTS) * heads.query * (heads.size + 4) * 4) as u64
 }
 
-/// Words at the end of a device's `queries` buffer, with which workgroups count one another in. See `lib/arrival.glsl`.
+/// Words at the end of a workspace, with which workgroups count one another in. See `lib/arrival.glsl`.
 pub const ARRIVAL_COUNTERS: usize = 4096;
 /// The most workgroups that share out the length of a matrix's rows.
 pub const MAX_SPLITS: usize = 8;
@@ -77,11 +81,11 @@ pub fn split_bytes(rows: usize) -> u64 {
 }
 
 /// A pick's shortlist comes in this many parts, each a count and then tokens with their logits, in pairs of words.
-pub const SHORTLIST_PARTS: usize = 4;
-pub const SHORTLIST_ROOM: usize = 256;
-pub const SHORTLIST_WORDS: usize = 2 * SHORTLIST_PARTS * SHORTLIST_ROOM;
+pub const TOP_K_PARTS: usize = 4;
+pub const TOP_K_ROOM: usize = 256;
+pub const TOP_K_WORDS: usize = 2 * TOP_K_PARTS * TOP_K_ROOM;
 /// The most logits that a shortlist can be asked for. For this many, a part holds about 180.
-pub const MAX_TOP: usize = 128;
+pub const MAX_TOP_K: usize = 128;
 
 /// Tokens past its end that a product over experts' slots may read, and then drops.
 pub const SLOT_PADDING: usize = 128;

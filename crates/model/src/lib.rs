@@ -1,24 +1,34 @@
 //! Models as plain data, and the flat programs that they lower to. Internal to vkinfer: nothing here is a stable API.
 
 mod arch;
+mod batch;
+mod capacity;
 mod error;
+mod fault;
 mod feed_forward;
 pub mod layout;
+pub mod logits;
 mod mixer;
 mod model;
+mod norm;
 pub mod program;
 mod rope;
 mod stage;
-mod step;
+mod state;
 pub mod synthetic;
-pub mod tensor;
+pub mod tensor_parallel;
 mod weights;
 
+pub use batch::{Batch, OutputRow, Row, SequenceRows, Wanted};
+pub use capacity::{CacheFormat, Capacity, PAGE_TOKENS, STATE_SLOTS, Window};
 pub use error::Error;
+pub use fault::Fault;
 pub use feed_forward::{Activation, Experts, FeedForward, LayerInput, Mlp};
+pub use logits::{Logits, TopK};
 pub use mixer::{Attention, DeltaHeads, DeltaNet, Heads, Mixer, Source, Temperature};
-pub use model::{Head, Layer, Model, Unit};
+pub use model::{Block, BranchKind, Layer, Model, OutputLayer};
+pub use norm::{LoadedNorm, Norm, NormKind};
 pub use rope::{Pairing, Rope, Scaling};
-pub use stage::{Activity, Fault, Multiplier, Shortlist, Span, Stage};
-pub use step::{CacheFormat, Capacity, PAGE_TOKENS, Row, Run, STATE_SLOTS, Step, Window};
-pub use weights::{Linear, Norm};
+pub use stage::{Activity, MatmulOffload, Output, Span, Stage, Ticket};
+pub use state::{LayerState, StateKinds, StateLocation};
+pub use weights::Linear;

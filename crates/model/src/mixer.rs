@@ -2,7 +2,7 @@
 
 use vkinfer_gguf::Tensor;
 
-use crate::{Capacity, Linear, Norm, PAGE_TOKENS, Rope, STATE_SLOTS};
+use crate::{Linear, Norm, Rope};
 
 #[derive(Clone, Debug)]
 pub enum Mixer {
@@ -172,23 +172,6 @@ impl Mixer {
         match self {
             Mixer::Attention(attention) => [attention.projections(), vec![&attention.output]].concat(),
             Mixer::DeltaNet(delta_net) => delta_net.projections.iter().chain([&delta_net.output]).collect(),
-        }
-    }
-
-    /// Its keys and its values, or the two parts of its recurrent state.
-    pub fn cache_bytes(&self, capacity: Capacity) -> [u64; 2] {
-        match self {
-            _ if self.shares().is_some() => [0; 2],
-            Mixer::Attention(attention) => {
-                let pages = attention
-                    .window
-                    .map_or(capacity.pages(), |tokens| capacity.sequences * capacity.window(tokens).pages);
-                [(pages * PAGE_TOKENS) as u64 * capacity.cache.token_bytes(attention.heads) as u64 / 2; 2]
-            }
-            Mixer::DeltaNet(delta_net) => delta_net
-                .heads
-                .state_floats()
-                .map(|floats| (4 * STATE_SLOTS * capacity.sequences) as u64 * floats as u64),
         }
     }
 }

@@ -1,6 +1,6 @@
 use vkinfer_gguf::{Gguf, Tensor};
 
-use crate::{Attention, Capacity, FeedForward, Linear, Mixer, Norm, Step};
+use crate::{Attention, Batch, Capacity, FeedForward, Linear, Logits, Mixer, Norm, StateKinds};
 
 /// A transformer, described from a file's header alone. Every shape in it has been checked against the others.
 #[derive(Clone, Debug)]
@@ -18,37 +18,55 @@ pub struct Model {
     /// Multiplies what each half of a layer adds to the residual.
     pub residual_scale: f32,
     pub layers: Vec<Layer>,
-    pub head: Head,
-    /// Whether it is one member's share of a model. Its branches then give their sums, and add nothing to the residual.
-    pub is_member: bool,
+    pub output_layer: OutputLayer,
+    /// Set in one tensor-parallel rank's shard: for each block, the branches of the whole model. Each ends with an
+    /// all-reduce, whether or not this rank has a share of it.
+    pub all_reduces: Option<Vec<Vec<BranchKind>>>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Layer {
     pub mixer: Mixer,
     pub feed_forward: FeedForward,
+    /// Whether the feed-forward reads the layer's input, as the mixer does, and not what the mixer has added to it.
+    pub is_parallel: bool,
+}
+
+/// The parts of a layer whose results tensor-parallel ranks must sum before they go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BranchKind {
+    Mixer,
+    Dense,
+    /// With the dense part too, if [`FeedForward::is_one_sum`].
+    Experts,
+    LayerInput,
 }
 
 #[derive(Clone, Debug)]
-pub struct Head {
+pub struct OutputLayer {
     pub norm: Norm,
-    pub output: Linear,
-    /// These two keep the logits' order, so stages leave them to [`Head::finish`].
+    pub linear: Linear,
+    /// These two keep the logits' order, so stages leave them to [`OutputLayer::scale_and_cap`].
     pub scale: f32,
     pub cap: Option<f32>,
 }
 
-/// The smallest piece that can be placed on a device. Units `2 l` and `2 l + 1` are layer `l`; the head is last.
+/// The smallest piece that can be placed on a device. Blocks `2 l` and `2 l + 1` are layer `l`, and the output layer is
+/// the last.
 #[derive(Clone, Copy, Debug)]
-pub enum Unit<'a> {
+pub enum Block<'a> {
     Mixer(&'a Mixer),
     FeedForward(&'a FeedForward),
-    Head(&'a Head),
+    Output(&'a OutputLayer),
 }
 
 impl Layer {
     pub fn new(mixer: impl Into<Mixer>, feed_forward: impl Into<FeedForward>) -> Layer {
-        Layer { mixer: mixer.into(), feed_forward: feed_forward.into() }
+        Layer { mixer: mixer.into(), feed_forward: feed_forward.into(), is_parallel: false }
+    }
+
+    pub fn parallel(mixer: impl Into<Mixer>, feed_forward: impl Into<FeedForward>) -> Layer {
+        Layer { is_parallel: true, ..Layer::new(mixer, feed_forward) }
     }
 
     pub fn linears(&self) -> Vec<&Linear> {
@@ -56,26 +74,28 @@ impl Layer {
     }
 }
 
-impl Head {
-    /// Scales and caps logits that a stage gave. One that is not finite stays so.
-    pub fn finish<'a>(&self, logits: impl Iterator<Item = &'a mut f32>) {
+impl OutputLayer {
+    /// A logit that is not finite stays so.
+    pub fn scale_and_cap(&self, logits: &mut Logits) {
         match self.cap {
-            Some(cap) => logits
-                .filter(|logit| logit.is_finite())
-                .for_each(|logit| *logit = cap * (*logit * self.scale / cap).tanh()),
-            None if self.scale != 1.0 => logits.for_each(|logit| *logit *= self.scale),
+            Some(cap) => logits.change_each(|logit| {
+                if logit.is_finite() {
+                    *logit = cap * (*logit * self.scale / cap).tanh();
+                }
+            }),
+            None if self.scale != 1.0 => logits.change_each(|logit| *logit *= self.scale),
             None => {}
         }
     }
 }
 
-impl Unit<'_> {
+impl Block<'_> {
     pub fn cache_bytes(self, capacity: Capacity) -> u64 {
-        if let Unit::Mixer(mixer) = self { mixer.cache_bytes(capacity).iter().sum() } else { 0 }
+        if let Block::Mixer(mixer) = self { mixer.state().bytes(capacity).iter().sum() } else { 0 }
     }
 
     pub fn has_experts(self) -> bool {
-        matches!(self, Unit::FeedForward(FeedForward { experts: Some(_), .. }))
+        matches!(self, Block::FeedForward(FeedForward { experts: Some(_), .. }))
     }
 }
 
@@ -99,18 +119,18 @@ impl Model {
             layer_embedding: None,
             residual_scale: 1.0,
             layers,
-            head: Head { norm, output, scale: 1.0, cap: None },
-            is_member: false,
+            output_layer: OutputLayer { norm, linear: output, scale: 1.0, cap: None },
+            all_reduces: None,
         }
     }
 
-    pub fn unit_count(&self) -> usize {
+    pub fn block_count(&self) -> usize {
         2 * self.layers.len() + 1
     }
 
-    /// Those of the layers, then the head's.
+    /// Those of the layers, then the output layer's.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        self.layers.iter().flat_map(Layer::linears).chain([&self.head.output])
+        self.layers.iter().flat_map(Layer::linears).chain([&self.output_layer.linear])
     }
 
     pub fn weight_bytes(&self) -> u64 {
@@ -121,23 +141,29 @@ impl Model {
         self.layers.iter().filter_map(|layer| layer.mixer.attention())
     }
 
-    pub fn window(&self) -> Option<usize> {
-        self.attentions().find_map(|attention| attention.window)
+    pub fn state_kinds(&self) -> StateKinds {
+        self.layers.iter().map(|layer| layer.mixer.state()).collect()
     }
 
-    pub fn is_recurrent(&self) -> bool {
-        self.attentions().count() < self.layers.len()
+    pub fn is_shard(&self) -> bool {
+        self.all_reduces.is_some()
+    }
+
+    /// How many `[rows, hidden]` arrays a block is handed. The first is the residual. The feed-forward of a parallel
+    /// layer also gets the layer's input, so a split can fall inside such a layer too.
+    pub fn planes(&self, block: usize) -> usize {
+        1 + usize::from(block % 2 == 1 && self.layers.get(block / 2).is_some_and(|layer| layer.is_parallel))
     }
 
     pub fn has_experts(&self) -> bool {
         self.layers.iter().any(|layer| layer.feed_forward.experts.is_some())
     }
 
-    pub fn unit(&self, index: usize) -> Unit<'_> {
+    pub fn block(&self, index: usize) -> Block<'_> {
         match self.layers.get(index / 2) {
-            Some(layer) if index.is_multiple_of(2) => Unit::Mixer(&layer.mixer),
-            Some(layer) => Unit::FeedForward(&layer.feed_forward),
-            None => Unit::Head(&self.head),
+            Some(layer) if index.is_multiple_of(2) => Block::Mixer(&layer.mixer),
+            Some(layer) => Block::FeedForward(&layer.feed_forward),
+            None => Block::Output(&self.output_layer),
         }
     }
 
@@ -148,27 +174,27 @@ impl Model {
         sharers().min().zip(sharers().next_back()).map_or(0..0, |((first, _), (_, last))| 2 * first..2 * last + 1)
     }
 
-    /// Floats in a row of [`Step::extras`].
+    /// Floats in a row of [`Batch::extras`].
     pub fn extras_width(&self) -> usize {
         self.layer_embedding.as_ref().map_or(0, |table| self.hidden + table.columns())
     }
 
-    /// Returns the `[rows, hidden]` input of the first layer, and fills the step's extras.
+    /// Returns the `[rows, hidden]` input of the first layer, and fills the batch's extras.
     /// Its tokens are below `vocabulary`.
-    pub fn embed(&self, file: &Gguf, step: &mut Step) -> Vec<f32> {
+    pub fn embed(&self, file: &Gguf, batch: &mut Batch) -> Vec<f32> {
         let append = |values: &mut Vec<f32>, table: &Tensor, token: u32, scale: f32| {
             let (start, token) = (values.len(), token as usize);
             values.resize(start + table.columns(), 0.0);
             table.format.decode(file.rows(table, token..token + 1), &mut values[start..]);
             values[start..].iter_mut().for_each(|value| *value *= scale);
         };
-        let mut values = Vec::with_capacity(step.tokens.len() * self.hidden);
-        step.extras.clear();
-        for &token in &step.tokens {
+        let mut values = Vec::with_capacity(batch.tokens.len() * self.hidden);
+        batch.extras.clear();
+        for &token in &batch.tokens {
             append(&mut values, &self.embedding, token, self.embedding_scale);
             if let Some(table) = &self.layer_embedding {
-                step.extras.extend(&values[values.len() - self.hidden..]);
-                append(&mut step.extras, table, token, ((table.columns() / self.layers.len()) as f32).sqrt());
+                batch.extras.extend(&values[values.len() - self.hidden..]);
+                append(&mut batch.extras, table, token, ((table.columns() / self.layers.len()) as f32).sqrt());
             }
         }
         values

@@ -1,44 +1,59 @@
+//! What every backend offers: a device that runs its part of a model.
+
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::Step;
 use crate::program::Matrix;
-use crate::tensor::Trays;
+use crate::{Batch, Fault, Logits, StateLocation};
 
-/// A device's failure. The caller adds the device's name.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Fault {
-    #[error("out of memory while {doing}")]
-    OutOfMemory { doing: &'static str },
-    /// The driver refused a kernel. The device still works.
-    #[error("the driver could not compile {0}")]
-    Compile(String),
-    #[error("{0}")]
-    Device(String),
+/// Stands for a batch that a stage has accepted and not yet given back.
+#[derive(Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Ticket(pub u64);
+
+pub struct Output<'a> {
+    /// Still in the stage's memory, from which the next stage copies them. After the output layer they are empty,
+    /// unless [`Batch::returns_activations`].
+    pub activations: &'a [f32],
+    /// One for each of [`Batch::outputs`], if the segment ends with the output layer.
+    pub logits: Vec<Logits>,
 }
 
-/// Tokens with their logits, in no order.
-pub type Shortlist = Vec<(u32, f32)>;
-
-/// A device that holds the weights and the cache of a [`Program`](crate::program::Program).
+/// A device that holds the weights and the KV cache of a [`Program`](crate::program::Program).
 pub trait Stage: Send {
-    /// Runs one of the program's segments to its end.
-    ///
-    /// `values` arrives as `[rows, hidden]` activations. It leaves as the same, or as `[picks, vocabulary]` logits
-    /// if the segment ends with the head. With [`Step::keeps_states`] those follow the activations.
-    ///
-    /// Given [`Step::top`], a stage may instead leave the logits out and return a shortlist for each pick. That holds
-    /// at least so many of the largest logits, all that tie with them, and one that is not finite if there is any.
-    fn run(&mut self, segment: usize, step: &Step, values: &mut Vec<f32>) -> Result<Vec<Shortlist>, Fault>;
-
-    /// Runs a branch of a tensor group's member, from `len` floats in one tray to as many in the other. A pass runs all
-    /// of a member's branches, in order.
-    fn contribute(&mut self, segment: usize, step: &Step, trays: &Trays, len: usize) -> Result<(), Fault> {
-        let mut values = trays.input.get(len);
-        self.run(segment, step, &mut values)?;
-        trays.output.put(&values);
-        Ok(())
+    /// How many tickets may be out at once.
+    fn frames(&self) -> usize {
+        1
     }
+
+    /// Does what the next [`Stage::submit`] can do without the activations, while an earlier stage still computes them.
+    /// Any fault is left for that call to report.
+    fn prepare(&mut self, _segment: usize, _batch: &Arc<Batch>) {}
+
+    /// Hands over a batch for one of the program's segments, and returns without waiting for it. A card starts at once.
+    /// The CPU computes in [`Stage::wait`], on the caller's thread.
+    ///
+    /// `activations` are `[planes, rows, hidden]`, as in [`Model::planes`](crate::Model::planes). A tensor-parallel rank
+    /// takes none: it reads them from its [`Transport`](crate::tensor_parallel::Transport).
+    fn submit(&mut self, segment: usize, batch: &Arc<Batch>, activations: &[f32]) -> Result<Ticket, Fault>;
+
+    /// Tickets are waited for in the order in which they were given.
+    fn wait(&mut self, ticket: Ticket) -> Result<Output<'_>, Fault>;
+
+    /// Submits and waits. The result's activations replace those given.
+    fn run(&mut self, segment: usize, batch: &Batch, activations: &mut Vec<f32>) -> Result<Vec<Logits>, Fault> {
+        let ticket = self.submit(segment, &Arc::new(batch.clone()), activations)?;
+        let output = self.wait(ticket)?;
+        output.activations.clone_into(activations);
+        Ok(output.logits)
+    }
+
+    /// Copies out what its layers keep at this location. The layout is the backend's own. No ticket may be out.
+    fn save_state(&mut self, location: &StateLocation) -> Result<Vec<u8>, Fault>;
+
+    /// Puts saved state back, at any location with as many pages, rings and slots. No ticket may be out.
+    fn restore_state(&mut self, location: &StateLocation, bytes: &[u8]) -> Result<(), Fault>;
 
     /// Counted where memory is taken, not read from the program.
     fn allocated_bytes(&self) -> u64;
@@ -48,7 +63,7 @@ pub trait Stage: Send {
 }
 
 /// A card that multiplies by matrices whose home is the host, streaming them over its link.
-pub trait Multiplier: Send + Sync {
+pub trait MatmulOffload: Send + Sync {
     /// `input` is `[tokens, columns]`. `output` is given each run of the matrix's rows, counted from its first, with
     /// their `[tokens, run]` sums.
     fn multiply(

@@ -16,13 +16,6 @@ pub struct Linear {
     pub experts: usize,
 }
 
-/// Root-mean-square normalisation.
-#[derive(Clone, Debug)]
-pub struct Norm {
-    pub weight: Tensor,
-    pub epsilon: f32,
-}
-
 impl Linear {
     pub fn whole(weight: Tensor, bias: Option<Tensor>, experts: usize) -> Linear {
         Linear { rows: 0..weight.rows() / experts, columns: Vec::from([0..weight.columns(); 1]), weight, bias, experts }

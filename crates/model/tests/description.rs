@@ -109,9 +109,9 @@ fn ollamas_spellings_describe_the_same_model() {
 fn a_window_and_a_recurrent_state_do_not_grow_with_the_context() {
     for (name, growing) in [("gemma3", 1), ("gpt-oss", 1), ("qwen35", 1)] {
         let model = edit(name, str::to_owned, |_| ()).unwrap();
-        let bytes = |unit, context| model.unit(unit).cache_bytes(Capacity::new(64, context, 1));
+        let bytes = |unit, context| model.block(unit).cache_bytes(Capacity::new(64, context, 1));
         assert_eq!(
-            (0..model.unit_count()).filter(|&unit| bytes(unit, 1 << 20) > bytes(unit, 512)).count(),
+            (0..model.block_count()).filter(|&unit| bytes(unit, 1 << 20) > bytes(unit, 512)).count(),
             growing,
             "{name}"
         );
@@ -129,10 +129,12 @@ fn a_programs_bytes_are_the_sum_that_the_planner_takes() {
             let blueprint =
                 Blueprint { streams: target != Target::Host && rng.bool(), ..Blueprint::new(&model, capacity, target) };
             let ranges = [0..rng.usize(1..3), 3..rng.usize(4..6)];
-            let units: u64 = ranges.iter().cloned().flatten().map(|unit| blueprint.unit_bytes(unit).unwrap()).sum();
+            let units: u64 = ranges.iter().cloned().flatten().map(|unit| blueprint.sizes().unwrap().blocks[unit]).sum();
             assert_eq!(
                 blueprint.program(&ranges).unwrap().bytes(),
-                units + blueprint.scratch_bytes(ranges[1].end == 5).unwrap()
+                units
+                    + blueprint.sizes().unwrap().scratch[usize::from(blueprint.streams)]
+                        [usize::from(ranges[1].end == 5)]
             );
         }
     }

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use vkinfer_model::layout::SHORTLIST_WORDS;
+use vkinfer_model::layout::TOP_K_WORDS;
 use vkinfer_model::program::{Blueprint, STREAMED_PIECE_BYTES, Target};
 use vkinfer_model::{CacheFormat, Capacity, Model};
 
-use crate::work::UnitWork;
+use crate::work::BlockWork;
 use crate::{Device, Group, Layout, Speeds, Streaming};
 
 pub(crate) type Nanos = u64;
@@ -33,7 +33,7 @@ fn nanos(time: f64) -> Nanos {
 pub(crate) struct Workload<'a> {
     model: &'a Model,
     cache: CacheFormat,
-    units: Vec<UnitWork>,
+    units: Vec<BlockWork>,
     depth: usize,
     prompt: usize,
 }
@@ -96,7 +96,7 @@ impl<'a> Workload<'a> {
     pub fn new(model: &'a Model, cache: CacheFormat, depth: usize, prompt: usize) -> Self {
         let blueprint = Blueprint::new(model, Capacity::new(1, 1, 1), Target::Device { max_binding: u64::MAX });
         // Nothing is too large for this target.
-        let units = (0..model.unit_count()).map(|unit| UnitWork::of(&blueprint.unit_ops(unit).unwrap_or_default()));
+        let units = blueprint.block_ops().unwrap_or_default().into_iter().map(|ops| BlockWork::of(&ops));
         Workload { model, cache, units: units.collect(), depth, prompt }
     }
 
@@ -106,7 +106,7 @@ impl<'a> Workload<'a> {
         (rows, self.prompt as f64 / rows as f64 - 1.0)
     }
 
-    fn reading(work: &UnitWork, rows: usize, speeds: &Speeds) -> f64 {
+    fn reading(work: &BlockWork, rows: usize, speeds: &Speeds) -> f64 {
         work.weights.iter().map(|weights| weights.bytes_read(rows) / speeds.reading(weights.format)).sum()
     }
 
@@ -115,7 +115,7 @@ impl<'a> Workload<'a> {
     }
 
     /// The products of a pass, where the weights are or through a card.
-    fn multiplying(work: &UnitWork, rows: usize, home: &Speeds, card: Option<&Speeds>) -> f64 {
+    fn multiplying(work: &BlockWork, rows: usize, home: &Speeds, card: Option<&Speeds>) -> f64 {
         let own =
             |speeds| Workload::reading(work, rows, speeds) + Workload::computing(rows as f64 * work.products, speeds);
         let Some(card) = card else { return own(home) };
@@ -126,13 +126,13 @@ impl<'a> Workload<'a> {
         carrying.max(own(card)) + rows as f64 * work.product_traffic / card.link_gbs + submits * card.hop_us * 1e3
     }
 
-    fn times(&self, device: &Device, rows: usize, unit_time: impl Fn(&UnitWork, bool) -> f64) -> Times {
+    fn times(&self, device: &Device, rows: usize, unit_time: impl Fn(&BlockWork, bool) -> f64) -> Times {
         let speeds = &device.speeds;
         let carrying = |floats: usize| if device.is_host() { 0.0 } else { 4.0 * floats as f64 / speeds.link_gbs };
         let mut before = vec![0];
         for (index, work) in self.units.iter().enumerate() {
             let is_head = index == self.units.len() - 1;
-            let logits = if is_head { carrying(self.model.vocabulary.min(SHORTLIST_WORDS)) } else { 0.0 };
+            let logits = if is_head { carrying(self.model.vocabulary.min(TOP_K_WORDS)) } else { 0.0 };
             before.push(
                 before[index] + nanos(unit_time(work, is_head) + work.dispatches * speeds.dispatch_us * 1e3 + logits),
             );
@@ -142,7 +142,7 @@ impl<'a> Workload<'a> {
     }
 
     /// Of one token in a unit: the time to read the weights, and the cache or the state.
-    fn decoding(&self, work: &UnitWork, speeds: &Speeds) -> [f64; 2] {
+    fn decoding(&self, work: &BlockWork, speeds: &Speeds) -> [f64; 2] {
         [Workload::reading(work, 1, speeds), work.mixing(self.depth as f64, self.cache).0 / speeds.cache_gbs]
     }
 
@@ -229,7 +229,7 @@ impl<'a> Workload<'a> {
 
     /// What most of a token's time in these units goes to.
     pub fn main_cost(&self, speeds: &Speeds, ranges: &[Range<usize>]) -> &'static str {
-        let sum = |time: &dyn Fn(&UnitWork) -> f64| {
+        let sum = |time: &dyn Fn(&BlockWork) -> f64| {
             ranges.iter().flat_map(|units| &self.units[units.clone()]).map(time).sum::<f64>()
         };
         let causes = [
@@ -325,7 +325,7 @@ impl<'a> Workload<'a> {
 pub fn predict_alone(model: &Model, device: &Device, capacity: Capacity, depth: usize) -> Prediction {
     let (workload, devices) =
         (Workload::new(model, capacity.cache, depth, capacity.rows), std::slice::from_ref(device));
-    let layout = Layout::new(capacity, vec![(0, 0..model.unit_count())]);
+    let layout = Layout::new(capacity, vec![(0, 0..model.block_count())]);
     Prediction { decode_tps: workload.loaded_tps(devices, &layout), ..workload.predict(devices, &layout) }
 }
 

@@ -98,7 +98,7 @@ impl Planner<'_> {
 
     fn why_unused(&self, device: &Device, plan: &Plan) -> String {
         let smallest = self.footprint(plan.layout.capacity, device.target).map(|footprint| {
-            (0..self.model.unit_count()).map(|unit| footprint.bytes(&(unit..unit + 1), false)).min().unwrap_or(0)
+            (0..self.model.block_count()).map(|unit| footprint.bytes(&(unit..unit + 1), false)).min().unwrap_or(0)
         });
         let prefilling = self.request.objective == Objective::Prefill;
         let whole_model = |device: &Device| {
@@ -107,7 +107,7 @@ impl Planner<'_> {
             } else {
                 self.workload.decode(device)
             };
-            times.before[self.model.unit_count()] as f64
+            times.before[self.model.block_count()] as f64
         };
         let used = plan.stages.iter().filter(|stage| plan.layout.units_of(stage.index).is_some());
         let slowest =
@@ -166,7 +166,7 @@ impl Planner<'_> {
     pub(crate) fn refusal(&self, route: Option<&[(usize, Range<usize>)]>) -> Error {
         let context = self.smallest_context();
         let capacity = self.least_capacity(context);
-        let only_device = [(0, 0..self.model.unit_count())];
+        let only_device = [(0, 0..self.model.block_count())];
         let problem = match route.or((self.devices.len() == 1).then_some(&only_device)) {
             Some(route) => self.check_fit(&self.given_layout(route, capacity)).err().map(|error| error.to_string()),
             None => self.shortfall(context),
@@ -218,7 +218,7 @@ impl Planner<'_> {
             Planner::new(self.model, &devices, self.request).is_ok_and(|other| other.fits(None, context))
         };
         let (mut too_little, mut enough) =
-            (0, footprint.bytes(&(0..self.model.unit_count()), false) + self.devices[largest].reserve);
+            (0, footprint.bytes(&(0..self.model.block_count()), false) + self.devices[largest].reserve);
         while enough - too_little > 1 + enough / 1000 {
             let middle = too_little.midpoint(enough);
             *if fits_with(middle) { &mut enough } else { &mut too_little } = middle;
@@ -233,7 +233,7 @@ impl Planner<'_> {
         let total = sum(false) + sum(true).min(usable().filter_map(|device| device.pool).max().unwrap_or(0));
         Some(format!(
             "at a context of {context} its weights and cache take {}, the devices may use {} in all, and {} would need {} more",
-            show(footprint.before[self.model.unit_count()]),
+            show(footprint.before[self.model.block_count()]),
             show(total),
             self.devices[largest].id,
             show(enough),

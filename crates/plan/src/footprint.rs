@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use vkinfer_model::program::{Blueprint, Target};
+use vkinfer_model::program::{Blueprint, Sizes, Target};
 use vkinfer_model::{Capacity, Model};
 
 use crate::{Group, Planner};
@@ -16,7 +16,7 @@ pub(crate) struct Footprint {
 }
 
 impl Footprint {
-    pub fn unit_bytes(&self, units: &Range<usize>) -> u64 {
+    pub fn block_bytes(&self, units: &Range<usize>) -> u64 {
         self.before[units.end] - self.before[units.start]
     }
 
@@ -26,7 +26,7 @@ impl Footprint {
     }
 
     pub fn bytes(&self, units: &Range<usize>, streams: bool) -> u64 {
-        self.scratch_bytes(units.end, streams) + self.unit_bytes(units)
+        self.scratch_bytes(units.end, streams) + self.block_bytes(units)
     }
 
     /// As if these units, which are in order, took no room.
@@ -34,7 +34,7 @@ impl Footprint {
         let mut before = vec![0];
         for unit in 0..self.before.len() - 1 {
             before.push(
-                before[unit] + if units.binary_search(&unit).is_ok() { 0 } else { self.unit_bytes(&(unit..unit + 1)) },
+                before[unit] + if units.binary_search(&unit).is_ok() { 0 } else { self.block_bytes(&(unit..unit + 1)) },
             );
         }
         Footprint { before, ..*self }
@@ -45,12 +45,9 @@ impl Footprint {
 pub(crate) type Footprints = HashMap<(Capacity, Target, Option<(usize, Vec<u32>)>), Result<Rc<Footprint>, String>>;
 
 fn measure(model: &Model, capacity: Capacity, target: Target) -> Result<Rc<Footprint>, vkinfer_model::Error> {
-    let (blueprint, mut before) = (Blueprint::new(model, capacity, target), vec![0]);
-    for unit in 0..model.unit_count() {
-        before.push(before[unit] + blueprint.unit_bytes(unit)?);
-    }
-    let scratch = |streams, has_head| Blueprint { streams, ..blueprint }.scratch_bytes(has_head);
-    let scratch = [[scratch(false, false)?, scratch(false, true)?], [scratch(true, false)?, scratch(true, true)?]];
+    let Sizes { blocks, scratch } = Blueprint::new(model, capacity, target).sizes()?;
+    let mut before = vec![0];
+    blocks.iter().for_each(|bytes| before.push(before[before.len() - 1] + bytes));
     Ok(Rc::new(Footprint { before, scratch }))
 }
 
@@ -67,7 +64,7 @@ impl Planner<'_> {
         member: Option<(&Group, usize)>,
     ) -> Result<Rc<Footprint>, String> {
         let measured = || {
-            let share = member.map(|(group, member)| group.division(self.model).member(self.model, member));
+            let share = member.map(|(group, member)| group.division(self.model).shard(self.model, member));
             measure(share.as_ref().unwrap_or(self.model), capacity, target).map_err(|error| error.to_string())
         };
         let key = (capacity, target, member.map(|(group, member)| (member, group.weights.clone())));

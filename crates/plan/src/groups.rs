@@ -48,7 +48,7 @@ impl Planner<'_> {
     }
 
     fn alone(&self, group: Group, capacity: Capacity) -> Layout {
-        let route = vec![(group.members[0], 0..self.model.unit_count())];
+        let route = vec![(group.members[0], 0..self.model.block_count())];
         Layout { groups: vec![group], ..Layout::new(capacity, route) }
     }
 
@@ -178,7 +178,7 @@ impl Planner<'_> {
         let members = group.members.iter().enumerate().map(member).collect::<Option<Vec<_>>>()?;
         let too_large =
             |start: usize, end| members.iter().any(|(own, budget)| own.bytes(&(start..end), false) > *budget);
-        let starts = Vec::from_iter(0..=self.model.unit_count());
+        let starts = Vec::from_iter(0..=self.model.block_count());
         let earliest =
             starts.iter().map(|&end| starts[..end].partition_point(|&start| too_large(start, end))).collect();
         let (workload, first, rows) = (&self.workload, group.members[0], self.workload.chunking(capacity.rows).0);

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use vkinfer_model::tensor::Division;
+use vkinfer_model::tensor_parallel::Division;
 use vkinfer_model::{Capacity, Model};
 
 /// Which device runs which units, in order.
@@ -50,7 +50,7 @@ impl HostExperts {
     pub(crate) fn units(self, model: &Model) -> impl Iterator<Item = usize> {
         let inseparable = model.inseparable();
         (0..2 * self.layers.min(model.layers.len()))
-            .filter(move |unit| model.unit(*unit).has_experts() && !inseparable.contains(unit))
+            .filter(move |unit| model.block(*unit).has_experts() && !inseparable.contains(unit))
     }
 }
 
@@ -118,7 +118,7 @@ impl Layout {
 
     /// The device's own model, if it is a member of a group.
     pub fn share_of(&self, model: &Model, device: usize) -> Option<Model> {
-        self.group_of(device).map(|(group, member)| group.division(model).member(model, member))
+        self.group_of(device).map(|(group, member)| group.division(model).shard(model, member))
     }
 }
 

@@ -49,7 +49,7 @@ impl Planner<'_> {
 
     /// For a route made from proportions: moves each cut among layers that share their caches to the nearer edge of those.
     pub(crate) fn uncut(&self, route: Route) -> Route {
-        let (shared, units) = (self.model.inseparable(), self.model.unit_count());
+        let (shared, units) = (self.model.inseparable(), self.model.block_count());
         // The head follows the last layer.
         let after = if shared.end + 2 == units { units } else { shared.end + 1 };
         let moved = |cut: usize| match self.check_cut(cut) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use vkinfer_model::{Model, Unit};
+use vkinfer_model::{Block, Model};
 
 use crate::StagePlan;
 
@@ -25,11 +25,11 @@ pub struct Part {
 }
 
 pub(crate) fn parts(model: &Model, ranges: &[Range<usize>], share: impl Fn(usize) -> f64) -> Vec<Part> {
-    let kind = |unit| match model.unit(unit) {
-        Unit::Mixer(_) => PartKind::Mixer,
+    let kind = |unit| match model.block(unit) {
+        Block::Mixer(_) => PartKind::Mixer,
         unit if unit.has_experts() => PartKind::Experts,
-        Unit::FeedForward(_) => PartKind::FeedForward,
-        Unit::Head(_) => PartKind::Head,
+        Block::FeedForward(_) => PartKind::FeedForward,
+        Block::Output(_) => PartKind::Head,
     };
     let mut units: Vec<_> = ranges.iter().cloned().flatten().map(|unit| (kind(unit), unit)).collect();
     units.sort();

@@ -64,7 +64,7 @@ impl Planner<'_> {
         let footprint = self.footprint_of(layout.capacity, self.devices[device].target, layout.group_of(device));
         let footprint = footprint.map_err(|problem| Error::NoFit(format!("{}: {problem}", self.devices[device].id)))?;
         let scratch = footprint.scratch_bytes(ranges.last().map_or(0, |units| units.end), streams);
-        Ok((scratch + ranges.iter().map(|units| footprint.unit_bytes(units)).sum::<u64>(), scratch))
+        Ok((scratch + ranges.iter().map(|units| footprint.block_bytes(units)).sum::<u64>(), scratch))
     }
 
     /// Refuses a range that ends at this unit if that parts a layer from a cache which it reads.
@@ -134,7 +134,7 @@ impl Planner<'_> {
                 streams: layout.streaming.is_some_and(|streaming| streaming.device == index),
                 bytes,
                 cache_bytes: units
-                    .map(|unit| own.as_ref().unwrap_or(self.model).unit(unit).cache_bytes(layout.capacity))
+                    .map(|unit| own.as_ref().unwrap_or(self.model).block(unit).cache_bytes(layout.capacity))
                     .sum(),
                 scratch_bytes,
                 decode_seconds: seconds(|visit| visit.decode),

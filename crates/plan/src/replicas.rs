@@ -73,7 +73,7 @@ impl Planner<'_> {
     fn copies(&self, context: usize) -> Option<Vec<Plan>> {
         let wanted = self.request.replicas;
         let mut order = Vec::from_iter(0..self.devices.len());
-        let whole_model = |device: &Device| self.workload.decode(device).visit(&(0..self.model.unit_count()));
+        let whole_model = |device: &Device| self.workload.decode(device).visit(&(0..self.model.block_count()));
         order.sort_by_key(|&index| (self.devices[index].is_host(), whole_model(&self.devices[index])));
         let (mut copies, mut spare) = (Vec::<(Vec<usize>, Plan)>::new(), Vec::new());
         for index in order {

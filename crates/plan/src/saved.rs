@@ -215,8 +215,8 @@ impl SavedPlan {
                 "a tensor group needs a weight above 0, and a plan without streaming or host experts".into(),
             ));
         }
-        if end != model.unit_count() {
-            return Err(Error::File(format!("its stages hold {end} units, and the model has {}", model.unit_count())));
+        if end != model.block_count() {
+            return Err(Error::File(format!("its stages hold {end} units, and the model has {}", model.block_count())));
         }
         Ok(layout)
     }

@@ -63,7 +63,7 @@ impl Planner<'_> {
 
     /// Drops streaming and visits to the host's experts where they would never occur.
     pub(crate) fn simplified(&self, mut layout: Layout) -> Layout {
-        let (head, legs) = (self.model.unit_count() - 1, layout.legs(self.model));
+        let (head, legs) = (self.model.block_count() - 1, layout.legs(self.model));
         layout.host_experts = layout.host_experts.filter(|_| legs != layout.route);
         let host_has_layers = legs.iter().any(|(device, units)| self.devices[*device].is_host() && units.start < head);
         let is_second_card = |streaming: &Streaming| {
@@ -114,16 +114,16 @@ impl Planner<'_> {
             }
         }
 
-        let (capacity, unit_count) = (scenario.capacity, self.model.unit_count());
+        let (capacity, block_count) = (scenario.capacity, self.model.block_count());
         let helper = streaming.map(|streaming| (&self.devices[streaming.device], streaming.from_rows));
         let moved = Vec::from_iter(scenario.host_experts.into_iter().flat_map(|experts| experts.units(self.model)));
         let class = |(device, members): (Device, Vec<usize>)| {
             let whole = self.footprint(capacity, device.target).ok()?;
             let footprint = whole.without(&moved);
-            let experts = if device.is_host() { whole.before[unit_count] - footprint.before[unit_count] } else { 0 };
+            let experts = if device.is_host() { whole.before[block_count] - footprint.before[block_count] } else { 0 };
             let too_large =
                 |start: usize, end| experts + footprint.bytes(&(start..end), streams(members[0])) > device.budget();
-            let starts: Vec<_> = (0..=unit_count).collect();
+            let starts: Vec<_> = (0..=block_count).collect();
             let earliest =
                 starts.iter().map(|&end| starts[..end].partition_point(|&start| too_large(start, end))).collect();
             let decode = |device: &Device| self.workload.decode(device);
@@ -141,12 +141,12 @@ impl Planner<'_> {
                 (Objective::Throughput, None) => (decode(&device), decode(&device)),
             };
             Some((
-                Class { count: members.len().min(unit_count), is_card: !device.is_host(), earliest, cost, load },
+                Class { count: members.len().min(block_count), is_card: !device.is_host(), earliest, cost, load },
                 members,
             ))
         };
         let (classes, members) = groups.into_iter().filter_map(class).unzip();
-        let units = 2 * self.host_layers().unwrap_or(0)..unit_count;
+        let units = 2 * self.host_layers().unwrap_or(0)..block_count;
         let cut = |unit: usize| match unit.checked_sub(1) {
             // A cut before a visit to the host is the same as one after it.
             _ if moved.contains(&unit) || self.check_cut(unit).is_err() => Cut::Forbidden,
@@ -157,7 +157,7 @@ impl Planner<'_> {
             Search {
                 classes,
                 units,
-                cuts: (0..=unit_count).map(cut).collect(),
+                cuts: (0..=block_count).map(cut).collect(),
                 max_cards: if self.request.one_card { 1 } else { usize::MAX },
             },
             members,

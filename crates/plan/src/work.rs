@@ -1,7 +1,7 @@
 //! What one unit asks of any device.
 
 use vkinfer_gguf::Format;
-use vkinfer_model::program::{Op, Target};
+use vkinfer_model::program::{Op, Target, dispatch_count};
 use vkinfer_model::{CacheFormat, Heads};
 
 pub(crate) struct Weights {
@@ -24,7 +24,7 @@ impl Weights {
 }
 
 #[derive(Default)]
-pub(crate) struct UnitWork {
+pub(crate) struct BlockWork {
     pub weights: Vec<Weights>,
     /// Multiply-adds for each token.
     pub products: f64,
@@ -35,12 +35,12 @@ pub(crate) struct UnitWork {
     state_floats: f64,
 }
 
-impl UnitWork {
-    pub fn of(ops: &[Op]) -> UnitWork {
-        let (mut work, mut used) = (UnitWork { dispatches: Op::dispatches(ops) as f64, ..UnitWork::default() }, 1.0);
+impl BlockWork {
+    pub fn of(ops: &[Op]) -> BlockWork {
+        let (mut work, mut used) = (BlockWork { dispatches: dispatch_count(ops) as f64, ..BlockWork::default() }, 1.0);
         for op in ops {
             match op {
-                Op::Product(op) => {
+                Op::Matmul(op) => {
                     let (matrix, experts) = (&op.matrix, op.matrix.experts() as f64);
                     work.weights.push(Weights {
                         format: matrix.format(),
@@ -52,10 +52,11 @@ impl UnitWork {
                     work.product_traffic += used * ((matrix.rows.len() + matrix.columns()) * matrix.depth() * 4) as f64;
                 }
                 Op::Attend(op) => work.attention = Some((op.heads, op.cache.window.map(|window| window.tokens))),
-                Op::Recur(op) => work.state_floats = op.heads.state_floats().iter().sum::<usize>() as f64,
+                Op::DeltaRule(op) => work.state_floats = op.heads.state_floats().iter().sum::<usize>() as f64,
                 Op::Route(op) => used = op.used as f64,
-                Op::Absorb(_) => used = 1.0,
-                Op::Normalize(_) | Op::Prepare { .. } | Op::Rotate(_) | Op::Modulate(_) => {}
+                Op::Combine(_) => used = 1.0,
+                Op::Normalize(_) | Op::Quantize(_) | Op::Rope(_) | Op::GatedNorm(_) => {}
+                Op::Copy { .. } | Op::AllReduce { .. } => {}
             }
         }
         work

@@ -8,6 +8,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
 
 use crate::failure::{Failure, Result};
 use crate::{App, Settings, page};
@@ -112,9 +113,6 @@ fn has_key(settings: &Settings, headers: &HeaderMap) -> bool {
         headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, given)| given);
     // Every byte is compared, so that the time does not tell how many were right.
-    let is_key = |given: &[u8]| {
-        given.len() == key.len()
-            && given.iter().zip(key).fold(0, |all, (a, b)| std::hint::black_box(all | (a ^ b))) == 0
-    };
+    let is_key = |given: &[u8]| bool::from(given.ct_eq(key));
     bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).any(is_key)
 }

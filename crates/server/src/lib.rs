@@ -12,12 +12,13 @@ mod posted;
 mod settings;
 mod wire;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::serve::ListenerExt;
+use parking_lot::Mutex;
 pub use settings::{KeepAlive, Named, Settings};
 use tokio::sync::{Semaphore, watch};
 
@@ -61,9 +62,9 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
         .build()?;
     // While it is shut no thread is idle, so each task gets a new one.
     let gate = Arc::new(Mutex::new(()));
-    let shut = lock(&gate);
+    let shut = gate.lock();
     for gate in std::iter::repeat_n(gate.clone(), BLOCKING_THREADS) {
-        runtime.spawn_blocking(move || drop(lock(&gate)));
+        runtime.spawn_blocking(move || drop(gate.lock()));
     }
     drop(shut);
     Ok(runtime)
@@ -80,9 +81,9 @@ async fn run(settings: Arc<Settings>) -> Result<(), Error> {
         format!("cannot listen on {host}:{port}: {error}{hint}")
     })?;
     let address = listener.local_addr()?;
-    (settings.tell)(&format!("listening on http://{address}"));
+    tracing::info!("listening on http://{address}");
     if !address.ip().is_loopback() && settings.api_key.is_none() {
-        (settings.tell)("note: anyone who can reach this address can use the models; --api-key prevents that");
+        tracing::warn!("note: anyone who can reach this address can use the models; --api-key prevents that");
     }
     let (models, places) = (Models::new(settings.clone()), Arc::new(Semaphore::new(settings.max_queue)));
     let app = Arc::new(App { settings, models: models.clone(), places, counts: Default::default() });
@@ -132,10 +133,6 @@ fn signal() -> std::io::Result<impl Future<Output = ()>> {
 fn signal() -> std::io::Result<impl Future<Output = ()>> {
     let mut interrupt = tokio::signal::windows::ctrl_c()?;
     Ok(async move { _ = interrupt.recv().await })
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// For work that would hold up other connections: reading files, tokenizing, loading.

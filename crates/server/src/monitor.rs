@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
+use parking_lot::Mutex;
 use serde_json::json;
 use vkinfer::{Plan, Stage, Status};
 
+use crate::App;
 use crate::models::Slot;
-use crate::{App, lock};
 
 /// Responses so far, by status.
 #[derive(Default)]
@@ -21,7 +22,7 @@ pub(crate) struct Counts(Mutex<BTreeMap<u16, u64>>);
 
 impl Counts {
     pub fn add(&self, status: StatusCode) {
-        *lock(&self.0).entry(status.as_u16()).or_default() += 1;
+        *self.0.lock().entry(status.as_u16()).or_default() += 1;
     }
 }
 
@@ -91,7 +92,7 @@ async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
         samples.iter().for_each(|(labels, value)| _ = writeln!(text, "vkinfer_{name}{{{labels}}} {value}"));
     };
     let responses =
-        lock(&app.counts.0).iter().map(|(code, &count)| (label("status", &code.to_string()), count as f64)).collect();
+        app.counts.0.lock().iter().map(|(code, &count)| (label("status", &code.to_string()), count as f64)).collect();
     family("http_responses_total", "Responses that were begun", responses);
     let is_loaded = |slot: &Arc<Slot>| (label("model", &slot.name), slot.inspect(|_| 1.0).unwrap_or(0.0));
     family("model_loaded", "Whether a model is loaded", app.models.slots().iter().map(is_loaded).collect());

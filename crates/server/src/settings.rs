@@ -24,8 +24,6 @@ pub struct Settings {
     /// How a model is placed.
     pub builder: Box<dyn Fn(&Path) -> EngineBuilder + Send + Sync>,
     pub on_progress: Box<dyn Fn(Progress) + Send + Sync>,
-    /// Is given lines for the person who runs the server.
-    pub tell: Box<dyn Fn(&str) + Send + Sync>,
 }
 
 pub struct Named {

@@ -1,15 +1,24 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use vkinfer_common::{Error, MakeError, Progress, Reporter, Result};
+use vkinfer_devices::{DeviceSettings, Neighbour, Situation, is_cpu};
+use vkinfer_model::Model;
 use vkinfer_plan::{Grouping, Placement, Request};
+use vkinfer_runtime::ranks;
+use vkinfer_scheduler::MAX_DRAFT_TOKENS;
 
-use crate::draft::{Draft, MAX_DRAFT_TOKENS};
-use crate::machine::{Neighbour, is_cpu};
-use crate::progress::Reporter;
-use crate::{CacheFormat, Engine, Error, Kernels, ModelFile, Objective, Plan, Progress, Result, SplitMode};
+use crate::{CacheFormat, Kernels, ModelFile, Objective, Plan, SplitMode};
 
 /// The sequences of each replica when the objective is throughput, unless the user says.
 const BUSY_SEQUENCES: usize = 8;
+
+/// What guesses an answer's next tokens.
+#[derive(Clone, Debug)]
+pub(crate) enum Draft {
+    Context,
+    Model(PathBuf),
+}
 
 /// Settings for loading or planning a model. Whatever is left unset, the planner chooses.
 ///
@@ -21,31 +30,25 @@ const BUSY_SEQUENCES: usize = 8;
 #[must_use]
 pub struct EngineBuilder {
     pub(crate) model: PathBuf,
-    pub(crate) devices: Vec<String>,
-    pub(crate) vram: Vec<u64>,
+    pub(crate) devices: DeviceSettings,
     split: Option<Vec<usize>>,
     tensor_split: Option<Vec<f64>>,
-    pub(crate) gpu_layers: Option<usize>,
-    pub(crate) cpu_expert_layers: Option<usize>,
-    pub(crate) split_mode: SplitMode,
+    gpu_layers: Option<usize>,
+    cpu_expert_layers: Option<usize>,
+    split_mode: SplitMode,
     pub(crate) draft: Option<Draft>,
     pub(crate) draft_tokens: Option<usize>,
     pub(crate) objective: Objective,
     replicas: Option<usize>,
     pub(crate) neighbours: Vec<Neighbour>,
-    pub(crate) saved_plan: Option<PathBuf>,
-    pub(crate) rig: Option<PathBuf>,
     pub(crate) context: Option<usize>,
     ubatch_size: Option<usize>,
     pub(crate) parallel: Option<usize>,
     cache_format: Option<CacheFormat>,
     depth: usize,
     prompt_tokens: Option<usize>,
-    pub(crate) threads: Option<usize>,
-    pub(crate) kernels: Kernels,
     pub(crate) chat_template: Option<String>,
     pub(crate) trace: bool,
-    pub(crate) reporter: Reporter,
 }
 
 impl EngineBuilder {
@@ -62,13 +65,16 @@ impl EngineBuilder {
     ///
     /// The default is every real GPU and the CPU. A software driver is used only when named.
     pub fn devices(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        EngineBuilder { devices: names.into_iter().map(Into::into).collect(), ..self }
+        EngineBuilder {
+            devices: DeviceSettings { names: names.into_iter().map(Into::into).collect(), ..self.devices },
+            ..self
+        }
     }
 
     /// The most bytes to allocate on the first devices, in order. Nothing further is held back on those, and any
     /// others keep their usual limits.
     pub fn vram(self, bytes: impl IntoIterator<Item = u64>) -> Self {
-        EngineBuilder { vram: bytes.into_iter().collect(), ..self }
+        EngineBuilder { devices: DeviceSettings { vram: bytes.into_iter().collect(), ..self.devices }, ..self }
     }
 
     /// Exact layer counts for the devices, in order. The output head follows the last layer.
@@ -125,17 +131,17 @@ impl EngineBuilder {
     /// Leaves these other models their memory, whether they are loaded or only planned, and prefers cards that they do
     /// not use. Predictions are then for when they are busy.
     pub fn beside<'a>(self, plans: impl IntoIterator<Item = &'a Plan>) -> Self {
-        EngineBuilder { neighbours: plans.into_iter().flat_map(Neighbour::all_of).collect(), ..self }
+        EngineBuilder { neighbours: plans.into_iter().flat_map(Plan::as_neighbours).collect(), ..self }
     }
 
     /// Follows a file written by [`Plan::save`], which fixes the devices, the split and all sizes.
     pub fn saved_plan(self, path: impl AsRef<Path>) -> Self {
-        EngineBuilder { saved_plan: Some(path.as_ref().into()), ..self }
+        EngineBuilder { devices: DeviceSettings { saved_plan: Some(path.as_ref().into()), ..self.devices }, ..self }
     }
 
     /// Plans for the machine that a rig file describes. Only [`EngineBuilder::plan`] accepts this.
     pub fn rig(self, path: impl AsRef<Path>) -> Self {
-        EngineBuilder { rig: Some(path.as_ref().into()), ..self }
+        EngineBuilder { devices: DeviceSettings { rig: Some(path.as_ref().into()), ..self.devices }, ..self }
     }
 
     /// Tokens in each sequence.
@@ -165,12 +171,12 @@ impl EngineBuilder {
 
     /// Threads for each CPU stage. The default is the physical cores that the process may use.
     pub fn threads(self, threads: usize) -> Self {
-        EngineBuilder { threads: Some(threads), ..self }
+        EngineBuilder { devices: DeviceSettings { threads: Some(threads), ..self.devices }, ..self }
     }
 
     /// Forces a family of Vulkan kernels. Loading fails if a device cannot run it.
     pub fn kernels(self, kernels: Kernels) -> Self {
-        EngineBuilder { kernels, ..self }
+        EngineBuilder { devices: DeviceSettings { kernels, ..self.devices }, ..self }
     }
 
     /// The source of a Jinja template to use instead of the model's own.
@@ -178,14 +184,14 @@ impl EngineBuilder {
         EngineBuilder { chat_template: Some(source.into()), ..self }
     }
 
-    /// Keeps a timeline for [`Engine::save_trace`].
+    /// Keeps a timeline for [`Engine::save_trace`](crate::Engine::save_trace).
     pub fn trace(self, trace: bool) -> Self {
         EngineBuilder { trace, ..self }
     }
 
     /// Is told of downloads, loading and notes, perhaps from several threads.
     pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        EngineBuilder { reporter: Reporter(Arc::new(report)), ..self }
+        EngineBuilder { devices: DeviceSettings { reporter: Reporter(Arc::new(report)), ..self.devices }, ..self }
     }
 
     /// Plans from the model's header alone: no weights are downloaded, converted or loaded.
@@ -194,19 +200,30 @@ impl EngineBuilder {
     ///
     /// As [`EngineBuilder::load`].
     pub fn plan(&self) -> Result<Plan> {
-        let file = ModelFile::open(&self.model, &*self.reporter.0)?;
+        let file = ModelFile::open(&self.model, self.report())?;
         let model = file.model()?;
         let situation = self.situation(&model, true)?.beside(&self.neighbours);
         Plan::make(&self.model, &Arc::new(model), situation)
     }
 
-    /// Plans, and loads the model.
-    ///
-    /// # Errors
-    ///
-    /// Any [`ErrorKind`](crate::ErrorKind) but `PromptTooLong`. After `OutOfMemory`, a smaller context may fit.
-    pub fn load(&self) -> Result<Engine> {
-        crate::load::load(self)
+    pub(crate) fn report(&self) -> &dyn Fn(Progress) {
+        &*self.devices.reporter.0
+    }
+
+    /// With `predicting`, speeds are measured even where they decide nothing.
+    pub(crate) fn situation(&self, model: &Model, predicting: bool) -> Result<Situation> {
+        let draft = self.draft_model().map(|name| ModelFile::open(name, self.report())?.model()).transpose()?;
+        let leader = ranks::leader().filter(|_| self.devices.rig.is_none());
+        if leader.is_some() && self.devices.saved_plan.is_some() {
+            return Err(Error::invalid("a saved plan is for one machine; under mpirun give --split instead"));
+        }
+        let needs_speeds = predicting || leader.is_some() || draft.is_some() && self.devices.names.len() != 1;
+        let mut situation = self.devices.situation(model, self.request()?, needs_speeds)?;
+        if let Some(leader) = leader {
+            leader.gather(&ModelFile::with_weights(&self.model, self.report())?.gguf, &mut situation)?;
+        }
+        situation.draft = draft.map(Into::into);
+        Ok(situation)
     }
 
     pub(crate) fn draft_model(&self) -> Option<&Path> {
@@ -220,10 +237,11 @@ impl EngineBuilder {
             )));
         }
         let by_cards = self.tensor_split.is_some() || self.gpu_layers.is_some();
-        let placed = by_cards || self.split.is_some() || self.cpu_expert_layers.is_some() || !self.devices.is_empty();
+        let placed =
+            by_cards || self.split.is_some() || self.cpu_expert_layers.is_some() || !self.devices.names.is_empty();
         let sized = self.context.or(self.ubatch_size).or(self.parallel).or(self.replicas).is_some()
             || self.cache_format.is_some();
-        if self.saved_plan.is_some() && (placed || sized || self.split_mode != SplitMode::Auto) {
+        if self.devices.saved_plan.is_some() && (placed || sized || self.split_mode != SplitMode::Auto) {
             return Err(Error::invalid(
                 "--plan fixes the devices, the split and its mode, --replicas, -c, --ubatch-size, --parallel and --kv; leave those out",
             ));
@@ -253,7 +271,7 @@ impl EngineBuilder {
                 SplitMode::Tensor => Grouping::Always,
             },
             host_experts: self.cpu_expert_layers,
-            may_spill: self.devices.is_empty() || self.devices.iter().any(|name| is_cpu(name)),
+            may_spill: self.devices.names.is_empty() || self.devices.names.iter().any(|name| is_cpu(name)),
             context: self.context,
             chunk: self.ubatch_size,
             sequences: self.parallel.unwrap_or(if self.objective == Objective::Throughput {

@@ -30,23 +30,6 @@ pub enum SplitMode {
     Tensor,
 }
 
-/// The arithmetic of Vulkan devices' products. A family that is named is used wherever it has a kernel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Kernels {
-    /// Whatever each device runs fastest, as timed at its first use.
-    #[default]
-    Auto,
-    /// Single-precision floats, which every device has.
-    Fp32,
-    /// Integer dot products, with activations rounded to 8 bits.
-    Int8,
-    /// Packed half-precision floats, for quantised weights in prefill.
-    Fp16,
-    /// Cooperative matrices (tensor cores), for products and attention in prefill.
-    Coopmat,
-}
-
 /// How the cache holds keys and values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]

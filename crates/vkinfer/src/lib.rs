@@ -15,56 +15,28 @@
 //! gives a [`Plan`] without loading anything.
 //!
 //! Every failure is an [`Error`], with a message for people and an [`ErrorKind`] for programs. No input makes a function
-//! here panic, and nothing is printed.
+//! here panic, and nothing is printed. Logs go to the `tracing` crate.
 #![warn(missing_docs, missing_debug_implementations)]
 
-mod answer;
-mod backend;
 mod builder;
-mod chat;
 mod choices;
-mod draft;
-mod embedding;
 mod engine;
-mod error;
-mod fleet;
-mod generation;
-mod group;
-mod job;
-mod kernels;
 mod load;
-mod machine;
 mod model_file;
-mod opening;
-mod pipeline;
 mod plan;
-mod progress;
-mod ranks;
-mod sampling;
-mod scheduler;
 mod sharing;
-mod speed;
 #[doc(hidden)]
 pub mod support;
-mod trace;
 
 pub use builder::EngineBuilder;
-pub use chat::{ChatOptions, Message};
-pub use choices::{CacheFormat, Kernels, Objective, SplitMode};
-pub use embedding::PendingEmbedding;
+pub use choices::{CacheFormat, Objective, SplitMode};
 pub use engine::Engine;
-pub use error::{Error, ErrorKind, Result};
-pub use fleet::{Health, Status};
-pub use generation::{Canceller, Completion, FinishReason, Generation, Logprob, Piece, ToolCall};
-pub use kernels::Checkup;
-pub use machine::{DeviceInfo, DeviceKind, Machine, Measured};
 pub use model_file::{LocalModel, ModelFile, convert, fetch, local_models};
 pub use plan::{Card, Part, PartKind, Plan, Prediction, Stage};
-pub use progress::Progress;
-pub use sampling::Sampling;
 pub use sharing::plan_together;
-
-/// Nothing here leaves its data half-changed when it panics, so a poisoned lock is as good as any.
-fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+pub use vkinfer_common::{Error, ErrorKind, Progress, Result};
+pub use vkinfer_devices::{Checkup, DeviceInfo, DeviceKind, Kernels, Machine, Measured};
+pub use vkinfer_scheduler::{
+    Canceller, ChatOptions, Completion, FinishReason, Generation, Health, Logprob, Message, PendingEmbedding, Piece,
+    Sampling, Status, ToolCall,
+};

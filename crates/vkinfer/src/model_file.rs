@@ -3,14 +3,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value as Json, json};
+use vkinfer_common::{Error, MakeError, Progress, Result, from_hub};
 use vkinfer_gguf::{Gguf, Value};
 use vkinfer_hub::{Outline, Settings, Source};
 use vkinfer_model::Model;
 use vkinfer_text::Tokenizer;
 
-use crate::progress::from_hub;
-use crate::support::check_model_output;
-use crate::{Error, Progress, Result};
+use vkinfer_common::files::check_model_output;
 
 /// Longer arrays, such as vocabularies, are summarised.
 const SHOWN_ELEMENTS: usize = 16;
@@ -105,7 +104,7 @@ fn sizes(model: &Model) -> Json {
     let experts = model.layers.iter().find_map(|layer| layer.feed_forward.experts.as_ref());
     let sizes = [
         ("layers", Some(model.layers.len())),
-        ("recurrent_layers", model.is_recurrent().then(|| model.layers.len() - model.attentions().count())),
+        ("recurrent_layers", model.state_kinds().is_recurrent.then(|| model.layers.len() - model.attentions().count())),
         ("hidden", Some(model.hidden)),
         ("feed_forward", feed_forward.mlps().next().map(|mlp| mlp.up.outputs())),
         ("experts", experts.map(|experts| experts.count())),
@@ -113,7 +112,7 @@ fn sizes(model: &Model) -> Json {
         ("heads", heads.map(|heads| heads.query)),
         ("kv_heads", heads.map(|heads| heads.kv)),
         ("head_size", heads.map(|heads| heads.size)),
-        ("window", model.window()),
+        ("window", model.state_kinds().window),
         ("vocabulary", Some(model.vocabulary)),
         ("context", Some(model.context)),
     ];

@@ -2,33 +2,26 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
+use vkinfer_common::{Error, MakeError, Result};
 use vkinfer_model::program::Target;
 use vkinfer_model::{Capacity, Model};
 use vkinfer_plan::saved::SavedPlan;
 use vkinfer_plan::{Explanation, Placement, Planner, Request};
 
-use crate::machine::Situation;
-use crate::support::write_text_file;
-use crate::{Error, Result};
+use vkinfer_common::files::write_text_file;
+use vkinfer_devices::{Neighbour, Situation};
+use vkinfer_runtime::Placed;
 
 /// Which device holds what, in how much memory, and how fast that should be. Displays as a table.
 pub struct Plan {
     /// At least one. All have the same capacity.
     pub(crate) replicas: Vec<vkinfer_plan::Plan>,
-    pub(crate) situation: Situation,
+    situation: Situation,
     explanation: Explanation,
-    pub(crate) model: Arc<Model>,
+    model: Arc<Model>,
     title: String,
     stages: Vec<Stage>,
     draft_stages: Vec<Stage>,
-}
-
-/// One copy of the model.
-#[derive(Clone)]
-pub(crate) struct Replica {
-    pub plan: vkinfer_plan::Plan,
-    /// The bytes of each stage and then of each of its draft's, once it is loaded.
-    pub allocated: Option<Vec<u64>>,
 }
 
 /// One opened device.
@@ -150,13 +143,13 @@ fn stages(replica: usize, plan: &vkinfer_plan::Plan, allocated: Option<&[u64]>) 
 
 impl Plan {
     pub(crate) fn make(name: &Path, model: &Arc<Model>, mut situation: Situation) -> Result<Plan> {
-        let replicas = situation.place(model)?.into_iter().map(|plan| Replica { plan, allocated: None });
+        let replicas = situation.place(model)?.into_iter().map(|plan| Placed { plan, allocated: None });
         Plan::of(name, model, situation, replicas.collect())
     }
 
-    pub(crate) fn of(name: &Path, model: &Arc<Model>, situation: Situation, replicas: Vec<Replica>) -> Result<Plan> {
+    pub(crate) fn of(name: &Path, model: &Arc<Model>, situation: Situation, replicas: Vec<Placed>) -> Result<Plan> {
         let (mut own, mut draft_stages) = (Vec::new(), Vec::new());
-        for (index, Replica { plan, allocated }) in replicas.iter().enumerate() {
+        for (index, Placed { plan, allocated }) in replicas.iter().enumerate() {
             let (allocated, by_draft) = allocated.as_ref().map(|bytes| bytes.split_at(plan.stages.len())).unzip();
             own.extend(stages(index, plan, allocated));
             draft_stages.extend(plan.draft.iter().flat_map(|draft| stages(index, draft, by_draft)));
@@ -168,7 +161,16 @@ impl Plan {
         Ok(Plan { replicas, situation, explanation, model: model.clone(), title, stages: own, draft_stages })
     }
 
-    pub(crate) fn capacity(&self) -> Capacity {
+    /// What another model must leave it.
+    pub(crate) fn as_neighbours(&self) -> impl Iterator<Item = Neighbour> {
+        self.stages.iter().chain(&self.draft_stages).map(|stage| Neighbour {
+            device: stage.device.clone(),
+            bytes: stage.planned_bytes,
+            is_loaded: stage.allocated_bytes.is_some(),
+        })
+    }
+
+    fn capacity(&self) -> Capacity {
         self.replicas[0].layout.capacity
     }
 

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use vkinfer_common::{Error, ErrorKind, MakeError, Result};
 use vkinfer_model::Model;
 
-use crate::machine::{Neighbour, Situation};
-use crate::{EngineBuilder, Error, ErrorKind, ModelFile, Objective, Plan, Result};
+use crate::{EngineBuilder, ModelFile, Objective, Plan};
+use vkinfer_devices::{Neighbour, Situation};
 
 /// Contexts and sequences, from the most generous down. For throughput the sequences are doubled.
 const SIZES: [(usize, usize); 7] = [(32768, 8), (16384, 8), (8192, 8), (8192, 4), (8192, 2), (4096, 2), (4096, 1)];
@@ -56,7 +57,7 @@ pub fn plan_together(builders: &[EngineBuilder]) -> Result<Vec<(EngineBuilder, P
 fn all_at(tenants: &[Tenant], size: (usize, usize)) -> Result<Vec<Plan>> {
     let mut plans = Vec::new();
     for tenant in tenants {
-        let neighbours = tenant.builder.neighbours.iter().cloned().chain(plans.iter().flat_map(Neighbour::all_of));
+        let neighbours = tenant.builder.neighbours.iter().cloned().chain(plans.iter().flat_map(Plan::as_neighbours));
         plans.push(tenant.plan(size, &Vec::from_iter(neighbours))?);
     }
     Ok(plans)
@@ -80,7 +81,7 @@ fn leaves_room(plan: &Plan) -> bool {
 
 impl<'a> Tenant<'a> {
     fn new(builder: &'a EngineBuilder) -> Result<Self> {
-        let model = ModelFile::open(&builder.model, &*builder.reporter.0)?.model()?;
+        let model = ModelFile::open(&builder.model, builder.report())?.model()?;
         Ok(Tenant { builder, situation: builder.situation(&model, false)?, model: Arc::new(model) })
     }
 
@@ -97,7 +98,7 @@ impl<'a> Tenant<'a> {
     fn fixed(&self, plan: Plan) -> (EngineBuilder, Plan) {
         let builder = self.builder.clone();
         (
-            if builder.saved_plan.is_some() {
+            if builder.devices.saved_plan.is_some() {
                 builder
             } else {
                 builder.context(plan.context()).parallel(plan.parallel())

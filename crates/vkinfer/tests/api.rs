@@ -76,17 +76,23 @@ fn describe(item: &Item) -> Option<(String, Vec<String>)> {
 
 #[test]
 fn the_api_is_the_released_one() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let uses = items(&source.join("lib.rs")).into_iter().filter_map(|item| match item {
-        Item::Use(own) if is_public(&own.vis) => Some(text(own.tree)),
-        _ => None,
-    });
-    let uses = Vec::from_iter(uses);
-    let exported = BTreeSet::from_iter(uses.iter().flat_map(|own| own.split([':', '{', '}', ',', ' ']).skip(1)));
-    let described = items(&source).iter().filter_map(describe).collect::<Vec<_>>();
-    let described = described.iter().filter(|(name, _)| exported.contains(name.as_str()));
-    let lines = described.flat_map(|(name, lines)| lines.iter().map(move |line| format!("{name}  {line}\n")));
-    expect_test::expect_file!["api.txt"].assert_eq(&String::from_iter(BTreeSet::from_iter(lines)));
+    let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let mut lines = BTreeSet::new();
+    for item in items(&crates.join("vkinfer/src/lib.rs")) {
+        let Item::Use(syn::ItemUse { vis: Visibility::Public(_), tree, .. }) = item else { continue };
+        let tree = text(tree);
+        let (origin, names) = tree.split_once("::").unwrap();
+        let exported = BTreeSet::from_iter(names.split(['{', '}', ',', ' ']));
+        // An item is re-exported from one of the library's own modules, or from the crate that defines it.
+        let source = crates.join(origin.strip_prefix("vkinfer_").unwrap_or("vkinfer")).join("src");
+        let described = items(&source).into_iter().filter_map(|item| describe(&item));
+        for (name, promises) in described.filter(|(name, _)| exported.contains(name.as_str())) {
+            lines.extend(promises.iter().map(|line| format!("{name}  {line}\n")));
+        }
+    }
+    // Programs cannot name this trait, so they cannot call it.
+    lines.remove("Error  impl MakeError\n");
+    expect_test::expect_file!["api.txt"].assert_eq(&String::from_iter(lines));
 }
 
 /// This holds if it compiles: no signature shows these traits.

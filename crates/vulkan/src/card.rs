@@ -1,28 +1,34 @@
 //! What a physical device says about itself.
 
-use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
-use ash::{amd, ext, khr, nv, vk};
+use ash::vk;
 use vkinfer_model::program::Target;
+use vulkano::device::physical::{PhysicalDevice, PhysicalDeviceType};
+use vulkano::device::{DeviceExtensions, QueueFamilyProperties, QueueFlags};
+use vulkano::memory::MemoryHeapFlags;
+use vulkano::{Version, VulkanObject};
 
-use crate::Instance;
+use crate::features;
 use crate::kernels::{Features, FragmentOrder};
 
 const AMD: u32 = 0x1002;
 
-/// What can be hidden, to rehearse another card or to avoid a driver's bug, with its extension if it has one.
-/// Hiding that a driver is software gives it a card's tile sizes.
-const OPTIONAL: [(&str, Option<&CStr>); 9] = [
-    ("int8", Some(khr::shader_integer_dot_product::NAME)),
-    ("fp16", Some(khr::shader_float16_int8::NAME)),
-    ("coopmat", Some(khr::cooperative_matrix::NAME)),
-    ("subgroups", Some(ext::subgroup_size_control::NAME)),
-    ("memory-budget", Some(ext::memory_budget::NAME)),
-    ("host-import", Some(ext::external_memory_host::NAME)),
-    ("single-pass", None),
-    ("timestamps", None),
-    ("software", None),
+type Hide = fn(&mut Card);
+
+/// What can be hidden, to rehearse another card or to avoid a driver's bug. Hiding that a driver is software gives it a
+/// card's tile sizes.
+const OPTIONAL: [(&str, Hide); 10] = [
+    ("int8", |card| card.extensions.khr_shader_integer_dot_product = false),
+    ("fp16", |card| card.extensions.khr_shader_float16_int8 = false),
+    ("coopmat", |card| card.extensions.khr_cooperative_matrix = false),
+    ("subgroups", |card| card.extensions.ext_subgroup_size_control = false),
+    ("memory-budget", |card| card.free_memory = None),
+    ("host-import", |card| card.extensions.ext_external_memory_host = false),
+    ("timeline", |card| card.extensions.khr_timeline_semaphore = false),
+    ("single-pass", |card| card.features.single_pass = false),
+    ("timestamps", |card| card.clock = None),
+    ("software", |card| card.features.software = false),
 ];
 
 /// The most storage buffers that a kernel binds.
@@ -57,113 +63,110 @@ pub struct Card {
     pub features: Features,
     /// Changes whenever the driver's compiler does.
     pub compiler: [u8; 16],
-    /// Kernels whose names start with this are compiled to give wrong results, which rehearses a faulty driver.
-    /// With `hang:20`, a queue's submits after that many report no end.
-    pub broken: Option<String>,
+    pub rehearsal: Option<Rehearsal>,
     /// Why vkinfer cannot run on it.
     pub unusable: Option<String>,
-    pub(crate) instance: Arc<Instance>,
-    pub(crate) handle: vk::PhysicalDevice,
+    pub(crate) physical: Arc<PhysicalDevice>,
     pub(crate) queue_family: u32,
     /// Nanoseconds in a tick of the queue's timestamps, and their valid bits, if it has them.
     pub(crate) clock: Option<(f32, u32)>,
     pub(crate) heap: u32,
-    pub(crate) memory_types: Vec<vk::MemoryType>,
-    extensions: Vec<CString>,
+    /// Those that it offers, less any that were hidden.
+    pub(crate) extensions: DeviceExtensions,
 }
 
-fn text(text: Result<&CStr, std::ffi::FromBytesUntilNulError>) -> String {
-    text.unwrap_or_default().to_string_lossy().into_owned()
+/// A fault that a card is made to have, so that what follows from it can be tried.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Rehearsal {
+    /// Kernels whose names start with this are compiled to give wrong results.
+    WrongKernels(String),
+    /// A queue's submits after this many never end.
+    Hang(u64),
+    /// A queue's submits after this many are refused for lack of memory.
+    OutOfMemory(u64),
+}
+
+impl From<&str> for Rehearsal {
+    /// Reads `hang:20`, `oom:20`, or the start of some kernels' names.
+    fn from(text: &str) -> Rehearsal {
+        let submits = |prefix| text.strip_prefix(prefix)?.parse().ok();
+        let fault = submits("hang:").map(Rehearsal::Hang).or(submits("oom:").map(Rehearsal::OutOfMemory));
+        fault.unwrap_or_else(|| Rehearsal::WrongKernels(text.into()))
+    }
 }
 
 impl Card {
-    pub(crate) fn rehearses_hang(&self, submits: u64) -> bool {
-        let good = self.broken.as_deref().and_then(|name| name.strip_prefix("hang:")?.parse::<u64>().ok());
-        good.is_some_and(|good| submits > good)
-    }
-
-    pub(crate) fn query(instance: Arc<Instance>, index: usize, handle: vk::PhysicalDevice) -> Card {
-        // SAFETY: `handle` came from this instance, and these queries are all in Vulkan 1.0.
-        let (properties, memory, families, extensions) = unsafe {
-            (
-                instance.raw.get_physical_device_properties(handle),
-                instance.raw.get_physical_device_memory_properties(handle),
-                instance.raw.get_physical_device_queue_family_properties(handle),
-                instance.raw.enumerate_device_extension_properties(handle).unwrap_or_default(),
-            )
-        };
-        let (limits, heap, queue_family) = (properties.limits, largest_local_heap(&memory), compute_family(&families));
-        let unusable = if properties.api_version < vk::API_VERSION_1_1 {
+    pub(crate) fn query(index: usize, physical: Arc<PhysicalDevice>) -> Card {
+        let (properties, extensions) = (physical.properties(), *physical.supported_extensions());
+        let (heaps, families) = (&physical.memory_properties().memory_heaps, physical.queue_family_properties());
+        let heap = largest_local_heap(heaps.iter().map(|heap| (heap.flags, heap.size)));
+        let queue_family = compute_family(families);
+        let unusable = if physical.api_version() < Version::V1_1 {
             Some("its driver offers only Vulkan 1.0; update the driver".into())
         } else if queue_family.is_none() {
             Some("it has no compute queue".into())
-        } else if (limits.max_per_stage_descriptor_storage_buffers as usize) < BINDINGS {
+        } else if (properties.max_per_stage_descriptor_storage_buffers as usize) < BINDINGS {
             Some(format!("it binds fewer than {BINDINGS} storage buffers"))
         } else {
             None
         };
-        let mut card = Card {
+        let kind = match properties.device_type {
+            PhysicalDeviceType::Cpu => CardKind::Software,
+            PhysicalDeviceType::IntegratedGpu => CardKind::Integrated,
+            _ => CardKind::Discrete,
+        };
+        let driver = properties.driver_name.as_ref().zip(properties.driver_info.as_ref());
+        let pci_address = || {
+            let (domain, bus) = (properties.pci_domain?, properties.pci_bus?);
+            Some(format!("{domain:04x}:{bus:02x}:{:02x}.{:x}", properties.pci_device?, properties.pci_function?))
+        };
+        let threads = properties.max_compute_work_group_invocations.min(properties.max_compute_work_group_size[0]);
+        let compute_units = properties.shader_sm_count.or(properties.active_compute_unit_count);
+        let basic_features = Features {
+            software: kind == CardKind::Software,
+            scalar_loads: properties.vendor_id == AMD,
+            shared_memory: properties.max_compute_shared_memory_size as usize,
+            max_threads: threads as usize,
+            // Metal, under MoltenVK, does not order one workgroup's writes before another's reads.
+            single_pass: !extensions.khr_portability_subset,
+            compute_units: compute_units.filter(|&count| count > 0).map(|count| count as usize),
+            ..Features::LEAST
+        };
+        let timestamp_bits = queue_family.and_then(|family| families[family as usize].timestamp_valid_bits);
+        Card {
             index,
-            name: text(properties.device_name_as_c_str()),
-            kind: match properties.device_type {
-                vk::PhysicalDeviceType::CPU => CardKind::Software,
-                vk::PhysicalDeviceType::INTEGRATED_GPU => CardKind::Integrated,
-                _ => CardKind::Discrete,
-            },
+            name: properties.device_name.clone(),
+            kind,
             vendor: properties.vendor_id,
             product: properties.device_id,
-            driver: format!("version {:#x}", properties.driver_version),
-            pci_address: None,
-            memory: memory.memory_heaps[heap].size,
-            free_memory: None,
-            max_binding: limits.max_storage_buffer_range.into(),
-            subgroup_size: 0,
-            features: Features {
-                software: properties.device_type == vk::PhysicalDeviceType::CPU,
-                scalar_loads: properties.vendor_id == AMD,
-                shared_memory: limits.max_compute_shared_memory_size as usize,
-                max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0])
-                    as usize,
-                ..Features::LEAST
-            },
+            driver: driver.map_or_else(
+                || format!("version {:#x}", properties.driver_version),
+                |(name, version)| format!("{name} {version}").trim().into(),
+            ),
+            pci_address: pci_address(),
+            memory: heaps[heap].size,
+            free_memory: free_memory(&physical, heap),
+            max_binding: u64::from(properties.max_storage_buffer_range)
+                .min(properties.max_memory_allocation_size.unwrap_or(u64::MAX)),
+            subgroup_size: properties.subgroup_size.unwrap_or(0),
+            features: features::query(&physical, &extensions, basic_features),
             compiler: properties.pipeline_cache_uuid,
-            broken: None,
+            rehearsal: None,
             unusable,
-            instance,
-            handle,
             queue_family: queue_family.unwrap_or(0),
-            clock: queue_family
-                .map(|family| (limits.timestamp_period, families[family as usize].timestamp_valid_bits))
-                .filter(|(_, bits)| *bits > 0),
+            clock: timestamp_bits.map(|bits| (properties.timestamp_period, bits)),
             heap: heap as u32,
-            memory_types: memory.memory_types_as_slice().to_vec(),
-            extensions: extensions
-                .iter()
-                .filter_map(|each| each.extension_name_as_c_str().ok().map(Into::into))
-                .collect(),
-        };
-        if card.unusable.is_none() {
-            card.query_extensions();
+            extensions,
+            physical,
         }
-        card
-    }
-
-    pub(crate) fn has(&self, extension: &CStr) -> bool {
-        self.extensions.iter().any(|own| own.as_c_str() == extension)
     }
 
     /// The card as it would be without one optional feature.
     pub fn without(mut self, feature: &str) -> Result<Card, String> {
         let unknown = || format!("{feature:?} is none of {}", OPTIONAL.map(|(name, _)| name).join(", "));
-        match OPTIONAL.iter().find(|(name, _)| *name == feature).ok_or_else(unknown)?.1 {
-            Some(extension) => self.extensions.retain(|own| own.as_c_str() != extension),
-            None if feature == "timestamps" => self.clock = None,
-            None if feature == "single-pass" => self.features.single_pass = false,
-            None => self.features.software = false,
-        }
-        if self.unusable.is_none() {
-            self.query_extensions();
-        }
+        let (_, hide) = OPTIONAL.iter().find(|(name, _)| *name == feature).ok_or_else(unknown)?;
+        hide(&mut self);
+        self.features = features::query(&self.physical, &self.extensions, self.features);
         Ok(self)
     }
 
@@ -178,77 +181,20 @@ impl Card {
 
     /// What host memory must be aligned to, if it can be imported for copies.
     pub(crate) fn import_alignment(&self) -> Option<u64> {
-        let mut import = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
-        let mut chain = vk::PhysicalDeviceProperties2::default().push_next(&mut import);
-        // SAFETY: the device has Vulkan 1.1, and the chained structure belongs to an extension that it offers.
-        let ask = || unsafe { self.instance.raw.get_physical_device_properties2(self.handle, &mut chain) };
-        self.has(ext::external_memory_host::NAME).then(ask).map(|()| import.min_imported_host_pointer_alignment)
+        let alignment = self.physical.properties().min_imported_host_pointer_alignment;
+        alignment.filter(|_| self.extensions.ext_external_memory_host)
+    }
+
+    pub(crate) fn has_timeline_semaphores(&self) -> bool {
+        self.extensions.khr_timeline_semaphore && self.physical.supported_features().timeline_semaphore
+    }
+
+    pub fn can_import(&self) -> bool {
+        self.import_alignment().is_some()
     }
 
     pub fn has_timestamps(&self) -> bool {
         self.clock.is_some()
-    }
-
-    fn query_extensions(&mut self) {
-        let mut subgroup = vk::PhysicalDeviceSubgroupProperties::default();
-        let mut maintenance = vk::PhysicalDeviceMaintenance3Properties::default();
-        let mut driver = vk::PhysicalDeviceDriverProperties::default();
-        let mut pci = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
-        let mut dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
-        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-        let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
-        let mut radeon = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
-        let mut properties =
-            vk::PhysicalDeviceProperties2::default().push_next(&mut subgroup).push_next(&mut maintenance);
-        let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
-        if self.has(khr::driver_properties::NAME) {
-            properties = properties.push_next(&mut driver);
-        }
-        if self.has(ext::pci_bus_info::NAME) {
-            properties = properties.push_next(&mut pci);
-        }
-        if self.has(khr::shader_integer_dot_product::NAME) {
-            properties = properties.push_next(&mut dot);
-        }
-        if self.has(nv::shader_sm_builtins::NAME) {
-            properties = properties.push_next(&mut nvidia);
-        }
-        if self.has(amd::shader_core_properties2::NAME) {
-            properties = properties.push_next(&mut radeon);
-        }
-        if self.has(ext::memory_budget::NAME) {
-            memory = memory.push_next(&mut budget);
-        }
-        // SAFETY: the device has Vulkan 1.1, and each chained structure belongs to an extension that it offers.
-        unsafe {
-            self.instance.raw.get_physical_device_properties2(self.handle, &mut properties);
-            self.instance.raw.get_physical_device_memory_properties2(self.handle, &mut memory);
-        }
-
-        self.subgroup_size = subgroup.subgroup_size;
-        self.max_binding = self.max_binding.min(maintenance.max_memory_allocation_size);
-        self.features =
-            crate::features::query(self, dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE);
-        let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
-        self.features.subgroup_operations =
-            self.features.full_subgroups.is_some() && subgroup.supported_operations.contains(operations);
-        // Metal, under MoltenVK, does not order one workgroup's writes before another's reads.
-        self.features.single_pass &= !self.has(khr::portability_subset::NAME);
-        let units = nvidia.shader_sm_count.max(radeon.active_compute_unit_count) as usize;
-        self.features.compute_units = (units > 0).then_some(units);
-        if self.has(khr::driver_properties::NAME) {
-            let both = format!("{} {}", text(driver.driver_name_as_c_str()), text(driver.driver_info_as_c_str()));
-            self.driver = both.trim().into();
-        }
-        if self.has(ext::pci_bus_info::NAME) {
-            let address =
-                format!("{:04x}:{:02x}:{:02x}.{:x}", pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function);
-            self.pci_address = Some(address);
-        }
-        let heap = self.heap as usize;
-        self.free_memory = self
-            .has(ext::memory_budget::NAME)
-            .then(|| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]));
     }
 
     pub fn target(&self) -> Target {
@@ -256,17 +202,28 @@ impl Card {
     }
 }
 
+/// From `VK_EXT_memory_budget`, which `vulkano` does not read.
+fn free_memory(physical: &PhysicalDevice, heap: usize) -> Option<u64> {
+    if physical.api_version() < Version::V1_1 || !physical.supported_extensions().ext_memory_budget {
+        return None;
+    }
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut memory = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+    // SAFETY: the device has Vulkan 1.1, and offers the extension of the chained structure.
+    unsafe { (physical.instance().fns().v1_1.get_physical_device_memory_properties2)(physical.handle(), &mut memory) };
+    Some(budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]))
+}
+
 /// Without a resizable BAR a card also has a small mappable heap, which is device-local too.
-fn largest_local_heap(memory: &vk::PhysicalDeviceMemoryProperties) -> usize {
-    let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-    let rank = |heap: &vk::MemoryHeap| (heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL), heap.size);
-    heaps.max_by_key(|(_, heap)| rank(heap)).map_or(0, |(index, _)| index)
+fn largest_local_heap(heaps: impl Iterator<Item = (MemoryHeapFlags, u64)>) -> usize {
+    let ranks = heaps.map(|(flags, size)| (flags.contains(MemoryHeapFlags::DEVICE_LOCAL), size));
+    ranks.enumerate().max_by_key(|&(_, rank)| rank).map_or(0, |(index, _)| index)
 }
 
 /// A family without graphics is preferred: work on it does not hold up the desktop.
-fn compute_family(families: &[vk::QueueFamilyProperties]) -> Option<u32> {
-    let computing = (0..).zip(families).filter(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
-    computing.min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS)).map(|(index, _)| index)
+fn compute_family(families: &[QueueFamilyProperties]) -> Option<u32> {
+    let computing = (0..).zip(families).filter(|(_, family)| family.queue_flags.contains(QueueFlags::COMPUTE));
+    computing.min_by_key(|(_, family)| family.queue_flags.contains(QueueFlags::GRAPHICS)).map(|(index, _)| index)
 }
 
 #[cfg(test)]
@@ -275,9 +232,8 @@ mod tests {
 
     #[test]
     fn the_small_mappable_heap_and_the_host_heap_are_passed_over() {
-        let heap = |size, flags| vk::MemoryHeap { size, flags };
-        let local = vk::MemoryHeapFlags::DEVICE_LOCAL;
-        let heaps = [heap(256 << 20, local), heap(64 << 30, vk::MemoryHeapFlags::empty()), heap(8 << 30, local)];
-        assert_eq!(largest_local_heap(&vk::PhysicalDeviceMemoryProperties::default().memory_heaps(&heaps)), 2);
+        let local = MemoryHeapFlags::DEVICE_LOCAL;
+        let heaps = [(local, 256 << 20), (MemoryHeapFlags::empty(), 64 << 30), (local, 8 << 30)];
+        assert_eq!(largest_local_heap(heaps.into_iter()), 2);
     }
 }

@@ -1,132 +1,166 @@
-//! Command buffers.
+//! Command buffers that are recorded once and replayed. Barriers are derived from what each command reads and writes.
 
 use std::sync::Arc;
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stages};
 use vkinfer_model::{Activity, Fault};
+use vulkano::VulkanObject;
+use vulkano::pipeline::ComputePipeline;
 
 use crate::card::BINDINGS;
-use crate::device::{Device, fault};
+use crate::device::{Device, Doing};
 use crate::kernels::Dispatch;
-use crate::memory::{Memory, Region};
-use crate::pipelines::Pipelines;
+use crate::memory::Memory;
+use crate::pipelines::{PUSH_BYTES, Pipelines};
 use crate::timer::Timer;
+use crate::{Region, Unordered};
 
 const SETS_PER_POOL: u32 = 16;
 
-/// One command buffer, recorded once, with the descriptors that it binds.
-///
-/// Every command waits for all that came before it on the queue. Nearly every operation reads what the last one
-/// wrote, so finer barriers would remove almost none.
+/// One command buffer. It keeps all that its commands use alive, and a queue keeps it alive while it may be running.
 pub(crate) struct Commands {
     device: Arc<Device>,
+    memory: Arc<Memory>,
+    pipelines: Vec<Arc<ComputePipeline>>,
     pool: vk::CommandPool,
-    pub buffer: vk::CommandBuffer,
+    buffer: vk::CommandBuffer,
     descriptor_pools: Vec<vk::DescriptorPool>,
-    sets: u32,
+    /// The mapped memory that it touches, which the host must leave alone while it runs.
+    pub mapped: Vec<Region>,
     pub timer: Option<Timer>,
 }
 
-/// A [`Commands`] that is still being recorded. The regions and pipelines given to it must outlive its submits.
-pub(crate) struct Recorder(Commands);
+/// A [`Commands`] that is still being recorded.
+pub(crate) struct Recorder {
+    commands: Commands,
+    sets: u32,
+    unordered: Unordered,
+    /// The kinds of command that wait for the last barrier.
+    waiting: Stages,
+}
+
+impl Commands {
+    pub fn handle(&self) -> vk::CommandBuffer {
+        self.buffer
+    }
+}
 
 impl Recorder {
-    pub fn new(device: &Arc<Device>) -> Result<Recorder, Fault> {
-        let (raw, failed) = (&device.raw, fault("recording"));
-        let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.card.queue_family);
+    /// Up to `timed` commands are timed on the device. Zero turns that off.
+    pub fn new(device: &Arc<Device>, memory: &Arc<Memory>, timed: usize) -> Result<Recorder, Fault> {
+        let timer = if timed > 0 { Timer::new(device, timed)? } else { None };
+        let (raw, info) =
+            (&device.raw, vk::CommandPoolCreateInfo::default().queue_family_index(device.card.queue_family));
         // SAFETY: the device was opened with this queue family.
-        let pool = unsafe { raw.create_command_pool(&info, None) }.map_err(&failed)?;
-        let mut commands = Commands {
-            device: device.clone(),
-            pool,
-            buffer: Default::default(),
-            descriptor_pools: Vec::new(),
-            sets: 0,
-            timer: None,
-        };
+        let pool = unsafe { raw.create_command_pool(&info, None) }.doing("recording")?;
+        let (pipelines, buffer, descriptor_pools, mapped) = Default::default();
+        let (device, memory) = (device.clone(), memory.clone());
+        let mut commands = Commands { device, memory, pipelines, pool, buffer, descriptor_pools, mapped, timer };
         let info = vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(1);
-        // SAFETY: the pool is new, and only this value reaches it.
+        // SAFETY: the pool is new, and only this value reaches it. A timer exists only where the queue has timestamps.
         unsafe {
-            commands.buffer = raw.allocate_command_buffers(&info).map_err(&failed)?[0];
-            raw.begin_command_buffer(commands.buffer, &Default::default()).map_err(&failed)?;
+            commands.buffer = raw.allocate_command_buffers(&info).doing("recording")?[0];
+            raw.begin_command_buffer(commands.buffer, &Default::default()).doing("recording")?;
+            if let Some(Timer { pool, .. }) = &commands.timer {
+                raw.cmd_reset_query_pool(commands.buffer, pool.handle(), 0, pool.query_count());
+                raw.cmd_write_timestamp(commands.buffer, Stages::BOTTOM_OF_PIPE, pool.handle(), 0);
+            }
         }
-        Ok(Recorder(commands))
-    }
-
-    /// As [`Recorder::new`], but up to `timed` commands are timed on the device. Zero turns that off.
-    pub fn timing(device: &Arc<Device>, timed: usize) -> Result<Recorder, Fault> {
-        let mut recorder = Recorder::new(device)?;
-        if timed > 0 {
-            // SAFETY: the buffer is recording, and is dropped with the timer.
-            recorder.0.timer = unsafe { Timer::start(device, recorder.0.buffer, timed) }?;
-        }
+        let mut recorder = Recorder { commands, sets: 0, unordered: Unordered::default(), waiting: Stages::empty() };
+        // What earlier submits touch is not known here.
+        recorder.barrier(Stages::COMPUTE_SHADER | Stages::TRANSFER);
         Ok(recorder)
     }
 
-    fn mark(&mut self, activity: Activity, name: &str) {
-        if let Some(timer) = &mut self.0.timer {
-            // SAFETY: the buffer is the one that the timer started in, and is still recording.
-            unsafe { timer.mark(self.0.buffer, activity, name) }
+    /// Copies the whole of each first region to the start of the second.
+    pub fn copy(&mut self, copies: &[(Region, Region)]) {
+        for &(from, to) in copies {
+            let to = to.part(0, from.bytes);
+            assert!(!from.overlaps(to));
+            self.order(Stages::TRANSFER, &[(from, false), (to, true)]);
+            let Commands { device, memory, buffer, .. } = &self.commands;
+            let (source, target) = (memory.describe(from), memory.describe(to));
+            let copy = vk::BufferCopy { src_offset: source.offset, dst_offset: target.offset, size: from.bytes };
+            // SAFETY: the buffer is recording, and the regions are inside their buffers and apart.
+            unsafe { device.raw.cmd_copy_buffer(*buffer, source.buffer, target.buffer, &[copy]) }
         }
-    }
-
-    fn barrier(&mut self, stage: Stages, access: Access) {
-        let barrier = vk::MemoryBarrier::default().src_access_mask(Access::SHADER_WRITE | Access::TRANSFER_WRITE);
-        let (before, barriers) = (Stages::COMPUTE_SHADER | Stages::TRANSFER, [barrier.dst_access_mask(access)]);
-        // SAFETY: the buffer is recording.
-        unsafe {
-            self.0.device.raw.cmd_pipeline_barrier(
-                self.0.buffer,
-                before,
-                stage,
-                Default::default(),
-                &barriers,
-                &[],
-                &[],
-            )
-        }
-    }
-
-    /// Copies `(from, to, bytes)` for each entry, all at once: they must not depend on each other.
-    pub fn copy(&mut self, copies: &[(Region, Region, u64)]) {
-        self.barrier(Stages::TRANSFER, Access::TRANSFER_READ | Access::TRANSFER_WRITE);
-        self.copy_alongside(copies);
-    }
-
-    /// As [`Recorder::copy`], but free to overlap the earlier commands of this submit, which must not touch its bytes.
-    pub fn copy_alongside(&mut self, copies: &[(Region, Region, u64)]) {
-        for &(from, to, size) in copies {
-            assert!(0 < size && size <= from.range.min(to.range));
-            let copy = vk::BufferCopy { src_offset: from.offset, dst_offset: to.offset, size };
-            // SAFETY: the buffer is recording, and the copy is inside both regions.
-            unsafe { self.0.device.raw.cmd_copy_buffer(self.0.buffer, from.buffer, to.buffer, &[copy]) }
-        }
-        self.mark(Activity::Transfer, "copy");
+        self.mark(Activity::Transfer, || "copy".into());
     }
 
     pub fn fill(&mut self, region: Region, word: u32) {
-        self.barrier(Stages::TRANSFER, Access::TRANSFER_WRITE);
-        // SAFETY: the buffer is recording, and regions are whole words.
-        unsafe { self.0.device.raw.cmd_fill_buffer(self.0.buffer, region.buffer, region.offset, region.range, word) }
+        assert!((region.offset | region.bytes).is_multiple_of(4));
+        self.order(Stages::TRANSFER, &[(region, true)]);
+        let Commands { device, memory, buffer, .. } = &self.commands;
+        let target = memory.describe(region);
+        // SAFETY: the buffer is recording, and the region is whole words inside its buffer.
+        unsafe { device.raw.cmd_fill_buffer(*buffer, target.buffer, target.offset, target.range, word) }
     }
 
-    pub fn dispatch(&mut self, pipelines: &mut Pipelines, memory: &Memory, dispatch: &Dispatch) -> Result<(), Fault> {
-        let pipeline = pipelines.get(&dispatch.kernel)?;
-        let regions: Vec<_> = dispatch.buffers.iter().map(|&id| memory.region(id)).collect();
-        let set = self.descriptor_set(pipelines.set_layout, &regions)?;
-        self.barrier(Stages::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE);
-        let (raw, buffer, [x, y, z]) = (&self.0.device.raw, self.0.buffer, dispatch.groups);
-        let push = bytemuck::cast_slice(&dispatch.push);
-        // SAFETY: the buffer is recording, and the set and the constants fit the layout that every pipeline has.
-        // `kernels` derives each dispatch from the sizes of the buffers that it binds.
+    pub fn dispatch(&mut self, pipelines: &mut Pipelines, dispatch: &Dispatch) -> Result<(), Fault> {
+        let (pipeline, layout) = (pipelines.get(&dispatch.kernel)?, pipelines.layout.handle());
+        let set = self.descriptor_set(pipelines.layout.set_layouts()[0].handle(), dispatch.bindings())?;
+        self.order(Stages::COMPUTE_SHADER, &dispatch.accesses());
+        let (raw, buffer) = (&self.commands.device.raw, self.commands.buffer);
+        let ([x, y, z], arguments) = (dispatch.groups, dispatch.arguments());
+        assert!(arguments.len() <= PUSH_BYTES);
+        // SAFETY: the buffer is recording, and the set and the arguments fit the layout that every pipeline has. Only
+        // `kernels` can make a dispatch, and it derives each from the sizes of the buffers that it binds.
         unsafe {
-            raw.cmd_bind_pipeline(buffer, vk::PipelineBindPoint::COMPUTE, pipeline);
-            raw.cmd_bind_descriptor_sets(buffer, vk::PipelineBindPoint::COMPUTE, pipelines.layout, 0, &[set], &[]);
-            raw.cmd_push_constants(buffer, pipelines.layout, vk::ShaderStageFlags::COMPUTE, 0, push);
+            raw.cmd_bind_pipeline(buffer, vk::PipelineBindPoint::COMPUTE, pipeline.handle());
+            raw.cmd_bind_descriptor_sets(buffer, vk::PipelineBindPoint::COMPUTE, layout, 0, &[set], &[]);
+            if !arguments.is_empty() {
+                raw.cmd_push_constants(buffer, layout, vk::ShaderStageFlags::COMPUTE, 0, arguments);
+            }
             raw.cmd_dispatch(buffer, x, y, z);
         }
-        self.mark(Activity::Kernel, &dispatch.name());
+        self.commands.pipelines.push(pipeline);
+        self.mark(Activity::Kernel, || dispatch.name());
         Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Arc<Commands>, Fault> {
+        self.barrier(Stages::HOST);
+        // SAFETY: the buffer is recording.
+        unsafe { self.commands.device.raw.end_command_buffer(self.commands.buffer) }.doing("recording")?;
+        Ok(Arc::new(self.commands))
+    }
+
+    /// Puts a barrier before a command, unless it is independent of all since the last one.
+    fn order(&mut self, stage: Stages, accesses: &[(Region, bool)]) {
+        if !self.waiting.contains(stage) || self.unordered.conflicts_with(accesses) {
+            self.barrier(stage);
+        }
+        self.unordered.add(accesses);
+        let Commands { memory, mapped, .. } = &mut self.commands;
+        mapped.extend(accesses.iter().map(|&(region, _)| region).filter(|&region| memory.mapping(region).is_some()));
+    }
+
+    /// Later commands of these kinds wait for all earlier ones.
+    fn barrier(&mut self, waiting: Stages) {
+        let kinds = [
+            (Stages::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE),
+            (Stages::TRANSFER, Access::TRANSFER_READ | Access::TRANSFER_WRITE),
+            (Stages::HOST, Access::HOST_READ),
+        ];
+        let accesses = kinds.into_iter().filter(|&(stage, _)| waiting.contains(stage)).map(|(_, access)| access);
+        let barrier = vk::MemoryBarrier::default()
+            .src_access_mask(Access::SHADER_WRITE | Access::TRANSFER_WRITE)
+            .dst_access_mask(accesses.fold(Access::empty(), |all, access| all | access));
+        let (Commands { device, buffer, .. }, earlier) = (&self.commands, Stages::COMPUTE_SHADER | Stages::TRANSFER);
+        // SAFETY: the buffer is recording.
+        unsafe { device.raw.cmd_pipeline_barrier(*buffer, earlier, waiting, Default::default(), &[barrier], &[], &[]) };
+        self.waiting = waiting;
+        self.unordered.clear();
+    }
+
+    /// Names the commands since the last mark.
+    fn mark(&mut self, activity: Activity, name: impl FnOnce() -> String) {
+        let Commands { device, buffer, timer: Some(timer), .. } = &mut self.commands else { return };
+        timer.labels.push((activity, name()));
+        let query = timer.labels.len() as u32;
+        assert!(query < timer.pool.query_count());
+        // SAFETY: the buffer is recording, and starts by resetting this query.
+        unsafe { device.raw.cmd_write_timestamp(*buffer, Stages::BOTTOM_OF_PIPE, timer.pool.handle(), query) }
     }
 
     fn descriptor_set(
@@ -135,42 +169,35 @@ impl Recorder {
         regions: &[Region],
     ) -> Result<vk::DescriptorSet, Fault> {
         assert!(regions.len() <= BINDINGS);
-        let Commands { device, descriptor_pools, sets, .. } = &mut self.0;
+        let Commands { device, memory, descriptor_pools, .. } = &mut self.commands;
         let kind = vk::DescriptorType::STORAGE_BUFFER;
-        if sets.is_multiple_of(SETS_PER_POOL) {
+        if self.sets.is_multiple_of(SETS_PER_POOL) {
             let sizes = [vk::DescriptorPoolSize { ty: kind, descriptor_count: SETS_PER_POOL * BINDINGS as u32 }];
             let info = vk::DescriptorPoolCreateInfo::default().max_sets(SETS_PER_POOL).pool_sizes(&sizes);
             // SAFETY: the sizes are not zero.
-            descriptor_pools
-                .push(unsafe { device.raw.create_descriptor_pool(&info, None) }.map_err(fault("recording"))?);
+            descriptor_pools.push(unsafe { device.raw.create_descriptor_pool(&info, None) }.doing("recording")?);
         }
         let (pool, layouts) = (descriptor_pools[descriptor_pools.len() - 1], [layout]);
         let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
         // SAFETY: the pool has room, and only this value reaches it.
-        let set = unsafe { device.raw.allocate_descriptor_sets(&info) }.map_err(fault("recording"))?[0];
-        *sets += 1;
+        let set = unsafe { device.raw.allocate_descriptor_sets(&info) }.doing("recording")?[0];
+        self.sets += 1;
+        let buffers = Vec::from_iter(regions.iter().map(|&region| memory.describe(region)));
         let write = vk::WriteDescriptorSet::default().dst_set(set).descriptor_type(kind);
-        let writes: Vec<_> =
-            (0..).zip(regions.chunks(1)).map(|(at, region)| write.dst_binding(at).buffer_info(region)).collect();
+        let writes =
+            Vec::from_iter((0..).zip(buffers.chunks(1)).map(|(at, info)| write.dst_binding(at).buffer_info(info)));
         // SAFETY: the set is new, and the program keeps its regions aligned and within the binding limit.
         unsafe { device.raw.update_descriptor_sets(&writes, &[]) };
         Ok(set)
-    }
-
-    pub fn finish(mut self) -> Result<Commands, Fault> {
-        self.barrier(Stages::HOST, Access::HOST_READ);
-        // SAFETY: the buffer is recording.
-        unsafe { self.0.device.raw.end_command_buffer(self.0.buffer) }.map_err(fault("recording"))?;
-        Ok(self.0)
     }
 }
 
 impl Drop for Commands {
     fn drop(&mut self) {
-        // SAFETY: `Queue::run` returns only once the commands have finished, or the device is lost or marked hung.
-        self.device.release(|raw| unsafe {
-            raw.destroy_command_pool(self.pool, None);
-            self.descriptor_pools.iter().for_each(|&pool| raw.destroy_descriptor_pool(pool, None));
-        });
+        // SAFETY: a queue holds an `Arc` of every command buffer that may be running, so this one is not.
+        unsafe {
+            self.device.raw.destroy_command_pool(self.pool, None);
+            self.descriptor_pools.iter().for_each(|&pool| self.device.raw.destroy_descriptor_pool(pool, None));
+        }
     }
 }

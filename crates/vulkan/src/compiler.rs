@@ -4,16 +4,19 @@ use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::Arc;
 
-use ash::{khr, vk};
+use ash::vk;
 use vkinfer_model::Fault;
+use vulkano::VulkanObject;
 
 use crate::Card;
-use crate::device::{Device, fault};
+use crate::device::{Device, Doing};
 use crate::kernels::Kernel;
 use crate::pipelines::Pipelines;
 
+/// Far more statistics, or forms of one kernel, than any driver gives.
+const MAX_ENTRIES: usize = 256;
+
 pub struct Compiler {
-    functions: khr::pipeline_executable_properties::Device,
     pipelines: Pipelines,
     device: Arc<Device>,
 }
@@ -27,21 +30,23 @@ pub struct Compiled {
 
 impl Compiler {
     pub fn new(card: &Card, assembly: bool) -> Result<Compiler, Fault> {
-        let device = Device::open(card, true)?;
-        let mut pipelines = Pipelines::new(&device, &[])?;
+        let (device, _) = Device::open(card, true)?;
+        let mut pipelines = Pipelines::new(&device, &Default::default())?;
         pipelines.flags = vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR;
         if assembly {
             pipelines.flags |= vk::PipelineCreateFlags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR;
         }
-        let functions = khr::pipeline_executable_properties::Device::new(&card.instance.raw, &device.raw);
-        Ok(Compiler { functions, pipelines, device })
+        Ok(Compiler { pipelines, device })
     }
 
     pub fn compile(&mut self, kernel: &Kernel) -> Result<Compiled, Fault> {
-        let executable = vk::PipelineExecutableInfoKHR::default().pipeline(self.pipelines.get(kernel)?);
-        // SAFETY: the pipeline is this device's, and was made with its statistics.
-        let rows = unsafe { self.functions.get_pipeline_executable_statistics(&executable) };
-        let rows = rows.map_err(fault("reading statistics"))?;
+        let executable = vk::PipelineExecutableInfoKHR::default().pipeline(self.pipelines.get(kernel)?.handle());
+        let (device, list) = (self.device.raw.handle(), self.functions().get_pipeline_executable_statistics_khr);
+        let (mut count, mut rows) =
+            (MAX_ENTRIES as u32, vec![vk::PipelineExecutableStatisticKHR::default(); MAX_ENTRIES]);
+        // SAFETY: the pipeline is this device's, and was made with its statistics. `rows` has `count` entries.
+        unsafe { list(device, &executable, &mut count, rows.as_mut_ptr()) }.result().doing("reading statistics")?;
+        rows.truncate(count as usize);
         let counts = rows.iter().filter(|row| row.format == vk::PipelineExecutableStatisticFormatKHR::UINT64);
         let name = |row: &vk::PipelineExecutableStatisticKHR| {
             row.name_as_c_str().unwrap_or_default().to_string_lossy().into_owned()
@@ -52,20 +57,22 @@ impl Compiler {
         Ok(Compiled { statistics, assembly: if kept { self.assembly(&executable)? } else { String::new() } })
     }
 
+    fn functions(&self) -> &ash::khr::pipeline_executable_properties::DeviceFn {
+        &self.device.inner.fns().khr_pipeline_executable_properties
+    }
+
     /// The last of the compiler's forms.
     fn assembly(&self, executable: &vk::PipelineExecutableInfoKHR) -> Result<String, Fault> {
-        let failed = fault("reading machine code");
-        // SAFETY: the pipeline was made with its forms. With no room for them, this gives their sizes.
-        let mut forms =
-            unsafe { self.functions.get_pipeline_executable_internal_representations(executable) }.map_err(&failed)?;
-        let (mut count, Some(last)) = (forms.len() as u32, forms.last_mut()) else { return Ok(String::new()) };
+        let (device, read) =
+            (self.device.raw.handle(), self.functions().get_pipeline_executable_internal_representations_khr);
+        let (mut count, mut forms) = (MAX_ENTRIES as u32, vec![Default::default(); MAX_ENTRIES]);
+        // SAFETY: the pipeline was made with its forms, and `forms` has `count` entries. With no data, this gives sizes.
+        unsafe { read(device, executable, &mut count, forms.as_mut_ptr()) }.result().doing("reading machine code")?;
+        let Some(last) = forms[..count as usize].last_mut() else { return Ok(String::new()) };
         let mut text = vec![0u8; last.data_size + 1];
         last.p_data = text.as_mut_ptr().cast();
-        let read = self.functions.fp().get_pipeline_executable_internal_representations_khr;
-        // SAFETY: `forms` has `count` entries, and the only one with data has the room that it states.
-        unsafe { read(self.device.raw.handle(), executable, &mut count, forms.as_mut_ptr()) }
-            .result()
-            .map_err(failed)?;
+        // SAFETY: as above, and the only entry with data has the room that it states.
+        unsafe { read(device, executable, &mut count, forms.as_mut_ptr()) }.result().doing("reading machine code")?;
         Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
     }
 }

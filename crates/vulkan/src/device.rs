@@ -1,82 +1,87 @@
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use ash::{ext, khr, vk};
+use ash::vk;
 use vkinfer_model::Fault;
+use vulkano::device::{DeviceCreateInfo, QueueCreateInfo};
+use vulkano::{Validated, VulkanError, VulkanObject};
 
-use crate::Card;
-use crate::features::Switches;
+use crate::{Card, features};
 
-/// An opened card. Whatever is made from it holds an `Arc` of it, so it is destroyed last.
+/// An opened card.
 pub(crate) struct Device {
+    pub inner: Arc<vulkano::device::Device>,
+    /// The same device, for the calls that are made through `ash`.
     pub raw: ash::Device,
     pub card: Card,
-    /// The sum of the sizes passed to `vkAllocateMemory`.
-    pub allocated_bytes: AtomicU64,
-    hung: AtomicBool,
 }
 
-/// Describes a failed call.
-pub(crate) fn fault(doing: &'static str) -> impl Fn(vk::Result) -> Fault {
-    move |result| match result {
-        // A driver that overcommits refuses at the first submit, not at the allocation.
-        vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => Fault::OutOfMemory { doing },
-        vk::Result::ERROR_DEVICE_LOST => {
-            Fault::Device(format!("the device was lost while {doing}; the kernel log (dmesg) may say why it was reset"))
+/// Turns the failure of a call, through `vulkano` or `ash`, into a fault that says what was being done.
+pub(crate) trait Doing<T> {
+    fn doing(self, what: &str) -> Result<T, Fault>;
+}
+
+impl<T> Doing<T> for Result<T, VulkanError> {
+    fn doing(self, what: &str) -> Result<T, Fault> {
+        self.map_err(|error| match error {
+            VulkanError::OutOfDeviceMemory | VulkanError::OutOfHostMemory => Fault::OutOfMemory(what.into()),
+            VulkanError::DeviceLost => Fault::Device(format!(
+                "the device was lost while {what}; the kernel log (dmesg) may say why it was reset"
+            )),
+            other => Fault::Device(format!("the driver reported {other:?} while {what}")),
+        })
+    }
+}
+
+impl<T> Doing<T> for Result<T, vk::Result> {
+    fn doing(self, what: &str) -> Result<T, Fault> {
+        self.map_err(VulkanError::from).doing(what)
+    }
+}
+
+impl<T> Doing<T> for Result<T, Validated<VulkanError>> {
+    fn doing(self, what: &str) -> Result<T, Fault> {
+        match self {
+            Ok(value) => Ok(value),
+            Err(Validated::Error(error)) => Err(error).doing(what),
+            Err(Validated::ValidationError(cause)) => {
+                Err(Fault::Device(format!("a call was refused while {what}: {cause}")))
+            }
         }
-        other => Fault::Device(format!("the driver reported {other:?} while {doing}")),
     }
 }
 
 impl Device {
-    /// With `statistics`, the driver can be asked what it made of a kernel.
-    pub fn open(card: &Card, statistics: bool) -> Result<Arc<Device>, Fault> {
+    /// Returns it with its one queue. With `statistics`, the driver can be asked what it made of a kernel.
+    pub fn open(card: &Card, statistics: bool) -> Result<(Arc<Device>, Arc<vulkano::device::Queue>), Fault> {
         if let Some(reason) = &card.unusable {
             return Err(Fault::Device(reason.clone()));
         }
-        let queues =
-            [vk::DeviceQueueCreateInfo::default().queue_family_index(card.queue_family).queue_priorities(&[1.0])];
-        if statistics && !card.has(khr::pipeline_executable_properties::NAME) {
+        if statistics && !card.extensions.khr_pipeline_executable_properties {
             return Err(Fault::Device("its driver gives no statistics of kernels".into()));
         }
-        let mut switches = Switches::default();
-        let (mut extensions, mut features) = switches.enable(&card.features, statistics);
-        extensions.extend(
-            [khr::portability_subset::NAME, ext::external_memory_host::NAME].into_iter().filter(|name| card.has(name)),
+        let (mut enabled_extensions, mut enabled_features) = features::switches(&card.features);
+        enabled_extensions.ext_external_memory_host = card.extensions.ext_external_memory_host;
+        enabled_extensions.khr_timeline_semaphore = card.has_timeline_semaphores();
+        enabled_features.timeline_semaphore = card.has_timeline_semaphores();
+        enabled_extensions.khr_pipeline_executable_properties = statistics;
+        enabled_features.pipeline_executable_info = statistics;
+        let queue = QueueCreateInfo { queue_family_index: card.queue_family, queues: vec![1.0], ..Default::default() };
+        let info = DeviceCreateInfo {
+            queue_create_infos: vec![queue],
+            enabled_extensions,
+            enabled_features,
+            ..Default::default()
+        };
+        let (inner, mut queues) = vulkano::device::Device::new(card.physical.clone(), info).doing("opening it")?;
+        let queue = queues.next().ok_or_else(|| Fault::Device("it gave no queue".into()))?;
+        let fns = inner.fns();
+        let raw = ash::Device::from_parts_1_3(
+            inner.handle(),
+            fns.v1_0.clone(),
+            fns.v1_1.clone(),
+            fns.v1_2.clone(),
+            fns.v1_3.clone(),
         );
-        let extensions: Vec<_> = extensions.iter().map(|name| name.as_ptr()).collect();
-        let info = vk::DeviceCreateInfo::default().queue_create_infos(&queues).enabled_extension_names(&extensions);
-        // SAFETY: the card offers this queue family, these extensions and these features.
-        let raw = unsafe { card.instance.raw.create_device(card.handle, &info.push_next(&mut features), None) };
-        let raw = raw.map_err(fault("opening it"))?;
-        Ok(Arc::new(Device {
-            raw,
-            card: card.clone(),
-            allocated_bytes: AtomicU64::new(0),
-            hung: AtomicBool::new(false),
-        }))
-    }
-
-    /// Records that work was submitted and never finished.
-    pub fn mark_hung(&self) {
-        self.hung.store(true, Ordering::Relaxed);
-    }
-
-    /// Runs a destructor, unless the device hung: it may still be using the objects, and freeing them could block.
-    pub fn release(&self, destroy: impl FnOnce(&ash::Device)) {
-        if !self.hung.load(Ordering::Relaxed) {
-            destroy(&self.raw);
-        }
-    }
-}
-
-impl Drop for Device {
-    fn drop(&mut self) {
-        if *self.hung.get_mut() {
-            // An instance must outlive its devices.
-            std::mem::forget(self.card.instance.clone());
-        }
-        // SAFETY: everything made from the device held an `Arc` of it, so all of that is gone.
-        self.release(|raw| unsafe { raw.destroy_device(None) });
+        Ok((Arc::new(Device { inner, raw, card: card.clone() }), queue))
     }
 }

@@ -1,104 +1,81 @@
 //! The optional features that kernels use: asking for them, and switching them on.
 
-use std::ffi::CStr;
+use ash::vk;
+use vulkano::VulkanObject;
+use vulkano::device::physical::{PhysicalDevice, SubgroupFeatures};
+use vulkano::device::{DeviceExtensions, DeviceFeatures};
 
-use ash::{ext, khr, vk};
-
-use crate::Card;
 use crate::kernels::Features;
 
-/// One structure for each extension.
-#[derive(Default)]
-pub(crate) struct Switches {
-    dot: vk::PhysicalDeviceShaderIntegerDotProductFeatures<'static>,
-    halves: vk::PhysicalDeviceShaderFloat16Int8Features<'static>,
-    subgroups: vk::PhysicalDeviceSubgroupSizeControlFeatures<'static>,
-    memory_model: vk::PhysicalDeviceVulkanMemoryModelFeatures<'static>,
-    matrices: vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'static>,
-    statistics: vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR<'static>,
-}
-
-const EXTENSIONS: [&CStr; 6] = [
-    khr::shader_integer_dot_product::NAME,
-    khr::shader_float16_int8::NAME,
-    ext::subgroup_size_control::NAME,
-    khr::vulkan_memory_model::NAME,
-    khr::cooperative_matrix::NAME,
-    khr::pipeline_executable_properties::NAME,
-];
-
-impl Switches {
-    /// Chains the structures whose entries in `chosen` are set, in the order of [`EXTENSIONS`].
-    fn chain(&mut self, chosen: [bool; 6]) -> vk::PhysicalDeviceFeatures2<'_> {
-        let Switches { dot, halves, subgroups, memory_model, matrices, statistics } = self;
-        let all: [&mut dyn vk::ExtendsPhysicalDeviceFeatures2; 6] =
-            [dot, halves, subgroups, memory_model, matrices, statistics];
-        let chosen = all.into_iter().zip(chosen).filter(|(_, chosen)| *chosen);
-        chosen.fold(vk::PhysicalDeviceFeatures2::default(), |chain, (next, _)| chain.push_next(next))
-    }
-
-    /// What to open a device with, for these features and perhaps the compiler's statistics.
-    pub fn enable(
-        &mut self,
-        features: &Features,
-        statistics: bool,
-    ) -> (Vec<&'static CStr>, vk::PhysicalDeviceFeatures2<'_>) {
-        self.dot.shader_integer_dot_product = vk::TRUE;
-        self.halves.shader_float16 = vk::TRUE;
-        self.subgroups.compute_full_subgroups = vk::TRUE;
-        self.memory_model.vulkan_memory_model = vk::TRUE;
+/// What to open a device with, so that it can run kernels for these features.
+pub(crate) fn switches(features: &Features) -> (DeviceExtensions, DeviceFeatures) {
+    let (full_subgroups, matrices) = (features.full_subgroups.is_some(), features.matrices.is_some());
+    let extensions = DeviceExtensions {
+        khr_shader_integer_dot_product: features.integer_dot,
+        khr_shader_float16_int8: features.fp16,
+        ext_subgroup_size_control: full_subgroups,
+        khr_vulkan_memory_model: matrices,
+        khr_cooperative_matrix: matrices,
+        ..DeviceExtensions::empty()
+    };
+    let features = DeviceFeatures {
+        shader_integer_dot_product: features.integer_dot,
+        shader_float16: features.fp16,
+        compute_full_subgroups: full_subgroups,
+        vulkan_memory_model: matrices,
         // Once the memory model is on, every kernel's atomics need this.
-        self.memory_model.vulkan_memory_model_device_scope = vk::TRUE;
-        self.matrices.cooperative_matrix = vk::TRUE;
-        self.statistics.pipeline_executable_info = vk::TRUE;
-        let matrices = features.matrices.is_some();
-        let chosen =
-            [features.integer_dot, features.fp16, features.full_subgroups.is_some(), matrices, matrices, statistics];
-        (
-            EXTENSIONS.into_iter().zip(chosen).filter_map(|(name, chosen)| chosen.then_some(name)).collect(),
-            self.chain(chosen),
-        )
-    }
+        vulkan_memory_model_device_scope: matrices,
+        cooperative_matrix: matrices,
+        ..DeviceFeatures::empty()
+    };
+    (extensions, features)
 }
 
-pub(crate) fn query(card: &Card, dot_is_accelerated: bool) -> Features {
-    let mut offered = Switches::default();
-    let mut chain = offered.chain(EXTENSIONS.map(|name| card.has(name)));
-    // SAFETY: the device has Vulkan 1.1, and each chained structure belongs to an extension that it offers.
-    unsafe { card.instance.raw.get_physical_device_features2(card.handle, &mut chain) };
-    let [integer_dot, fp16, full_subgroups, memory_model, matrices] = [
-        offered.dot.shader_integer_dot_product,
-        offered.halves.shader_float16,
-        offered.subgroups.compute_full_subgroups,
-        offered.memory_model.vulkan_memory_model & offered.memory_model.vulkan_memory_model_device_scope,
-        offered.matrices.cooperative_matrix,
-    ]
-    .map(|flag| flag == vk::TRUE);
+/// Fills in all that depends on an extension. `extensions` are those that may be used.
+pub(crate) fn query(physical: &PhysicalDevice, extensions: &DeviceExtensions, basic: Features) -> Features {
+    let (offered, properties) = (physical.supported_features(), physical.properties());
+    let subgroup = properties.subgroup_size.unwrap_or(0) as usize;
+    let integer_dot = extensions.khr_shader_integer_dot_product && offered.shader_integer_dot_product;
+    let fp16 = extensions.khr_shader_float16_int8 && offered.shader_float16;
     // MoltenVK promises full subgroups of one size, and may run another.
-    let full_subgroups = full_subgroups && !card.has(khr::portability_subset::NAME);
+    let full_subgroups =
+        extensions.ext_subgroup_size_control && offered.compute_full_subgroups && !extensions.khr_portability_subset;
+    let memory_model =
+        extensions.khr_vulkan_memory_model && offered.vulkan_memory_model && offered.vulkan_memory_model_device_scope;
+    let has_matrices = extensions.khr_cooperative_matrix && offered.cooperative_matrix;
+    let matrices = has_matrices && fp16 && full_subgroups && memory_model;
+    let matrices = matrices.then(|| largest_shape(&matrix_shapes(physical))).flatten();
+    // `subgroup_supported_operations` is the same from Vulkan 1.2 on, and unset before.
+    let operations = properties.supported_operations.unwrap_or_default();
     Features {
         integer_dot,
-        fast_integer_dot: integer_dot && dot_is_accelerated,
+        fast_integer_dot: integer_dot && properties.integer_dot_product4x8_bit_packed_signed_accelerated == Some(true),
         fp16,
-        full_subgroups: full_subgroups.then_some(card.subgroup_size as usize),
-        matrices: (fp16 && full_subgroups && memory_model && matrices)
-            .then(|| largest_shape(&matrix_shapes(card)))
-            .flatten()
-            // Lavapipe crashes on its 8 by 8 matrices where `LP_NATIVE_VECTOR_WIDTH` gives it 16 lanes.
-            .filter(|[_, n, _]| !card.features.software || *n == card.subgroup_size as usize),
-        ..card.features
+        full_subgroups: full_subgroups.then_some(subgroup),
+        subgroup_operations: full_subgroups
+            && operations.contains(SubgroupFeatures::ARITHMETIC | SubgroupFeatures::SHUFFLE),
+        // Lavapipe crashes on its 8 by 8 matrices where `LP_NATIVE_VECTOR_WIDTH` gives it 16 lanes.
+        matrices: matrices.filter(|[_, n, _]| !basic.software || *n == subgroup),
+        ..basic
     }
 }
 
-fn matrix_shapes(card: &Card) -> Vec<vk::CooperativeMatrixPropertiesKHR<'_>> {
-    let functions = khr::cooperative_matrix::Instance::new(&card.instance.entry, &card.instance.raw);
-    // SAFETY: the card offers the extension.
-    let shapes = unsafe { functions.get_physical_device_cooperative_matrix_properties(card.handle) };
+/// `vulkano` has no call for these.
+fn matrix_shapes(physical: &PhysicalDevice) -> Vec<vk::CooperativeMatrixPropertiesKHR<'static>> {
+    if !physical.supported_extensions().khr_cooperative_matrix {
+        return Vec::new();
+    }
+    let list = physical.instance().fns().khr_cooperative_matrix.get_physical_device_cooperative_matrix_properties_khr;
+    let (mut count, mut shapes) = (0, Vec::new());
+    // SAFETY: the card offers the extension. The first call gives the count, and the second has room for that many.
+    let listed = unsafe {
+        list(physical.handle(), &mut count, std::ptr::null_mut()).result().and_then(|()| {
+            shapes.resize(count as usize, Default::default());
+            list(physical.handle(), &mut count, shapes.as_mut_ptr()).result()
+        })
+    };
+    shapes.truncate(listed.map_or(0, |()| count as usize));
     shapes
-        .unwrap_or_default()
-        .into_iter()
-        .map(|shape| vk::CooperativeMatrixPropertiesKHR { _marker: Default::default(), ..shape })
-        .collect()
 }
 
 /// Of the shapes that the kernels can use: halves in, floats out, so that sums cannot overflow.

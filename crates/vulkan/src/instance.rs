@@ -1,11 +1,17 @@
-use std::ffi::{CStr, c_void};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
-use ash::{ext, vk};
+use parking_lot::Mutex;
+use vulkano::instance::debug::{
+    DebugUtilsMessageSeverity as Severity, DebugUtilsMessageType, DebugUtilsMessenger, DebugUtilsMessengerCallback,
+    DebugUtilsMessengerCreateInfo, ValidationFeatureEnable,
+};
+use vulkano::instance::{InstanceCreateFlags, InstanceCreateInfo};
+use vulkano::{LoadingError, Validated, Version, VulkanError, VulkanLibrary};
 
 use crate::Card;
 
-const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
+const VALIDATION_LAYER: &str = "VK_LAYER_KHRONOS_validation";
 
 /// Why this machine has no Vulkan at all.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,130 +37,89 @@ impl std::fmt::Display for Unavailable {
     }
 }
 
-impl From<vk::Result> for Unavailable {
-    fn from(result: vk::Result) -> Self {
-        match result {
-            vk::Result::ERROR_INCOMPATIBLE_DRIVER | vk::Result::ERROR_INITIALIZATION_FAILED => Unavailable::NoDriver,
-            other => Unavailable::Failed(format!("{other:?}")),
+impl From<Validated<VulkanError>> for Unavailable {
+    fn from(error: Validated<VulkanError>) -> Self {
+        match error {
+            Validated::Error(VulkanError::IncompatibleDriver | VulkanError::InitializationFailed) => {
+                Unavailable::NoDriver
+            }
+            Validated::Error(other) => Unavailable::Failed(other.to_string()),
+            Validated::ValidationError(cause) => Unavailable::Failed(cause.to_string()),
         }
     }
 }
 
-type Messages = Mutex<Vec<String>>;
-
 pub struct Instance {
-    pub(crate) raw: ash::Instance,
-    messenger: Option<vk::DebugUtilsMessengerEXT>,
-    /// Boxed because the messenger holds its address.
-    messages: Box<Messages>,
-    pub(crate) entry: ash::Entry,
+    inner: Arc<vulkano::instance::Instance>,
+    messages: Arc<Mutex<Vec<String>>>,
+    _messenger: Option<DebugUtilsMessenger>,
 }
 
 impl Instance {
-    pub fn new() -> Result<Arc<Instance>, Unavailable> {
+    pub fn new() -> Result<Instance, Unavailable> {
         Instance::create(false)
     }
 
     /// With the validation layer and its synchronisation checks. Fails if the layer is not installed.
-    pub fn validating() -> Result<Arc<Instance>, Unavailable> {
+    pub fn validating() -> Result<Instance, Unavailable> {
         Instance::create(true)
     }
 
-    fn create(validate: bool) -> Result<Arc<Instance>, Unavailable> {
-        // SAFETY: this loads the system's Vulkan loader, which `entry` keeps loaded for as long as the instance lives.
-        let entry = unsafe { ash::Entry::load() }.map_err(|_| Unavailable::NoLoader)?;
-        // SAFETY: takes no arguments.
-        let extensions = unsafe { entry.enumerate_instance_extension_properties(None) }?;
-        let application = vk::ApplicationInfo::default().application_name(c"vkinfer").api_version(vk::API_VERSION_1_1);
-        let mut info = vk::InstanceCreateInfo::default().application_info(&application);
-        let mut enabled = Vec::new();
-        // Without this the loader hides MoltenVK.
-        let portability = ash::khr::portability_enumeration::NAME;
-        if extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(portability)) {
-            enabled.push(portability.as_ptr());
-            info = info.flags(vk::InstanceCreateFlags::ENUMERATE_PORTABILITY_KHR);
-        }
-        let (layers, checks) =
-            ([VALIDATION_LAYER.as_ptr()], [vk::ValidationFeatureEnableEXT::SYNCHRONIZATION_VALIDATION]);
-        let mut features = vk::ValidationFeaturesEXT::default().enabled_validation_features(&checks);
+    fn create(validate: bool) -> Result<Instance, Unavailable> {
+        let library = VulkanLibrary::new().map_err(|error| match error {
+            LoadingError::LibraryLoadFailure(_) => Unavailable::NoLoader,
+            LoadingError::VulkanError(error) => Validated::Error(error).into(),
+        })?;
+        let mut info = InstanceCreateInfo {
+            // Without this the loader hides MoltenVK.
+            flags: InstanceCreateFlags::ENUMERATE_PORTABILITY,
+            application_name: Some("vkinfer".into()),
+            max_api_version: Some(Version::V1_1),
+            ..Default::default()
+        };
         if validate {
-            enabled.extend([ext::debug_utils::NAME.as_ptr(), ext::validation_features::NAME.as_ptr()]);
-            info = info.enabled_layer_names(&layers).push_next(&mut features);
+            info.enabled_layers.push(VALIDATION_LAYER.into());
+            info.enabled_extensions.ext_debug_utils = true;
+            info.enabled_extensions.ext_validation_features = true;
+            info.enabled_validation_features.push(ValidationFeatureEnable::SynchronizationValidation);
         }
-        // SAFETY: everything that `info` points to outlives the call.
-        let raw = unsafe { entry.create_instance(&info.enabled_extension_names(&enabled), None) }?;
-        let mut instance = Instance { raw, messenger: None, messages: Box::default(), entry };
-        if validate {
-            instance.listen()?;
-        }
-        Ok(Arc::new(instance))
+        let (inner, messages) = (vulkano::instance::Instance::new(library, info)?, Arc::default());
+        let messenger = validate.then(|| listen(&inner, Arc::clone(&messages))).transpose()?;
+        Ok(Instance { inner, messages, _messenger: messenger })
     }
 
     /// Whether the validation layer is recent enough to accept `VK_KHR_cooperative_matrix`.
     pub fn can_validate_matrices(&self) -> bool {
-        // SAFETY: takes no arguments.
-        let layers = unsafe { self.entry.enumerate_instance_layer_properties() }.unwrap_or_default();
-        let is_recent = |layer: &vk::LayerProperties| layer.spec_version >= vk::make_api_version(0, 1, 3, 260);
-        layers.iter().any(|layer| layer.layer_name_as_c_str() == Ok(VALIDATION_LAYER) && is_recent(layer))
-    }
-
-    fn listen(&mut self) -> Result<(), vk::Result> {
-        use vk::DebugUtilsMessageSeverityFlagsEXT as Severity;
-        let info = vk::DebugUtilsMessengerCreateInfoEXT::default()
-            .message_severity(Severity::WARNING | Severity::ERROR)
-            .message_type(vk::DebugUtilsMessageTypeFlagsEXT::VALIDATION)
-            .pfn_user_callback(Some(keep_message))
-            .user_data(std::ptr::from_ref::<Messages>(&self.messages).cast_mut().cast());
-        // SAFETY: the extension is enabled, and `drop` destroys the messenger before `messages` goes.
-        self.messenger = Some(unsafe { self.debug_utils().create_debug_utils_messenger(&info, None) }?);
-        Ok(())
-    }
-
-    fn debug_utils(&self) -> ext::debug_utils::Instance {
-        ext::debug_utils::Instance::new(&self.entry, &self.raw)
+        let (mut layers, first) = (self.inner.library().layer_properties().into_iter().flatten(), 260);
+        layers.any(|layer| {
+            layer.name() == VALIDATION_LAYER && layer.vulkan_version() >= Version { patch: first, ..Version::V1_3 }
+        })
     }
 
     /// What the validation layer has reported since the last call.
     pub fn take_messages(&self) -> Vec<String> {
-        std::mem::take(&mut self.messages.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.messages.lock())
     }
 
     /// In the loader's order, and never empty.
-    pub fn cards(self: &Arc<Self>) -> Result<Vec<Card>, Unavailable> {
-        // SAFETY: the instance is alive.
-        let handles = unsafe { self.raw.enumerate_physical_devices() }?;
-        if handles.is_empty() {
-            return Err(Unavailable::NoDriver);
-        }
-        Ok(handles.into_iter().enumerate().map(|(index, handle)| Card::query(self.clone(), index, handle)).collect())
+    pub fn cards(&self) -> Result<Vec<Card>, Unavailable> {
+        let devices = self.inner.enumerate_physical_devices().map_err(Validated::Error)?;
+        let cards = Vec::from_iter(devices.enumerate().map(|(index, physical)| Card::query(index, physical)));
+        if cards.is_empty() { Err(Unavailable::NoDriver) } else { Ok(cards) }
     }
 }
 
-/// # Safety
-/// `data` is valid for the call, and `messages` points to a live [`Messages`].
-unsafe extern "system" fn keep_message(
-    _: vk::DebugUtilsMessageSeverityFlagsEXT,
-    _: vk::DebugUtilsMessageTypeFlagsEXT,
-    data: *const vk::DebugUtilsMessengerCallbackDataEXT<'_>,
-    messages: *mut c_void,
-) -> vk::Bool32 {
-    // SAFETY: the caller's contract.
-    let (text, messages) = unsafe { ((*data).message_as_c_str(), &*messages.cast::<Messages>()) };
-    messages
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .push(text.unwrap_or_default().to_string_lossy().into_owned());
-    vk::FALSE
-}
-
-impl Drop for Instance {
-    fn drop(&mut self) {
-        // SAFETY: every card and device holds an `Arc` of the instance, so none is left.
-        unsafe {
-            if let Some(messenger) = self.messenger {
-                self.debug_utils().destroy_debug_utils_messenger(messenger, None);
-            }
-            self.raw.destroy_instance(None);
-        }
-    }
+fn listen(
+    instance: &Arc<vulkano::instance::Instance>,
+    messages: Arc<Mutex<Vec<String>>>,
+) -> Result<DebugUtilsMessenger, Validated<VulkanError>> {
+    let messages = AssertUnwindSafe(messages);
+    // SAFETY: the callback makes no Vulkan call.
+    let keep = unsafe { DebugUtilsMessengerCallback::new(move |_, _, data| messages.lock().push(data.message.into())) };
+    let info = DebugUtilsMessengerCreateInfo {
+        message_severity: Severity::WARNING | Severity::ERROR,
+        message_type: DebugUtilsMessageType::VALIDATION,
+        ..DebugUtilsMessengerCreateInfo::user_callback(keep)
+    };
+    DebugUtilsMessenger::new(instance.clone(), info)
 }

@@ -1,7 +1,9 @@
 //! Runs programs on Vulkan devices. Internal to vkinfer: nothing here is a stable API.
+//!
+//! `vulkano` owns the instance, devices, memory, pipelines and semaphores. `ash` records and submits commands, and makes
+//! the few calls that `vulkano` lacks.
 
 mod card;
-mod ceilings;
 mod commands;
 mod compiler;
 mod device;
@@ -10,18 +12,17 @@ mod instance;
 pub mod kernels;
 mod memory;
 mod pipelines;
-mod probe;
 mod queue;
-mod recording;
+mod region;
 mod repack;
-mod shortlist;
 mod stage;
-mod streaming;
 mod timer;
-mod upload;
 
-pub use card::{Card, CardKind};
+pub use card::{Card, CardKind, Rehearsal};
 pub use compiler::{Compiled, Compiler};
 pub use instance::{Instance, Unavailable};
-pub use stage::{Counters, Options, VulkanStage};
+pub use pipelines::CacheData;
+pub use queue::Counters;
+pub use region::{Region, Unordered};
+pub use stage::{Options, VulkanStage};
 pub use vkinfer_shaders::MODULES as SHADERS;

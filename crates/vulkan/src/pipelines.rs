@@ -4,108 +4,151 @@ use std::sync::Arc;
 use ash::vk;
 use rayon::prelude::*;
 use vkinfer_model::Fault;
+use vkinfer_shaders::Module;
+use vulkano::descriptor_set::layout::{
+    DescriptorSetLayout, DescriptorSetLayoutBinding, DescriptorSetLayoutCreateInfo, DescriptorType,
+};
+use vulkano::pipeline::cache::{PipelineCache, PipelineCacheCreateInfo};
+use vulkano::pipeline::compute::ComputePipelineCreateInfo;
+use vulkano::pipeline::layout::{PipelineLayoutCreateInfo, PushConstantRange};
+use vulkano::pipeline::{ComputePipeline, PipelineLayout, PipelineShaderStageCreateInfo};
+use vulkano::shader::{EntryPoint, ShaderModule, ShaderModuleCreateInfo, ShaderStages};
+use vulkano::{VulkanError, VulkanObject};
 
+use crate::Rehearsal;
 use crate::card::BINDINGS;
-use crate::device::{Device, fault};
+use crate::device::{Device, Doing};
 use crate::kernels::Kernel;
 
 /// Vulkan guarantees this many.
-const PUSH_BYTES: u32 = 128;
+pub(crate) const PUSH_BYTES: usize = 128;
+
+/// What a driver has compiled, in a form that only that driver can read.
+#[derive(Clone, Default)]
+pub struct CacheData(Vec<u8>);
+
+impl CacheData {
+    /// # Safety
+    /// The bytes are exactly those of a `CacheData` from the same card and driver. Drivers may crash on any others.
+    pub unsafe fn from_bytes(bytes: Vec<u8>) -> CacheData {
+        CacheData(bytes)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
 
 /// Compiles kernels as they are first asked for. They all share one layout.
+#[derive(Clone)]
 pub(crate) struct Pipelines {
     device: Arc<Device>,
-    pub set_layout: vk::DescriptorSetLayout,
-    pub layout: vk::PipelineLayout,
-    cache: vk::PipelineCache,
+    /// Written out, because reflection misses a buffer that only `coopMatLoad` reads.
+    pub layout: Arc<PipelineLayout>,
+    cache: Option<Arc<PipelineCache>>,
     pub flags: vk::PipelineCreateFlags,
-    compiled: HashMap<Kernel, vk::Pipeline>,
+    modules: HashMap<String, EntryPoint>,
+    compiled: HashMap<Kernel, Arc<ComputePipeline>>,
+}
+
+/// Anything short of a lost device or a lack of memory is the kernel's fault, and another kernel may do.
+fn refusal(module: &str) -> impl Fn(VulkanError) -> Fault {
+    move |error| match error {
+        VulkanError::OutOfDeviceMemory | VulkanError::OutOfHostMemory => {
+            Fault::OutOfMemory("compiling a kernel".into())
+        }
+        VulkanError::DeviceLost => Fault::Device("the device was lost while compiling a kernel".into()),
+        cause => Fault::Compile(format!("{module} ({cause:?})")),
+    }
 }
 
 impl Pipelines {
-    /// `cached` is empty, or exactly what [`Pipelines::cache_bytes`] gave under this driver.
-    pub fn new(device: &Arc<Device>, cached: &[u8]) -> Result<Pipelines, Fault> {
-        let (set_layout, layout, cache, flags) = Default::default();
-        let mut pipelines =
-            Pipelines { device: device.clone(), set_layout, layout, cache, flags, compiled: HashMap::new() };
-        // SAFETY: the caller's contract. Should the driver refuse the data, kernels are compiled without a cache.
-        pipelines.cache = unsafe {
-            device.raw.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(cached), None)
-        }
-        .unwrap_or_default();
-        let bindings: [_; BINDINGS] = std::array::from_fn(|binding| {
-            (vk::DescriptorSetLayoutBinding::default().binding(binding as u32).descriptor_count(1))
-                .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
-                .stage_flags(vk::ShaderStageFlags::COMPUTE)
-        });
-        let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
-        // SAFETY: the card binds this many buffers.
-        pipelines.set_layout =
-            unsafe { device.raw.create_descriptor_set_layout(&info, None) }.map_err(fault("starting"))?;
-        let sets = [pipelines.set_layout];
-        let push = [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(PUSH_BYTES)];
-        let info = vk::PipelineLayoutCreateInfo::default().set_layouts(&sets).push_constant_ranges(&push);
-        // SAFETY: the set layout is alive.
-        pipelines.layout = unsafe { device.raw.create_pipeline_layout(&info, None) }.map_err(fault("starting"))?;
-        Ok(pipelines)
+    pub fn new(device: &Arc<Device>, cached: &CacheData) -> Result<Pipelines, Fault> {
+        let info = PipelineCacheCreateInfo { initial_data: cached.0.clone(), ..Default::default() };
+        // SAFETY: a `CacheData` is empty or from a driver, and drivers pass over data whose header names another.
+        let cache = unsafe { PipelineCache::new(device.inner.clone(), info) }.ok();
+        let binding = DescriptorSetLayoutBinding {
+            stages: ShaderStages::COMPUTE,
+            ..DescriptorSetLayoutBinding::descriptor_type(DescriptorType::StorageBuffer)
+        };
+        let bindings = (0..BINDINGS as u32).map(|index| (index, binding.clone())).collect();
+        let info = DescriptorSetLayoutCreateInfo { bindings, ..Default::default() };
+        let info = PipelineLayoutCreateInfo {
+            set_layouts: vec![DescriptorSetLayout::new(device.inner.clone(), info).doing("starting")?],
+            push_constant_ranges: vec![PushConstantRange {
+                stages: ShaderStages::COMPUTE,
+                offset: 0,
+                size: PUSH_BYTES as u32,
+            }],
+            ..Default::default()
+        };
+        let layout = PipelineLayout::new(device.inner.clone(), info).doing("starting")?;
+        let (flags, modules, compiled) = Default::default();
+        Ok(Pipelines { device: device.clone(), layout, cache, flags, modules, compiled })
     }
 
-    pub fn get(&mut self, kernel: &Kernel) -> Result<vk::Pipeline, Fault> {
-        if let Some(&pipeline) = self.compiled.get(kernel) {
-            return Ok(pipeline);
+    pub fn get(&mut self, kernel: &Kernel) -> Result<Arc<ComputePipeline>, Fault> {
+        if let Some(pipeline) = self.compiled.get(kernel) {
+            return Ok(pipeline.clone());
         }
-        let pipeline = self.compile(kernel)?;
-        self.compiled.insert(kernel.clone(), pipeline);
+        let entry_point = self.entry_point(&kernel.module)?;
+        let pipeline = self.compile(kernel, entry_point)?;
+        self.compiled.insert(kernel.clone(), pipeline.clone());
         Ok(pipeline)
     }
 
     /// Passes over those that fail. Vulkan lets threads share a pipeline cache.
     pub fn compile_all(&mut self, kernels: &BTreeSet<Kernel>) {
-        let new = kernels.par_iter().filter(|kernel| !self.compiled.contains_key(kernel));
-        let compiled: Vec<_> = new.filter_map(|kernel| Some((kernel.clone(), self.compile(kernel).ok()?))).collect();
+        let mut new = Vec::from_iter(kernels.iter().filter(|kernel| !self.compiled.contains_key(kernel)));
+        new.retain(|kernel| self.entry_point(&kernel.module).is_ok());
+        let compile =
+            |kernel: &Kernel| Some((kernel.clone(), self.compile(kernel, self.modules[&kernel.module].clone()).ok()?));
+        let compiled: Vec<_> = new.into_par_iter().filter_map(compile).collect();
         self.compiled.extend(compiled);
     }
 
-    pub fn cache_bytes(&self) -> Vec<u8> {
-        if self.cache == vk::PipelineCache::null() {
-            return Vec::new();
-        }
-        // SAFETY: the cache is this device's.
-        unsafe { self.device.raw.get_pipeline_cache_data(self.cache) }.unwrap_or_default()
+    pub fn cache_data(&self) -> CacheData {
+        CacheData(self.cache.as_ref().and_then(|cache| cache.get_data().ok()).unwrap_or_default())
     }
 
-    fn compile(&self, Kernel { module, constants, full_subgroups }: &Kernel) -> Result<vk::Pipeline, Fault> {
-        let mut code =
-            vkinfer_shaders::spirv(module).ok_or_else(|| Fault::Device(format!("there is no kernel {module}")))?;
-        if self.device.card.broken.as_ref().is_some_and(|broken| module.starts_with(broken)) {
+    fn entry_point(&mut self, name: &str) -> Result<EntryPoint, Fault> {
+        if let Some(entry_point) = self.modules.get(name) {
+            return Ok(entry_point.clone());
+        }
+        let missing = || Fault::Internal(format!("there is no kernel {name}"));
+        let mut code = Module::named(name).ok_or_else(missing)?.code();
+        if matches!(&self.device.card.rehearsal, Some(Rehearsal::WrongKernels(start)) if name.starts_with(start)) {
             subtract_instead_of_adding(&mut code);
         }
-        let raw = &self.device.raw;
-        let failed = |result| match result {
-            vk::Result::ERROR_DEVICE_LOST
-            | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
-            | vk::Result::ERROR_OUT_OF_HOST_MEMORY => fault("compiling a kernel")(result),
-            _ => Fault::Compile(format!("{module} ({result:?})")),
-        };
-        // SAFETY: the code is SPIR-V from the build, and needs no feature that the device was opened without.
-        let module = unsafe { raw.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None) };
-        let module = module.map_err(failed)?;
+        // SAFETY: the code is valid SPIR-V from the build, and needs no feature that the device was opened without.
+        // The checked call refuses every subgroup operation under Vulkan 1.1.
+        let module =
+            unsafe { ShaderModule::new_unchecked(self.device.inner.clone(), ShaderModuleCreateInfo::new(&code)) };
+        let entry_point = module.map_err(refusal(name))?.entry_point("main").ok_or_else(missing)?;
+        Ok(self.modules.entry(name.into()).or_insert(entry_point).clone())
+    }
+
+    /// Through `ash`, because `vulkano` has no flags for full subgroups or for statistics.
+    fn compile(&self, kernel: &Kernel, entry_point: EntryPoint) -> Result<Arc<ComputePipeline>, Fault> {
+        tracing::trace!(%kernel, "compiling");
         let entry = |id: u32| vk::SpecializationMapEntry { constant_id: id, offset: 4 * id, size: 4 };
-        let entries: Vec<_> = (0..constants.len() as u32).map(entry).collect();
-        let values = vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(constants));
+        let entries: Vec<_> = (0..kernel.constants.len() as u32).map(entry).collect();
+        let values =
+            vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(&kernel.constants));
         let stage = vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE);
-        let mut stage = stage.module(module).name(c"main").specialization_info(&values);
-        if *full_subgroups {
+        let mut stage = stage.module(entry_point.module().handle()).name(c"main").specialization_info(&values);
+        if kernel.full_subgroups {
             stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
         }
-        let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(self.layout).flags(self.flags);
-        // SAFETY: the module matches the layout, and a pipeline does not need its module once it is made.
-        let made = unsafe {
-            let made = raw.create_compute_pipelines(self.cache, &[info], None);
-            raw.destroy_shader_module(module, None);
-            made
-        };
-        made.map(|pipelines| pipelines[0]).map_err(|(_, result)| failed(result))
+        let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(self.layout.handle()).flags(self.flags);
+        let cache = self.cache.as_ref().map(|cache| cache.handle()).unwrap_or_default();
+        // SAFETY: every module fits the layout, and kernels ask for full subgroups only where the device has them.
+        let made = unsafe { self.device.raw.create_compute_pipelines(cache, &[info], None) };
+        let handle = made.map_err(|(_, result)| refusal(&kernel.module)(result.into()))?[0];
+        let stage = PipelineShaderStageCreateInfo::new(entry_point);
+        let info = ComputePipelineCreateInfo::stage_layout(stage, self.layout.clone());
+        // SAFETY: the handle is new, and was made on this device from this module and layout.
+        Ok(unsafe { ComputePipeline::from_handle(self.device.inner.clone(), handle, info) })
     }
 }
 
@@ -120,17 +163,5 @@ fn subtract_instead_of_adding(code: &mut [u32]) {
             *word += OP_F_SUB - OP_F_ADD;
         }
         at += (*word >> 16) as usize;
-    }
-}
-
-impl Drop for Pipelines {
-    fn drop(&mut self) {
-        // SAFETY: submitted work is always waited for before its pipelines are dropped. Null handles are ignored.
-        self.device.release(|raw| unsafe {
-            self.compiled.values().for_each(|&pipeline| raw.destroy_pipeline(pipeline, None));
-            raw.destroy_pipeline_cache(self.cache, None);
-            raw.destroy_pipeline_layout(self.layout, None);
-            raw.destroy_descriptor_set_layout(self.set_layout, None);
-        });
     }
 }

@@ -1,14 +1,23 @@
-//! Submits command buffers, and waits for them.
+//! Submits command buffers, and knows which may still be running. That makes the host's use of mapped memory safe.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ash::vk;
+use bytemuck::Pod;
+use vkinfer_model::program::Program;
+use vkinfer_model::tensor_parallel::ExchangeBuffers;
 use vkinfer_model::{Fault, Span};
+use vulkano::sync::fence::Fence;
+use vulkano::sync::semaphore::{Semaphore, SemaphoreCreateInfo, SemaphoreType, SemaphoreWaitInfo};
+use vulkano::{Validated, VulkanError, VulkanObject};
 
-use crate::commands::Commands;
-use crate::device::{Device, fault};
-use crate::{CardKind, Counters, timer};
+use crate::commands::{Commands, Recorder};
+use crate::device::{Device, Doing};
+use crate::memory::Memory;
+use crate::timer::Origin;
+use crate::{Card, CardKind, Region, Rehearsal};
 
 /// A submit holds at most about a second of work, so one that takes this long never will finish.
 const HANG_AFTER: Duration = Duration::from_secs(60);
@@ -16,131 +25,232 @@ const SOFTWARE_HANG_AFTER: Duration = Duration::from_secs(3600);
 const REHEARSED_HANG_AFTER: Duration = Duration::from_secs(2);
 /// Waking from a sleep takes tens of microseconds, so the wait polls for this long around the expected end.
 const POLL_WINDOW: Duration = Duration::from_micros(600);
+/// A driver that overcommits refuses a submit while another program has the memory. A refused submit changes nothing,
+/// so it is tried again after each of these.
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(200)];
 
-/// The device's one queue. It never waits on the host, so no failure elsewhere can leave it stuck.
+/// Totals since the stage was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub submits: u64,
+    pub recordings: u64,
+}
+
+/// Submits are numbered from 1, and finish in that order.
+pub(crate) type Serial = u64;
+
+struct Submit {
+    serial: Serial,
+    commands: Vec<Arc<Commands>>,
+    /// Only without a timeline semaphore.
+    fence: Option<Fence>,
+}
+
+/// A device's one queue, with the memory that its commands work on. It never waits on the host or on another device,
+/// so no failure elsewhere can leave it stuck.
 pub(crate) struct Queue {
-    device: Arc<Device>,
-    raw: vk::Queue,
-    /// Submits take them in turn.
-    fences: [vk::Fence; 2],
-    /// Once set, nothing more is submitted.
+    pub device: Arc<Device>,
+    memory: Arc<Memory>,
+    inner: Arc<vulkano::device::Queue>,
+    /// Its value is the serial of the last submit that finished.
+    timeline: Option<Arc<Semaphore>>,
+    spare_fences: Vec<Fence>,
+    running: VecDeque<Submit>,
+    /// Once a wait has failed, nothing more is submitted.
     failure: Option<Fault>,
+    is_hung: bool,
+    origin: Origin,
     pub counters: Counters,
     /// From the commands that were timed.
     pub spans: Vec<Span>,
 }
 
 impl Queue {
-    pub fn new(device: &Arc<Device>) -> Result<Queue, Fault> {
-        // SAFETY: the device was opened with one queue in this family, and its stage makes one `Queue`.
-        let raw = unsafe { device.raw.get_device_queue(device.card.queue_family, 0) };
-        let (fences, counters) = Default::default();
-        let mut queue = Queue { device: device.clone(), raw, fences, failure: None, counters, spans: Vec::new() };
-        for fence in &mut queue.fences {
-            // SAFETY: the device is open.
-            *fence = unsafe { device.raw.create_fence(&Default::default(), None) }.map_err(fault("starting"))?;
-        }
-        Ok(queue)
+    pub fn open(card: &Card, program: &Program, exchange: Option<&ExchangeBuffers>) -> Result<Queue, Fault> {
+        let (device, inner) = Device::open(card, false)?;
+        let info = SemaphoreCreateInfo { semaphore_type: SemaphoreType::Timeline, ..Default::default() };
+        let timeline = card.has_timeline_semaphores().then(|| Semaphore::new(device.inner.clone(), info));
+        Ok(Queue {
+            memory: Arc::new(Memory::new(&device, program, exchange)?),
+            timeline: timeline.transpose().doing("starting")?.map(Arc::new),
+            device,
+            inner,
+            spare_fences: Vec::new(),
+            running: VecDeque::new(),
+            failure: None,
+            is_hung: false,
+            origin: Origin { instant: Instant::now(), tick: None },
+            counters: Counters::default(),
+            spans: Vec::new(),
+        })
     }
 
-    /// Makes one submit, does `meanwhile`, and waits. `expected` is how long the submit should take, if known.
-    pub fn run(
-        &mut self,
-        commands: &[&Commands],
-        expected: Option<Duration>,
-        meanwhile: impl FnOnce(),
-    ) -> Result<(), Fault> {
-        self.run_in_turn(&[commands], expected, meanwhile)
+    pub fn memory(&self) -> &Memory {
+        &self.memory
     }
 
-    /// As [`Queue::run`], for several submits. Each is made while the one before it runs, so the device never idles
-    /// between them.
-    pub fn run_in_turn(
-        &mut self,
-        submits: &[&[&Commands]],
-        expected: Option<Duration>,
-        meanwhile: impl FnOnce(),
-    ) -> Result<(), Fault> {
-        if let Some(failure) = &self.failure {
-            return Err(failure.clone());
+    /// As [`Recorder::new`].
+    pub fn recorder(&self, timed: usize) -> Result<Recorder, Fault> {
+        Recorder::new(&self.device, &self.memory, timed)
+    }
+
+    /// Refuses memory that is not mapped, or that submitted work may still be using.
+    pub fn mapped<T: Pod>(&mut self, region: Region) -> Result<&mut [T], Fault> {
+        let mut in_use = self.running.iter().flat_map(|submit| &submit.commands).flat_map(|commands| &commands.mapped);
+        match self.memory.mapping(region).filter(|_| !in_use.any(|used| used.overlaps(region))) {
+            // SAFETY: the mapping is coherent and initialised, and no running command touches this part of it. Nothing
+            // can be submitted, and no other slice made, while the result borrows the memory's only queue.
+            Some(mut bytes) => Ok(bytemuck::cast_slice_mut(unsafe { bytes.as_mut() })),
+            None => {
+                Err(self.failure.clone().unwrap_or_else(|| Fault::Internal("the host cannot reach a buffer".into())))
+            }
         }
-        let start = Instant::now();
-        let result = self.submit_all(submits).and_then(|last| {
-            // Even a panic must not free what the device is using.
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(meanwhile));
-            let finished = last.map_or(Ok(()), |fence| self.wait(fence, expected.filter(|_| submits.len() == 1)));
-            outcome.map_or_else(|panic| std::panic::resume_unwind(panic), |()| finished)
-        });
-        self.failure = result.clone().err();
-        result?;
-        let timers = submits.iter().copied().flatten().filter_map(|commands| commands.timer.as_ref());
-        self.spans.extend(timer::read(timers, start)?);
+    }
+
+    /// Copies values to the start of a region of mapped memory.
+    pub fn write<T: Pod>(&mut self, region: Region, values: &[T]) -> Result<(), Fault> {
+        if !values.is_empty() {
+            self.mapped(region.part(0, size_of_val(values) as u64))?.copy_from_slice(values);
+        }
         Ok(())
     }
 
-    /// Returns the fence of the last submit, which is the only one still running. After a failure none is.
-    fn submit_all(&mut self, submits: &[&[&Commands]]) -> Result<Option<vk::Fence>, Fault> {
-        let mut running = None;
-        for (commands, fence) in submits.iter().zip(self.fences.into_iter().cycle()) {
-            let submitted = self.submit(commands, fence);
-            if let Some(Err(fault)) = running.map(|earlier| self.wait(earlier, None)) {
-                // The later submit cannot be waited for either, so nothing that it uses may be freed.
-                self.device.mark_hung();
-                return Err(fault);
-            }
-            submitted?;
-            running = Some(fence);
+    /// Returns at once. The commands wait for all that was submitted before them.
+    pub fn submit(&mut self, commands: Vec<Arc<Commands>>) -> Result<Serial, Fault> {
+        let is_again =
+            |submit: &&Submit| submit.commands.iter().any(|old| commands.iter().any(|new| Arc::ptr_eq(old, new)));
+        // A command buffer cannot be in two running submits.
+        self.wait(self.running.iter().rfind(is_again).map_or(0, |submit| submit.serial), None)?;
+        let fence = self.timeline.is_none().then(|| self.unsignalled_fence()).transpose()?;
+        let submit = Submit { serial: self.counters.submits + 1, commands, fence };
+        if self.running.is_empty() {
+            self.origin = Origin { instant: Instant::now(), tick: None };
         }
-        Ok(running)
+        let mut outcome = self.send(&submit);
+        for pause in RETRY_PAUSES {
+            if let Err(fault @ Fault::OutOfMemory(_)) = &outcome {
+                tracing::debug!(card = self.device.card.index, "{fault}; trying again");
+                std::thread::sleep(pause);
+                outcome = self.send(&submit);
+            }
+        }
+        outcome?;
+        self.counters.submits = submit.serial;
+        self.running.push_back(submit);
+        Ok(self.counters.submits)
     }
 
-    fn submit(&mut self, commands: &[&Commands], fence: vk::Fence) -> Result<(), Fault> {
-        let buffers: Vec<_> = commands.iter().map(|commands| commands.buffer).collect();
-        let (raw, submit) = (&self.device.raw, vk::SubmitInfo::default().command_buffers(&buffers));
-        self.counters.submits += 1;
-        let signalled = if self.rehearses_hang() { vk::Fence::null() } else { fence };
-        // SAFETY: the last submit with this fence has finished, and no command buffer is in two submits of one run.
+    /// Waits for a submit and all before it. `expected` is when it should end, if that is known.
+    pub fn wait(&mut self, serial: Serial, expected: Option<Instant>) -> Result<(), Fault> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        while self.running.front().is_some_and(|oldest| oldest.serial <= serial) {
+            let expected = expected.filter(|_| self.running[0].serial == serial);
+            self.wait_for_oldest(expected).inspect_err(|fault| self.failure = Some(fault.clone()))?;
+            let Some(Submit { commands, fence, .. }) = self.running.pop_front() else { break };
+            self.spare_fences.extend(fence);
+            for timer in commands.iter().flat_map(|commands| &commands.timer) {
+                self.spans.extend(timer.read(&mut self.origin)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Submits and waits.
+    pub fn run(&mut self, commands: Arc<Commands>) -> Result<(), Fault> {
+        let serial = self.submit(vec![commands])?;
+        self.wait(serial, None)
+    }
+
+    /// Waits for all that was submitted. Returns false if that never ends, and so may use its memory for ever.
+    pub fn drain(&mut self) -> bool {
+        // A lost device has stopped too.
+        let _ = self.wait(Serial::MAX, None);
+        !self.is_hung
+    }
+
+    fn unsignalled_fence(&mut self) -> Result<Fence, Fault> {
+        match self.spare_fences.pop() {
+            // SAFETY: the submit that a spare fence was in has finished.
+            Some(fence) => unsafe { fence.reset() }.map(|()| fence),
+            None => Fence::new(self.device.inner.clone(), Default::default()),
+        }
+        .doing("submitting work")
+    }
+
+    fn rehearses_hang(&self, serial: Serial) -> bool {
+        matches!(self.device.card.rehearsal, Some(Rehearsal::Hang(good)) if serial > good)
+    }
+
+    fn send(&self, Submit { serial, commands, fence }: &Submit) -> Result<(), Fault> {
+        if matches!(self.device.card.rehearsal, Some(Rehearsal::OutOfMemory(good)) if *serial > good) {
+            return Err(VulkanError::OutOfDeviceMemory).doing("submitting work");
+        }
+        let signals = !self.rehearses_hang(*serial);
+        let (buffers, values) = (Vec::from_iter(commands.iter().map(|commands| commands.handle())), [*serial]);
+        let semaphore = self.timeline.as_ref().filter(|_| signals).map(|timeline| timeline.handle());
+        let mut timeline = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values);
+        let mut info = vk::SubmitInfo::default().command_buffers(&buffers);
+        if semaphore.is_some() {
+            info = info.signal_semaphores(semaphore.as_slice()).push_next(&mut timeline);
+        }
+        let fence = fence.as_ref().filter(|_| signals).map(Fence::handle).unwrap_or_default();
+        // SAFETY: the queue is locked, no command buffer is running, the fence is unsignalled and the serial is larger
+        // than any before it. The caller keeps the commands, and with them all that they use, until they have finished.
         let submitted =
-            unsafe { raw.reset_fences(&[fence]).and_then(|()| raw.queue_submit(self.raw, &[submit], signalled)) };
-        submitted.map_err(fault("submitting work"))
+            self.inner.with(|_| unsafe { self.device.raw.queue_submit(self.inner.handle(), &[info], fence) });
+        submitted.doing("submitting work")
     }
 
-    fn rehearses_hang(&self) -> bool {
-        self.device.card.rehearses_hang(self.counters.submits)
-    }
-
-    fn wait(&self, fence: vk::Fence, expected: Option<Duration>) -> Result<(), Fault> {
+    fn wait_for_oldest(&mut self, expected: Option<Instant>) -> Result<(), Fault> {
         // A software driver needs the core that polling would take.
-        let software = self.device.card.kind == CardKind::Software;
-        if let Some(expected) = expected.filter(|_| !software) {
-            let mut done = self.finished_within(fence, expected.saturating_sub(POLL_WINDOW / 2))?;
+        let is_software = self.device.card.kind == CardKind::Software;
+        if let Some(expected) = expected.filter(|_| !is_software) {
+            let left = expected.saturating_duration_since(Instant::now());
+            let mut is_done = self.oldest_ends_within(left.saturating_sub(POLL_WINDOW / 2))?;
             let start = Instant::now();
-            while !done && start.elapsed() < POLL_WINDOW {
-                done = self.finished_within(fence, Duration::ZERO)?;
+            while !is_done && start.elapsed() < POLL_WINDOW {
+                is_done = self.oldest_ends_within(Duration::ZERO)?;
+            }
+            if is_done {
+                return Ok(());
             }
         }
-        let usual = if software { SOFTWARE_HANG_AFTER } else { HANG_AFTER };
-        let patience = if self.rehearses_hang() { REHEARSED_HANG_AFTER } else { usual };
-        if self.finished_within(fence, patience)? {
+        let usual = if is_software { SOFTWARE_HANG_AFTER } else { HANG_AFTER };
+        let patience = if self.rehearses_hang(self.running[0].serial) { REHEARSED_HANG_AFTER } else { usual };
+        if self.oldest_ends_within(patience)? {
             return Ok(());
         }
-        self.device.mark_hung();
+        self.is_hung = true;
         Err(Fault::Device(format!("it hung: submitted work did not finish in {} s", patience.as_secs())))
     }
 
-    fn finished_within(&self, fence: vk::Fence, time: Duration) -> Result<bool, Fault> {
-        // SAFETY: the fence is this device's.
-        match unsafe { self.device.raw.wait_for_fences(&[fence], true, time.as_nanos() as u64) } {
+    fn oldest_ends_within(&mut self, time: Duration) -> Result<bool, Fault> {
+        let Submit { serial, fence, .. } = &self.running[0];
+        let waited = match (fence, &self.timeline) {
+            (Some(fence), _) => fence.wait(Some(time)).map_err(Validated::Error),
+            (None, Some(timeline)) => {
+                timeline.wait(SemaphoreWaitInfo { value: *serial, ..Default::default() }, Some(time))
+            }
+            (None, None) => unreachable!("a submit has a fence unless there is a timeline"),
+        };
+        match waited {
             Ok(()) => Ok(true),
-            Err(vk::Result::TIMEOUT) => Ok(false),
-            Err(other) => Err(fault("running")(other)),
+            Err(Validated::Error(VulkanError::Timeout)) => Ok(false),
+            Err(error) => {
+                // After any other failure of the wait, the work may still be running.
+                self.is_hung = !matches!(error, Validated::Error(VulkanError::DeviceLost));
+                Err(error).doing("running")
+            }
         }
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // SAFETY: no submit is pending, as in `Commands`. Null handles are ignored.
-        self.device.release(|raw| unsafe { self.fences.iter().for_each(|&fence| raw.destroy_fence(fence, None)) });
+        if !self.drain() {
+            // A hung card may write to its buffers at any time, imported pages among them, and freeing them could block.
+            let fences = std::mem::take(&mut self.spare_fences);
+            std::mem::forget((std::mem::take(&mut self.running), self.inner.clone(), self.timeline.take(), fences));
+        }
     }
 }

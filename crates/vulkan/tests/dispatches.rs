@@ -1,9 +1,10 @@
 //! Which kernels are chosen, for devices described as data.
 
 use vkinfer_gguf::Format;
-use vkinfer_model::program::{Blueprint, Op, Program, Target};
+use vkinfer_model::program::{Blueprint, Program, Target, dispatch_count};
 use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{Capacity, Heads};
+use vkinfer_vulkan::Unordered;
 use vkinfer_vulkan::kernels::{self, Bucket, Candidates, Family, Features, FragmentOrder, Job, Tuning};
 
 const PASCAL: Features = Features {
@@ -39,7 +40,7 @@ fn a_layer_decodes_in_five_dispatches_and_one_for_each_further_format() {
         let program =
             program(|name| if others.iter().any(|other| name.contains(other)) { Format::Q6_K } else { Format::Q4_K });
         let ops = &program.segments[0].layers;
-        assert_eq!(Op::dispatches(&ops[..ops.len() / 4]) * 4, 4 * expected);
+        assert_eq!(dispatch_count(&ops[..ops.len() / 4]) * 4, 4 * expected);
         for rows in 1..=8 {
             let dispatches = Bucket::holding(&program, &tuning, rows, false).dispatches(ops);
             assert_eq!(dispatches.len(), 1 + 4 * expected, "a range starts with one more");
@@ -94,7 +95,7 @@ fn no_family_dispatches_for_each_token_or_each_expert() {
             let program = blueprint.program(&[0..8, 8..9]).unwrap();
             let (ops, bucket) = (&program.segments[0].layers, Bucket::holding(&program, &tuning, rows, false));
             assert!(
-                rows > 1 || bucket.dispatches(ops).len() == 1 + Op::dispatches(ops),
+                rows > 1 || bucket.dispatches(ops).len() == 1 + dispatch_count(ops),
                 "the planner counts otherwise"
             );
             bucket.dispatches(ops).len()
@@ -169,4 +170,35 @@ fn fused_attention_shrinks_to_the_shared_memory() {
         Bucket::holding(&program, &tuning, 1, false).dispatches(&program.segments[0].layers)[2].kernel.constants[0]
     };
     assert_eq!([16 << 10, 32 << 10].map(threads), [128, 256]);
+}
+
+/// The names of the dispatches between one barrier and the next.
+fn between_barriers(program: &Program, rows: usize) -> Vec<Vec<String>> {
+    let (tuning, mut unordered, mut groups) =
+        (Tuning::untimed(PASCAL, None).unwrap(), Unordered::default(), Vec::new());
+    for dispatch in Bucket::holding(program, &tuning, rows, false).dispatches(&program.segments[0].layers) {
+        if groups.is_empty() || unordered.conflicts_with(&dispatch.accesses()) {
+            unordered.clear();
+            groups.push(Vec::new());
+        }
+        unordered.add(&dispatch.accesses());
+        groups.last_mut().unwrap().push(dispatch.matrix_name.unwrap_or(dispatch.kernel.module));
+    }
+    groups
+}
+
+#[test]
+fn independent_dispatches_have_no_barrier_between_them() {
+    // As in Q4_K_M, where the values' matrix cannot be joined to the others.
+    let mixed = between_barriers(&program(|name| if name.contains("attn_v") { Format::Q6_K } else { Format::Q4_K }), 1);
+    assert!(mixed.len() == 1 + 4 * 5 && mixed[1] == ["attn_q", "attn_v"], "{mixed:?}");
+
+    let shape = Shape { style: Style::Qwen35, experts: Some((8, 2)), ..Shape::awkward(Format::Q8_0) };
+    let model = shape.outline(|_| Format::Q8_0).unwrap();
+    let blueprint = Blueprint::new(&model, Capacity::new(512, 512, 1), Target::Device { max_binding: 1 << 30 });
+    let groups = between_barriers(&blueprint.program(std::slice::from_ref(&(1..2))).unwrap(), 512);
+    assert!(
+        groups.iter().any(|group| group == &["ffn_down", "quantize"]),
+        "the router beside the dense part: {groups:?}"
+    );
 }

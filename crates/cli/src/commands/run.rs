@@ -1,9 +1,10 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
+use parking_lot::Mutex;
 use serde_json::json;
 use vkinfer::support::{read_text, read_text_file, set};
 use vkinfer::{
@@ -167,7 +168,7 @@ impl<'a> Answerer<'a> {
         let in_progress = Arc::new(Mutex::new(None::<Canceller>));
         let shared = in_progress.clone();
         // A second Ctrl-C finds nothing to stop, and so ends a program whose card is slow to answer.
-        ctrlc::set_handler(move || match shared.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        ctrlc::set_handler(move || match shared.lock().take() {
             Some(canceller) => canceller.cancel(),
             None => std::process::exit(INTERRUPTED.into()),
         })?;
@@ -175,7 +176,7 @@ impl<'a> Answerer<'a> {
     }
 
     pub fn show(&self, mut generation: Generation) -> Result<Completion> {
-        let watch = |canceller| *self.in_progress.lock().unwrap_or_else(PoisonError::into_inner) = canceller;
+        let watch = |canceller| *self.in_progress.lock() = canceller;
         watch(Some(generation.canceller()));
         let mut out = io::stdout().lock();
         for piece in generation.by_ref().filter(|_| !self.json) {

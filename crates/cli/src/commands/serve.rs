@@ -88,7 +88,6 @@ impl Serve {
             chat_template: self.chat_template_file.as_deref().map(read_text_file).transpose()?,
             builder: Box::new(move |model| builder.clone().model(model)),
             on_progress: Box::new(progress.reporter()),
-            tell: Box::new(|line| console::tell(line)),
         });
         outcome.map_err(|error| {
             error.downcast::<vkinfer::Error>().map_or_else(anyhow::Error::from_boxed, |error| (*error).into())

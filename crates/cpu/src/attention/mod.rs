@@ -9,14 +9,14 @@ mod tiles;
 use std::ops::Range;
 
 use vkinfer_model::program::Attend;
-use vkinfer_model::{CacheFormat, PAGE_TOKENS, Step, Window};
+use vkinfer_model::{Batch, CacheFormat, PAGE_TOKENS, Window};
 
 use crate::cache::{Side, Tile};
 use crate::columns::Columns;
 use crate::pool::Pool;
 use crate::simd::{Half, Simd, sigmoid};
 use softmax::Partial;
-use tiles::Product;
+use tiles::Matmul;
 
 const SEGMENT_TOKENS: usize = 8 * PAGE_TOKENS;
 /// About so many queries share each page while it is in the first-level cache.
@@ -25,7 +25,7 @@ const TASK_QUERIES: usize = 48;
 pub(crate) struct Attention<'a, S> {
     pub simd: S,
     pub op: &'a Attend,
-    pub step: &'a Step,
+    pub batch: &'a Batch,
     pub tile: Tile,
     pub keys: &'a [u8],
     pub values: &'a [u8],
@@ -46,7 +46,7 @@ impl<S: Simd> Attention<'_, S> {
     pub fn run(&self, pool: &Pool, mut mixed: &mut [f32]) {
         let (heads, mut tasks) = (self.op.heads, Vec::new());
         let task_rows = (TASK_QUERIES / heads.group()).max(1);
-        for run in &self.step.runs {
+        for run in &self.batch.sequences {
             for first in run.rows.clone().step_by(task_rows) {
                 let rows = first..run.rows.end.min(first + task_rows);
                 let own = mixed.split_off_mut(..rows.len() * heads.query_width()).unwrap_or_default();
@@ -72,7 +72,7 @@ impl<S: Simd> Attention<'_, S> {
     }
 
     fn seen_by(&self, row: usize) -> Range<usize> {
-        let position = self.step.rows[row].position as usize;
+        let position = self.batch.rows[row].position as usize;
         Window::start(self.op.cache.window, position)..position + 1
     }
 
@@ -93,7 +93,7 @@ impl<S: Simd> Attention<'_, S> {
     }
 
     fn tile_of<'c>(&self, cache: &'c [u8], task: &Task, position: usize) -> &'c [u8] {
-        let page = self.step.slot(self.step.rows[task.rows.start], position, self.op.cache.window) / PAGE_TOKENS;
+        let page = self.batch.slot(self.batch.rows[task.rows.start], position, self.op.cache.window) / PAGE_TOKENS;
         &cache[(page * self.op.heads.kv + task.kv_head) * self.tile.bytes()..][..self.tile.bytes()]
     }
 
@@ -112,7 +112,7 @@ impl<S: Simd> Attention<'_, S> {
             let next_keys = self.tile_of(self.keys, task, (start + PAGE_TOKENS).min(positions.end - 1));
             scores.fill(0.0);
             let product =
-                Product { left: &queries, left_width: size, depth: 0..size, width: PAGE_TOKENS, ahead: values };
+                Matmul { left: &queries, left_width: size, depth: 0..size, width: PAGE_TOKENS, ahead: values };
             self.multiply(product, Side::Keys, keys, &mut widened, &mut scores);
 
             visible.clear();
@@ -120,13 +120,13 @@ impl<S: Simd> Attention<'_, S> {
             partial.absorb(simd, scores.as_chunks_mut().0, &visible);
             // Only tokens that have been written: others may hold NaNs, which a weight of zero would not hide.
             let depth = in_page(positions.clone());
-            let product = Product { left: &scores, left_width: PAGE_TOKENS, depth, width: size, ahead: next_keys };
+            let product = Matmul { left: &scores, left_width: PAGE_TOKENS, depth, width: size, ahead: next_keys };
             self.multiply(product, Side::Values, values, &mut widened, &mut partial.sums);
         }
         partial
     }
 
-    fn multiply(&self, product: Product, side: Side, tile: &[u8], widened: &mut Vec<f32>, sums: &mut [f32]) {
+    fn multiply(&self, product: Matmul, side: Side, tile: &[u8], widened: &mut Vec<f32>, sums: &mut [f32]) {
         if self.tile.format == CacheFormat::F16 {
             return product.add_to::<S, Half>(self.simd, bytemuck::cast_slice(tile), sums);
         }

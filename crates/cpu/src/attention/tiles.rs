@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::simd::{Element, Floats, LINE, Simd, prefetch};
 
 /// `[rows, left_width]` times `[left_width, width]`, over part of the shared dimension.
-pub(super) struct Product<'a> {
+pub(super) struct Matmul<'a> {
     pub left: &'a [f32],
     pub left_width: usize,
     pub depth: Range<usize>,
@@ -15,7 +15,7 @@ pub(super) struct Product<'a> {
     pub ahead: &'a [u8],
 }
 
-impl Product<'_> {
+impl Matmul<'_> {
     pub fn add_to<S: Simd, E: Element>(&self, simd: S, right: &[E], sums: &mut [f32]) {
         simd.enter(
             #[inline(always)]

@@ -1,7 +1,7 @@
 //! Cuts a job's products into bands that shrink towards its end. Long bands stream well, and short last ones let the
 //! threads end together, however unequal their cores.
 
-use vkinfer_model::program::Product;
+use vkinfer_model::program::Matmul;
 
 use super::TILE_ROWS;
 use super::integer::FEW_TOKENS;
@@ -26,10 +26,10 @@ impl Cutter {
     }
 
     /// The rows of the next band, of a matrix that has `rows` left.
-    pub fn cut(&mut self, op: &Product, rows: usize, tokens: usize) -> usize {
+    pub fn cut(&mut self, op: &Matmul, rows: usize, tokens: usize) -> usize {
         let row_bytes = op.matrix.format().bytes(op.matrix.columns());
-        let most =
-            if op.exact && tokens > 2 { MOST_FLOAT_BYTES / row_bytes } else { usize::MAX }.min(MOST_SUMS / tokens);
+        let most = if op.input.exact && tokens > 2 { MOST_FLOAT_BYTES / row_bytes } else { usize::MAX }
+            .min(MOST_SUMS / tokens);
         let share = if self.threads == 1 { rows } else { 2 * self.rows_left / (3 * self.threads) };
         let tiles = if tokens <= FEW_TOKENS {
             let least = (STREAM_BYTES / row_bytes).min(self.rows / self.threads);

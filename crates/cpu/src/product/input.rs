@@ -52,6 +52,6 @@ pub(crate) fn prepare<S: Simd>(simd: S, values: &[f32], exact: bool, row: &mut [
 }
 
 /// Words that [`prepare`] writes for one row.
-pub(crate) fn prepared_words(width: usize, exact: bool) -> usize {
+pub(crate) fn quantized_words(width: usize, exact: bool) -> usize {
     if exact { width } else { width / 32 * size_of::<InputBlock>() / 4 }
 }

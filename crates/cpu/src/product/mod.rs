@@ -12,10 +12,10 @@ use std::cell::RefCell;
 
 use bytemuck::{Pod, Zeroable};
 use vkinfer_gguf::Format;
-use vkinfer_model::program::{Finish, Product};
+use vkinfer_model::program::{Epilogue, Matmul};
 
 pub(crate) use cutter::Cutter;
-pub(crate) use input::{prepare, prepared_words};
+pub(crate) use input::{prepare, quantized_words};
 
 use self::order::Order;
 use crate::columns::Columns;
@@ -65,7 +65,7 @@ thread_local! {
 /// `weights` and `bias` are for as many rows as `output` has columns.
 pub(crate) fn multiply<S: Simd>(
     simd: S,
-    op: &Product,
+    op: &Matmul,
     weights: &[u8],
     bias: Option<&[f32]>,
     input: &[u32],
@@ -83,19 +83,19 @@ pub(crate) fn multiply<S: Simd>(
     ROOMS.with_borrow_mut(|[room, sums]| {
         let sums = sums.take(tokens * stride);
         sums.fill(0.0);
-        if op.exact {
+        if op.input.exact {
             float::multiply(simd, &band, room, sums, stride);
         } else {
             integer::multiply(simd, &band, room, sums, stride);
         }
         for (token, sums) in sums.chunks_exact_mut(stride).enumerate() {
-            finish(simd, op.finish, sums, bias, output.row(token));
+            finish(simd, op.epilogue, sums, bias, output.row(token));
         }
     });
 }
 
 /// Applies as many of one token's sums as `output` has room for.
-pub(crate) fn finish<S: Simd>(simd: S, finish: Finish, sums: &mut [f32], bias: Option<&[f32]>, output: &mut [f32]) {
+pub(crate) fn finish<S: Simd>(simd: S, finish: Epilogue, sums: &mut [f32], bias: Option<&[f32]>, output: &mut [f32]) {
     simd.enter(
         #[inline(always)]
         move || {
@@ -103,18 +103,18 @@ pub(crate) fn finish<S: Simd>(simd: S, finish: Finish, sums: &mut [f32], bias: O
                 *sum += bias;
             }
             match finish {
-                Finish::Store | Finish::Aside | Finish::Replace => {
+                Epilogue::Store => {
                     for (value, sum) in output.iter_mut().zip(sums) {
                         *value = *sum;
                     }
                 }
-                Finish::Add(share) => {
+                Epilogue::Add(share) => {
                     for (value, sum) in output.iter_mut().zip(sums) {
                         *value += share * *sum;
                     }
                 }
-                Finish::Gate(activation) => activate::<S>(activation, output, sums),
-                Finish::GatePair(_) => unreachable!("lowering pairs matrices only for devices"),
+                Epilogue::Gate(activation) => activate::<S>(activation, output, sums),
+                Epilogue::GatePair(_) => unreachable!("lowering pairs matrices only for devices"),
             }
         },
     );

@@ -19,7 +19,7 @@ fn check<S: Simd>(simd: S, name: &str) {
                 _ => [127.0, -127.0][index / columns % 2],
             };
             let values = Vec::from_iter((0..tokens * columns).map(value));
-            let mut input = vec![0; tokens * prepared_words(columns, false)];
+            let mut input = vec![0; tokens * quantized_words(columns, false)];
             prepare(simd, &values, false, &mut input);
             let mut decoded = vec![0.0; rows * columns];
             format.decode(&weights, &mut decoded);

@@ -1,4 +1,4 @@
-use vkinfer_model::{Activation, Experts, FeedForward, LayerInput, Linear, Mlp, Step};
+use vkinfer_model::{Activation, Batch, Experts, FeedForward, LayerInput, Linear, Mlp};
 
 use super::{Reference, Rows, combine, sigmoid};
 
@@ -7,8 +7,14 @@ fn activate(activation: Activation, gates: &Rows, ups: &Rows) -> Rows {
 }
 
 impl Reference<'_> {
-    /// Returns the new residual.
-    pub(super) fn feed_forward(&self, layer: usize, feed_forward: &FeedForward, step: &Step, rows: &Rows) -> Rows {
+    /// Returns the new residual. `rows` are its input, which is the old residual unless the layer is parallel.
+    pub(super) fn feed_forward(
+        &self,
+        layer: usize,
+        feed_forward: &FeedForward,
+        batch: &Batch,
+        [rows, residual]: [&Rows; 2],
+    ) -> Rows {
         let FeedForward { dense, experts, post_norm, layer_input, scale } = feed_forward;
         let mut change = vec![vec![0.0; self.model.hidden]; rows.len()];
         if let Some(dense) = dense {
@@ -27,9 +33,9 @@ impl Reference<'_> {
         if let Some(experts) = experts {
             change = combine(&change, &self.experts(experts, rows), |dense, experts| dense + experts);
         }
-        let mut rows = self.add(rows, change, post_norm);
+        let mut rows = self.add(residual, change, post_norm);
         if let Some(input) = layer_input {
-            rows = self.add(&rows, self.layer_input(layer, input, step, &rows), &Some(input.post_norm.clone()));
+            rows = self.add(&rows, self.layer_input(layer, input, batch, &rows), &Some(input.post_norm.clone()));
         }
         let scale = scale.as_ref().map_or(1.0, |scale| self.file.decode(scale)[0]);
         rows.iter_mut().flatten().for_each(|value| *value *= scale);
@@ -70,10 +76,10 @@ impl Reference<'_> {
         self.perhaps_normalize(&experts.mlp.post_norm, sums)
     }
 
-    fn layer_input(&self, layer: usize, input: &LayerInput, step: &Step, rows: &Rows) -> Rows {
+    fn layer_input(&self, layer: usize, input: &LayerInput, batch: &Batch, rows: &Rows) -> Rows {
         let (hidden, width) = (self.model.hidden, input.gate.outputs());
         let extras = |start: usize, len: usize| {
-            Rows::from_iter(step.extras.chunks(self.model.extras_width()).map(|row| row[start..][..len].to_vec()))
+            Rows::from_iter(batch.extras.chunks(self.model.extras_width()).map(|row| row[start..][..len].to_vec()))
         };
         let projected = self.normalize(&input.norm, &self.linear(&input.projection, &extras(0, hidden)));
         let own = combine(&projected, &extras(hidden + layer * width, width), |a, b| (a + b) / 2f32.sqrt());

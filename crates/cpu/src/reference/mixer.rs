@@ -1,5 +1,5 @@
 use half::f16;
-use vkinfer_model::{Attention, DeltaHeads, DeltaNet, Source, Step};
+use vkinfer_model::{Attention, Batch, DeltaHeads, DeltaNet, Source};
 
 use super::{Reference, Rows, combine, dot, normalize_with, sigmoid};
 
@@ -13,9 +13,9 @@ pub(super) struct State {
 }
 
 impl Reference<'_> {
-    fn rotate(&self, Attention { rope, heads, .. }: &Attention, step: &Step, mut rows: Rows) -> Rows {
+    fn rotate(&self, Attention { rope, heads, .. }: &Attention, batch: &Batch, mut rows: Rows) -> Rows {
         let turns = rope.turns(self.file, 0);
-        for (values, row) in rows.iter_mut().zip(&step.rows) {
+        for (values, row) in rows.iter_mut().zip(&batch.rows) {
             for head in values.chunks_mut(heads.size) {
                 for (pair, &turn) in turns.iter().enumerate() {
                     let ((sin, cos), (a, b)) = (rope.sin_cos(turn, row.position), rope.places(pair));
@@ -27,7 +27,7 @@ impl Reference<'_> {
     }
 
     /// Stores the keys and values that a layer makes. Returns the layer whose cache it reads.
-    fn remember(&mut self, layer: usize, attention: &Attention, step: &Step, input: &Rows) -> usize {
+    fn remember(&mut self, layer: usize, attention: &Attention, batch: &Batch, input: &Rows) -> usize {
         let linears = match &attention.source {
             Source::Own(linears) => linears,
             Source::Layer(source) => return *source,
@@ -39,18 +39,18 @@ impl Reference<'_> {
                 values = normalize_with(&vec![1.0; attention.heads.size], norm.epsilon, &values);
             }
         }
-        for ((&row, key), value) in step.rows.iter().zip(self.rotate(attention, step, keys)).zip(values) {
+        for ((&row, key), value) in batch.rows.iter().zip(self.rotate(attention, batch, keys)).zip(values) {
             let round = |value: &f32| f16::from_f32(value.clamp(-65504.0, 65504.0)).to_f32();
             let entry = [key, value].map(|values| values.iter().map(round).collect());
-            self.cache.insert((layer, step.slot(row, row.position as usize, None)), entry);
+            self.cache.insert((layer, batch.slot(row, row.position as usize, None)), entry);
         }
         layer
     }
 
-    pub(super) fn attention(&mut self, layer: usize, attention: &Attention, step: &Step, rows: &Rows) -> Rows {
+    pub(super) fn attention(&mut self, layer: usize, attention: &Attention, batch: &Batch, rows: &Rows) -> Rows {
         let (heads, input) = (attention.heads, self.normalize(&attention.norm, rows));
         let (source, projected) =
-            (self.remember(layer, attention, step, &input), self.linear(&attention.query, &input));
+            (self.remember(layer, attention, batch, &input), self.linear(&attention.query, &input));
         let every = |first: usize| {
             let heads = |row: &Vec<f32>| {
                 row.chunks(heads.size)
@@ -63,14 +63,14 @@ impl Reference<'_> {
             Rows::from_iter(projected.iter().map(heads))
         };
         let norm = attention.head_norms.as_ref().map(|[norm, _]| norm.clone());
-        let queries = self.rotate(attention, step, self.perhaps_normalize(&norm, every(0)));
+        let queries = self.rotate(attention, batch, self.perhaps_normalize(&norm, every(0)));
         let sinks =
             attention.sinks.as_ref().map_or_else(|| vec![f32::MIN; heads.query], |sinks| self.file.decode(sinks));
 
         let mut mixed = vec![Vec::new(); rows.len()];
-        for ((&row, queries), mixed) in step.rows.iter().zip(&queries).zip(&mut mixed) {
+        for ((&row, queries), mixed) in batch.rows.iter().zip(&queries).zip(&mut mixed) {
             let seen = (0..=row.position as usize).rev().take(attention.window.unwrap_or(usize::MAX));
-            let past: Vec<_> = seen.map(|at| &self.cache[&(source, step.slot(row, at, None))]).collect();
+            let past: Vec<_> = seen.map(|at| &self.cache[&(source, batch.slot(row, at, None))]).collect();
             let scale = attention.scale * attention.temperature.map_or(1.0, |temperature| temperature.at(row.position));
             for (head, query) in queries.chunks(heads.size).enumerate() {
                 let start = head / heads.group() * heads.size;
@@ -91,14 +91,14 @@ impl Reference<'_> {
         self.linear(&attention.output, &mixed)
     }
 
-    pub(super) fn delta_net(&mut self, layer: usize, net: &DeltaNet, step: &Step, rows: &Rows) -> Rows {
+    pub(super) fn delta_net(&mut self, layer: usize, net: &DeltaNet, batch: &Batch, rows: &Rows) -> Rows {
         let (heads, input) = (net.heads, self.normalize(&net.norm, rows));
         let parts: Vec<_> = net.projections.iter().map(|linear| self.linear(linear, &input)).collect();
         let projected: Rows =
             (0..rows.len()).map(|row| parts.iter().flat_map(|part| &part[row]).copied().collect()).collect();
         let mut results = Rows::new();
-        for run in &step.runs {
-            let mut state = match step.rows[run.rows.start].position {
+        for run in &batch.sequences {
+            let mut state = match batch.rows[run.rows.start].position {
                 0 => State {
                     matrices: vec![vec![0.0; heads.size]; heads.value_width()],
                     inputs: vec![vec![0.0; heads.channels()]; heads.taps - 1],

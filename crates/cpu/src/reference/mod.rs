@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use vkinfer_gguf::Gguf;
-use vkinfer_model::{Linear, Mixer, Model, Norm, Step, Unit};
+use vkinfer_model::{Batch, Block, Linear, Mixer, Model, Norm, NormKind};
 
 pub struct Reference<'a> {
     file: &'a Gguf,
@@ -54,27 +54,36 @@ impl<'a> Reference<'a> {
         Reference { file, model, cache: HashMap::new(), states: HashMap::new() }
     }
 
-    /// What [`vkinfer_model::Stage::run`] must give for these units.
-    pub fn run(&mut self, units: Range<usize>, step: &Step, values: &[f32]) -> Vec<f32> {
-        let mut rows: Rows = values.chunks(self.model.hidden).map(<[f32]>::to_vec).collect();
-        for unit in units {
-            rows = match self.model.unit(unit) {
-                Unit::Mixer(Mixer::Attention(attention)) => {
-                    let change = self.attention(unit / 2, attention, step, &rows);
+    /// What a stage must give for these blocks: activations, or all logits of the output rows.
+    pub fn run(&mut self, blocks: Range<usize>, batch: &Batch, activations: &[f32]) -> Vec<f32> {
+        let mut rows: Rows = activations.chunks(self.model.hidden).map(<[f32]>::to_vec).collect();
+        // The second plane, inside a parallel layer.
+        let mut layer_input = rows.split_off(batch.rows.len());
+        for block in blocks {
+            let earlier_input = std::mem::take(&mut layer_input);
+            if self.model.planes(block + 1) > 1 {
+                layer_input = rows.clone();
+            }
+            rows = match self.model.block(block) {
+                Block::Mixer(Mixer::Attention(attention)) => {
+                    let change = self.attention(block / 2, attention, batch, &rows);
                     self.add(&rows, change, &attention.post_norm)
                 }
-                Unit::Mixer(Mixer::DeltaNet(delta_net)) => {
-                    let change = self.delta_net(unit / 2, delta_net, step, &rows);
+                Block::Mixer(Mixer::DeltaNet(delta_net)) => {
+                    let change = self.delta_net(block / 2, delta_net, batch, &rows);
                     self.add(&rows, change, &None)
                 }
-                Unit::FeedForward(feed_forward) => self.feed_forward(unit / 2, feed_forward, step, &rows),
-                Unit::Head(head) => {
-                    let picked: Rows = step.picks.iter().map(|&row| rows[row as usize].clone()).collect();
-                    self.linear(&head.output, &self.normalize(&head.norm, &picked))
+                Block::FeedForward(feed_forward) => {
+                    let input = if self.model.layers[block / 2].is_parallel { &earlier_input } else { &rows };
+                    self.feed_forward(block / 2, feed_forward, batch, [input, &rows])
+                }
+                Block::Output(output) => {
+                    let wanted: Rows = batch.outputs.iter().map(|output| rows[output.row as usize].clone()).collect();
+                    self.linear(&output.linear, &self.normalize(&output.norm, &wanted))
                 }
             };
         }
-        rows.concat()
+        [rows, layer_input].concat().concat()
     }
 
     fn add(&self, rows: &Rows, change: Rows, post_norm: &Option<Norm>) -> Rows {
@@ -84,7 +93,13 @@ impl<'a> Reference<'a> {
     }
 
     fn normalize(&self, norm: &Norm, rows: &Rows) -> Rows {
-        normalize_with(&self.file.decode(&norm.weight), norm.epsilon, rows)
+        let centre = |row: &Vec<f32>| {
+            let mean = (dot(row, &vec![1.0; row.len()]) / row.len() as f64) as f32;
+            row.iter().map(|value| if norm.kind == NormKind::Layer { value - mean } else { *value }).collect()
+        };
+        let scaled = normalize_with(&self.file.decode(&norm.weight), norm.epsilon, &rows.iter().map(centre).collect());
+        let Some(bias) = &norm.bias else { return scaled };
+        combine(&scaled, &vec![self.file.decode(bias); rows.len()], |value, bias| value + bias)
     }
 
     fn perhaps_normalize(&self, norm: &Option<Norm>, rows: Rows) -> Rows {

@@ -6,7 +6,7 @@ use vkinfer_gguf::{Gguf, Tensor, Value};
 
 use super::ollama;
 use crate::error::{Error, Result};
-use crate::{Layer, Linear, Model, Norm};
+use crate::{Layer, Linear, Model, Norm, NormKind};
 
 const MAX_LAYERS: usize = 1024;
 /// Keeps every index that a shader computes inside 32 bits.
@@ -21,14 +21,16 @@ pub(super) struct Loader<'a> {
     /// Without the blocks that predict further tokens.
     pub layer_count: usize,
     pub layer: usize,
+    /// Of the norms that are read from here on.
+    pub norm_kind: NormKind,
     prefix: String,
     used: HashSet<&'a str>,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(file: &'a Gguf, architecture: &'a str) -> Result<Self> {
-        let (prefix, used) = Default::default();
-        let mut loader = Loader { file, architecture, hidden: 0, layer_count: 0, layer: 0, prefix, used };
+        let (norm_kind, prefix, used) = Default::default();
+        let mut loader = Loader { file, architecture, hidden: 0, layer_count: 0, layer: 0, norm_kind, prefix, used };
         loader.hidden = loader.width("embedding_length", None)?;
         let blocks = loader.size("block_count", None, MAX_LAYERS)?;
         loader.layer_count = blocks.saturating_sub(loader.integer("nextn_predict_layers")?.unwrap_or(0));
@@ -177,14 +179,20 @@ impl<'a> Loader<'a> {
     }
 
     pub fn epsilon(&self) -> Result<f32> {
-        const NAME: &str = "attention.layer_norm_rms_epsilon";
-        let key = self.key(NAME);
+        let name = match self.norm_kind {
+            NormKind::Rms => "attention.layer_norm_rms_epsilon",
+            NormKind::Layer => "attention.layer_norm_epsilon",
+        };
+        let key = self.key(name);
         let default = (self.architecture == "gemma3").then_some(1e-6);
-        Ok(self.positive(NAME)?.or(self.file.float(&key)?).or(default).ok_or(vkinfer_gguf::Error::MissingKey(key))?)
+        Ok(self.positive(name)?.or(self.file.float(&key)?).or(default).ok_or(vkinfer_gguf::Error::MissingKey(key))?)
     }
 
+    /// A LayerNorm comes with its bias, wherever a file has one.
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm> {
-        Ok(Norm { weight: self.tensor(&format!("{name}.weight"), &[width])?, epsilon: self.epsilon()? })
+        let (kind, weight) = (self.norm_kind, self.tensor(&format!("{name}.weight"), &[width])?);
+        let bias = if kind == NormKind::Layer { self.optional(&format!("{name}.bias"), &[width])? } else { None };
+        Ok(Norm { kind, weight, bias, epsilon: self.epsilon()? })
     }
 
     pub fn has_linear(&self, name: &str) -> bool {

@@ -1,53 +1,46 @@
-//! One file per family, each filling in a [`Model`] through the [`Loader`].
+//! Reads a [`Model`] from a file's header. Each file of `src/families` does that for the `ARCHITECTURES` that it names,
+//! through the [`Loader`].
 
-mod gemma3;
-mod gemma4;
-mod gpt_oss;
-mod granite;
-mod llama;
 mod loader;
-mod mistral3;
 mod ollama;
 mod parts;
-mod phi3;
-mod qwen2;
-mod qwen3;
-mod qwen35;
 
 use vkinfer_gguf::Gguf;
 
-use crate::Model;
 use crate::error::{Error, Result};
+use crate::{Layer, Mixer, Model, Norm};
 use loader::Loader;
 
 type Family = fn(&mut Loader) -> Result<Model>;
 
-const FAMILIES: [(&str, Family); 13] = [
-    ("gemma3", gemma3::model),
-    ("gemma4", gemma4::model),
-    ("gpt-oss", gpt_oss::model),
-    ("granite", granite::model),
-    ("granitemoe", granite::model),
-    ("llama", llama::model),
-    ("mistral3", mistral3::model),
-    ("phi3", phi3::model),
-    ("qwen2", qwen2::model),
-    ("qwen3", qwen3::model),
-    ("qwen3moe", qwen3::model),
-    ("qwen35", qwen35::model),
-    ("qwen35moe", qwen35::model),
-];
+// A module for each family, and the table `FAMILIES`.
+include!(concat!(env!("OUT_DIR"), "/families.rs"));
 
 impl Model {
     pub fn from_header(file: &Gguf) -> Result<Model> {
         let architecture = file.require("general.architecture", Gguf::string)?;
         refuse_companion_files(file, architecture)?;
-        let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == ollama::architecture(architecture)) else {
-            let supported = FAMILIES.map(|(name, _)| name).join(", ");
+        let name = ollama::architecture(architecture);
+        let Some((_, family)) = FAMILIES.iter().find(|(names, _)| names.contains(&name)) else {
+            let supported = Vec::from_iter(FAMILIES.iter().map(|(names, _)| names.join(", "))).join(", ");
             return Err(Error::UnknownArchitecture { found: architecture.into(), supported });
         };
-        family(&mut Loader::new(file, architecture)?)
+        let model = family(&mut Loader::new(file, architecture)?)?;
+        model.layers.iter().try_for_each(refuse_other_norms).map(|()| model)
     }
+}
+
+/// The kernels for post-norms and for the norms of single heads have RMSNorm alone.
+fn refuse_other_norms(Layer { mixer, feed_forward, .. }: &Layer) -> Result<()> {
+    let mut norms: Vec<&Norm> = match mixer {
+        Mixer::Attention(attention) => attention.head_norms.iter().flatten().chain(&attention.post_norm).collect(),
+        Mixer::DeltaNet(delta_net) => vec![&delta_net.head_norm],
+    };
+    norms.extend(feed_forward.mlps().flat_map(|mlp| &mlp.post_norm).chain(&feed_forward.post_norm));
+    norms.extend(feed_forward.layer_input.iter().flat_map(|input| [&input.norm, &input.post_norm]));
+    norms.into_iter().find(|norm| !norm.is_plain_rms()).map_or(Ok(()), |norm| {
+        Err(Error::Unsupported(format!("{} is a LayerNorm, where only RMSNorm is supported", norm.weight.name)))
+    })
 }
 
 /// Recognises files that are published beside a model and mistaken for it.

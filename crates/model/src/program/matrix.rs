@@ -1,4 +1,5 @@
 use std::ops::Range;
+use std::sync::Arc;
 
 use vkinfer_gguf::{Format, Gguf};
 
@@ -9,7 +10,8 @@ use crate::layout::{TILE_ROWS, tile_bytes};
 /// Rows of one or more matrices of one format, row length and number of experts. Experts are stored one after another.
 #[derive(Clone, Debug)]
 pub struct Matrix {
-    pub sources: Vec<Linear>,
+    /// Shared, since a program names a matrix in its buffer and in its operation.
+    pub sources: Arc<[Linear]>,
     /// Tiles alternate between two sources. Otherwise the sources are stacked.
     pub paired: bool,
     /// Which rows of the stack, or of each of the pair.

@@ -1,8 +1,11 @@
-//! What one device runs: flat lists of fused operations, and a table of every buffer.
+//! What one device runs: flat lists of operations, and a table of every buffer.
 //!
 //! A program is a pure function of its [`Blueprint`] and its ranges. Backends allocate from the table and from
 //! nothing else, so a plan's bytes are the allocator's bytes.
 
+mod arena;
+mod blueprint;
+mod fusion;
 mod lower;
 mod matrix;
 mod memory;
@@ -11,33 +14,24 @@ mod scratch;
 
 use std::ops::Range;
 
+pub use blueprint::{Blueprint, Sizes};
+pub use fusion::{dispatch_count, fusions};
 pub use matrix::Matrix;
-pub use memory::{Allocation, Buffer, BufferId, Content, Home};
-pub use ops::{Absorb, Attend, Cache, Finish, Modulate, Normalize, Op, Origin, Product, Recur, Rotate, Route};
-pub use scratch::{STREAMED_PIECE_BYTES, Scratch};
+pub use memory::{Allocation, BUFFER_ALIGNMENT, Buffer, BufferId, Content, Home};
+pub use ops::{
+    ApplyRope, Attend, Combine, DeltaRule, Epilogue, GatedNorm, KvCache, Matmul, MatmulInput, Normalize, Op, Quantize,
+    Route,
+};
+pub use scratch::{FRAMES, Frame, STREAMED_PIECE_BYTES, Scratch, Streaming, Transfer};
 
-use crate::error::{Error, Result};
-use crate::tensor::BranchKind;
-use crate::{Capacity, Model, Unit};
-use lower::Lowering;
-use memory::Table;
+use crate::{Batch, Capacity, Fault, LayerState, StateLocation};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize, serde::Serialize)]
 pub enum Target {
     /// Matrices stay in the mapped file.
     Host,
     /// Matrices are repacked into device memory, in buffers of at most `max_binding` bytes.
     Device { max_binding: u64 },
-}
-
-/// Everything that a program depends on apart from its ranges.
-#[derive(Clone, Copy, Debug)]
-pub struct Blueprint<'a> {
-    pub model: &'a Model,
-    pub capacity: Capacity,
-    pub target: Target,
-    /// Whether the device also serves as a [`Multiplier`](crate::Multiplier).
-    pub streams: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -47,103 +41,89 @@ pub struct Program {
     pub vocabulary: usize,
     pub extras_width: usize,
     pub segments: Vec<Segment>,
+    /// For each of its layers, what that keeps of a sequence, and in which buffers.
+    pub states: Vec<(LayerState, [BufferId; 2])>,
     pub scratch: Scratch,
+    /// On a card.
+    pub transfer: Option<Transfer>,
+    pub streaming: Option<Streaming>,
     pub buffers: Vec<Buffer>,
     pub allocations: Vec<Allocation>,
 }
 
-/// A contiguous range of units. In a member of a tensor group it is one branch of one unit, or the head.
+/// A contiguous range of blocks.
 #[derive(Clone, Debug)]
 pub struct Segment {
-    pub units: Range<usize>,
-    pub branch: Option<BranchKind>,
-    /// Run over all of a step's rows.
+    pub blocks: Range<usize>,
+    /// Of the activations that it takes, and of those that it gives. See [`Model::planes`](crate::Model::planes).
+    pub planes: [usize; 2],
+    /// Run over all of a batch's rows.
     pub layers: Vec<Op>,
-    /// Run over the step's picks; empty unless the range ends with the head.
-    pub head: Vec<Op>,
+    /// Set if the range ends with the output layer, unless this is a tensor-parallel rank without a share of it.
+    pub output: Option<OutputOps>,
 }
 
-impl<'a> Blueprint<'a> {
-    pub fn new(model: &'a Model, capacity: Capacity, target: Target) -> Self {
-        Blueprint { model, capacity, target, streams: false }
-    }
-
-    /// Its bytes are [`Blueprint::scratch_bytes`] plus [`Blueprint::unit_bytes`] of each unit.
-    pub fn program(self, ranges: &[Range<usize>]) -> Result<Program> {
-        let head = self.model.unit_count() - 1;
-        let holds = |unit: usize| ranges.iter().any(|range| range.contains(&unit));
-        let mut lowering = Lowering::new(self);
-        let scratch = self.scratch(&mut lowering.table, holds(head))?;
-        let mut segments = Vec::new();
-        for units in ranges {
-            let mut segment = Segment::empty(units.clone());
-            for unit in units.clone() {
-                if let Unit::Mixer(mixer) = self.model.unit(unit)
-                    && let Some(source) = mixer.shares().filter(|source| !holds(2 * source))
-                {
-                    return Err(Error::Unsupported(format!(
-                        "layer {} cannot be parted from layer {source}, whose cache it reads",
-                        unit / 2
-                    )));
-                }
-                if self.model.is_member {
-                    segments.extend(lowering.shares(unit)?);
-                    continue;
-                }
-                let ops = if unit == head { &mut segment.head } else { &mut segment.layers };
-                ops.extend(lowering.unit(unit)?);
-            }
-            segments.extend((!self.model.is_member).then_some(segment));
-        }
-        let (buffers, allocations) = lowering.table.finish();
-        let (Model { hidden, vocabulary, .. }, extras_width) = (self.model, self.model.extras_width());
-        Ok(Program {
-            capacity: self.capacity,
-            hidden: *hidden,
-            vocabulary: *vocabulary,
-            extras_width,
-            segments,
-            scratch,
-            buffers,
-            allocations,
-        })
-    }
-
-    /// The weights and the cache of one unit. Each unit has allocations of its own, so these add up exactly.
-    pub fn unit_bytes(self, unit: usize) -> Result<u64> {
-        let mut lowering = Lowering::new(self);
-        if self.model.is_member { lowering.shares(unit).map(drop) } else { lowering.unit(unit).map(drop) }?;
-        Ok(total_bytes(&lowering.table.finish().1))
-    }
-
-    /// The operations of one unit, for costing. Their buffer ids mean nothing.
-    pub fn unit_ops(self, unit: usize) -> Result<Vec<Op>> {
-        Lowering::new(self).unit(unit)
-    }
-
-    pub fn scratch_bytes(self, has_head: bool) -> Result<u64> {
-        let mut table = Table::new(self.target);
-        self.scratch(&mut table, has_head)?;
-        Ok(total_bytes(&table.finish().1))
-    }
-}
-
-impl Segment {
-    fn empty(units: Range<usize>) -> Segment {
-        Segment { units, branch: None, layers: Vec::new(), head: Vec::new() }
-    }
-}
-
-fn total_bytes(allocations: &[Allocation]) -> u64 {
-    allocations.iter().map(|allocation| allocation.bytes).sum()
+/// The output layer, which runs over a batch's output rows.
+#[derive(Clone, Debug)]
+pub struct OutputOps {
+    pub ops: Vec<Op>,
+    pub logits: BufferId,
+    /// Where a card lists each row's largest logits.
+    pub top_k: Option<BufferId>,
 }
 
 impl Program {
     pub fn bytes(&self) -> u64 {
-        total_bytes(&self.allocations)
+        self.allocations.iter().map(|allocation| allocation.bytes).sum()
     }
 
     pub fn buffer(&self, id: BufferId) -> &Buffer {
         &self.buffers[id.0]
+    }
+
+    /// The buffers that hold the planes of activations between segments.
+    pub fn plane_buffers(&self, planes: usize) -> impl Iterator<Item = BufferId> {
+        [self.scratch.residual].into_iter().chain(self.scratch.layer_input).take(planes)
+    }
+
+    /// The floats of the activations that a segment takes for a batch, and of those that it gives.
+    pub fn activation_floats(&self, segment: usize, batch: &Batch) -> [usize; 2] {
+        let segment = &self.segments[segment];
+        let [input, output] = segment.planes.map(|planes| planes * batch.rows.len() * self.hidden);
+        [input, if segment.output.is_none() || batch.returns_activations { output } else { 0 }]
+    }
+
+    /// Refuses a batch that would take a kernel outside its buffers.
+    pub fn check(&self, batch: &Batch) -> Result<(), Fault> {
+        match batch.fits(self.capacity) && batch.extras.len() == batch.rows.len() * self.extras_width {
+            true => Ok(()),
+            false => Err(Fault::Internal("a batch does not fit the buffers that were planned".into())),
+        }
+    }
+
+    /// Every run of bytes that holds this state, in the order in which it is saved.
+    pub fn state_ranges(&self, location: &StateLocation) -> Result<Vec<(BufferId, Range<u64>)>, Fault> {
+        let mut all = Vec::new();
+        for (state, buffers) in &self.states {
+            let ranges = state.ranges(self.capacity, location);
+            let ranges = ranges.ok_or_else(|| Fault::Internal("a state lies outside the KV cache".into()))?;
+            for (&buffer, ranges) in buffers.iter().zip(ranges) {
+                all.extend(ranges.into_iter().map(|range| (buffer, range)));
+            }
+        }
+        Ok(all)
+    }
+
+    /// Cuts saved state into its runs, each with its buffer and its offset there.
+    pub fn saved_ranges<'a>(
+        &self,
+        location: &StateLocation,
+        mut saved: &'a [u8],
+    ) -> Result<Vec<(BufferId, u64, &'a [u8])>, Fault> {
+        let run = |(buffer, range): (BufferId, Range<u64>)| {
+            Some((buffer, range.start, saved.split_off(..(range.end - range.start) as usize)?))
+        };
+        let runs = self.state_ranges(location)?.into_iter().map(run).collect::<Option<Vec<_>>>();
+        runs.filter(|_| saved.is_empty()).ok_or_else(|| Fault::Internal("saved state has another size".into()))
     }
 }

@@ -1,93 +1,106 @@
-//! Operations pass values through five scratch buffers, each `[rows, width]`: `residual`, `prepared` (the input of the
-//! next product), `wide` (its output), `queries`, and `side` (a result that waits for another).
+//! The operations of a program. Each names the buffers that it reads and writes, and those are `[rows, width]`.
 //!
-//! From a [`Route`] to the next [`Absorb`] the rows are *slots*: one for each token and expert that it chose, grouped
+//! From a [`Route`] to the next [`Combine`] the rows are *slots*: one for each token and expert that it chose, grouped
 //! by expert.
 
 use super::{BufferId, Matrix};
-use crate::{Activation, DeltaHeads, Heads, Rope, Temperature, Window};
+use crate::{Activation, DeltaHeads, Heads, NormKind, Rope, Temperature, Window};
 
 #[derive(Clone, Debug)]
 pub enum Op {
-    /// `residual` to `prepared`.
     Normalize(Normalize),
-    /// To `prepared`, unchanged.
-    Prepare { from: Origin, width: usize, exact: bool },
-    /// `prepared` to `wide`, `side` or `residual`.
-    Product(Product),
-    /// `wide` to `queries` and the cache.
-    Rotate(Box<Rotate>),
-    /// `queries` and the cache to `prepared`, with `wide` as its working space.
+    Quantize(Quantize),
+    Matmul(Matmul),
+    Rope(Box<ApplyRope>),
     Attend(Attend),
-    /// `wide` and the recurrent state to `side`, with `queries` as its working space.
-    Recur(Recur),
-    /// `side` and `wide` to `prepared`.
-    Modulate(Modulate),
-    /// The router's logits in `wide` to each token's experts.
+    DeltaRule(DeltaRule),
+    GatedNorm(GatedNorm),
     Route(Route),
-    /// `wide` and `side` to `residual`.
-    Absorb(Absorb),
+    Combine(Combine),
+    /// Of `[rows, hidden]` floats.
+    Copy {
+        input: BufferId,
+        output: BufferId,
+    },
+    /// Ends a branch of a tensor-parallel rank. If the rank has a share of the branch, the residual buffer holds its
+    /// partial sums. Afterwards that buffer holds the next branch's input.
+    AllReduce {
+        has_share: bool,
+    },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    Wide,
-    Residual,
-    /// The start of each row of the step's extras.
-    Embedding,
-}
-
-#[derive(Clone, Debug)]
-pub struct Normalize {
-    pub weight: BufferId,
-    pub epsilon: f32,
-    /// A float matrix reads the result, so it must not be rounded to 8 bits.
+/// Activations in the form that matmuls read. Each backend chooses that form: floats, halves, or bytes with scales.
+#[derive(Clone, Copy, Debug)]
+pub struct MatmulInput {
+    pub buffer: BufferId,
+    /// A float matrix reads them, so they must not be rounded to 8 bits.
     pub exact: bool,
 }
 
+/// Normalises `[rows, hidden]` floats, and quantises the result.
 #[derive(Clone, Debug)]
-pub struct Product {
+pub struct Normalize {
+    pub input: BufferId,
+    pub output: MatmulInput,
+    pub kind: NormKind,
+    /// The weights, then the biases if it has any.
+    pub weight: BufferId,
+    pub has_bias: bool,
+    pub epsilon: f32,
+}
+
+/// Takes the first `width` floats of every `stride`.
+#[derive(Clone, Copy, Debug)]
+pub struct Quantize {
+    pub input: BufferId,
+    pub output: MatmulInput,
+    pub width: usize,
+    pub stride: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Matmul {
+    pub input: MatmulInput,
+    pub output: BufferId,
     pub matrix: Matrix,
     pub weights: BufferId,
     /// As [`Matrix::biases`] gives them.
     pub bias: Option<BufferId>,
-    pub finish: Finish,
-    /// The width of the output, and the column where this product's part of it starts.
+    pub epilogue: Epilogue,
+    /// The width of the output, and the column where this matmul's part of it starts.
     pub stride: usize,
     pub column: usize,
-    /// As in [`Normalize::exact`], for the input.
-    pub exact: bool,
 }
 
-/// What becomes of a product's sums.
+/// What becomes of a matmul's sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Finish {
-    /// `wide = sum`
+pub enum Epilogue {
+    /// `output = sum`
     Store,
-    /// `side = sum`
-    Aside,
-    /// `residual += scale * sum`
+    /// `output += scale * sum`
     Add(f32),
-    /// `residual = sum`
-    Replace,
-    /// `wide = activation(wide, sum)`
+    /// `output = activation(output, sum)`
     Gate(Activation),
-    /// `wide = activation(first sum, second sum)`, for a paired matrix.
+    /// `output = activation(first sum, second sum)`, for a paired matrix.
     GatePair(Activation),
 }
 
 /// A layer's keys and values.
 #[derive(Clone, Copy, Debug)]
-pub struct Cache {
+pub struct KvCache {
     pub keys: BufferId,
     pub values: BufferId,
     pub window: Option<Window>,
 }
 
+/// Applies RoPE to queries and keys, and adds the keys and values to the KV cache.
 #[derive(Clone, Debug)]
-pub struct Rotate {
+pub struct ApplyRope {
+    /// Queries, keys and values side by side.
+    pub input: BufferId,
+    /// All rows' queries, then their gates if it is `gated`.
+    pub queries: BufferId,
     pub heads: Heads,
-    /// The gates go to `queries` too.
     pub gated: bool,
     /// The matrices of keys and values whose outputs follow the queries: 2, 1 that is both, or 0.
     pub sources: usize,
@@ -100,21 +113,28 @@ pub struct Rotate {
     /// These multiply the queries.
     pub scale: f32,
     pub temperature: Option<Temperature>,
-    pub cache: Cache,
+    pub cache: KvCache,
 }
 
 #[derive(Clone, Debug)]
 pub struct Attend {
+    pub queries: BufferId,
+    /// Working space, for the results over parts of the context.
+    pub parts: BufferId,
+    pub output: MatmulInput,
     pub heads: Heads,
     pub gated: bool,
-    pub cache: Cache,
+    pub cache: KvCache,
     pub sinks: Option<BufferId>,
-    /// As in [`Normalize::exact`].
-    pub exact: bool,
 }
 
+/// The convolution and the gated delta rule of a delta net.
 #[derive(Clone, Debug)]
-pub struct Recur {
+pub struct DeltaRule {
+    pub input: BufferId,
+    /// Working space, for the convolution's results.
+    pub convolved: BufferId,
+    pub output: BufferId,
     pub heads: DeltaHeads,
     /// The convolution, the decay's bias, then the decay.
     pub constants: BufferId,
@@ -125,40 +145,46 @@ pub struct Recur {
     pub history: BufferId,
 }
 
-/// `activation(wide, norm(side))`, where the norm is over each run of `size`.
+/// `activation(gates, norm(input))`, where the norm is over each run of `size`.
 #[derive(Clone, Debug)]
-pub struct Modulate {
+pub struct GatedNorm {
+    pub input: BufferId,
+    pub gates: BufferId,
+    pub output: MatmulInput,
     pub width: usize,
     pub size: usize,
     pub weight: BufferId,
     pub epsilon: f32,
     pub activation: Activation,
-    /// Where the gates lie in `wide`.
+    /// Where the gates lie in their buffer.
     pub stride: usize,
     pub column: usize,
-    /// The step's extras from this column on are added to the normalised values, and the sum divided by `sqrt 2`.
+    /// The batch's extras from this column on are added to the normalised values, and the sum divided by `sqrt 2`.
     pub extras: Option<usize>,
-    /// As in [`Normalize::exact`].
-    pub exact: bool,
 }
 
+/// Chooses each token's experts.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
+    pub logits: BufferId,
     pub count: usize,
     pub used: usize,
     pub sharpness: f32,
     pub scales: Option<BufferId>,
-    /// Whether a row's logits are followed by one whose sigmoid multiplies `side`.
-    pub gates_side: bool,
+    /// Whether a row's logits are followed by one whose sigmoid multiplies the dense part.
+    pub gates_dense: bool,
 }
 
-/// `residual = factor * (residual + scale * norm(norm(wide) + norm(side)))`. After a [`Route`], `wide` stands for the
+/// `residual = factor * (residual + scale * norm(norm(input) + norm(dense)))`. After a [`Route`], `input` stands for the
 /// weighted sum of a token's slots.
 #[derive(Clone, Debug)]
-pub struct Absorb {
-    pub has_side: bool,
+pub struct Combine {
+    pub input: BufferId,
+    /// The result of the dense part beside experts.
+    pub dense: Option<BufferId>,
+    pub residual: BufferId,
     pub constants: Option<BufferId>,
-    /// Where the weights start in `constants`, for each norm that there is: of `wide`, of `side` and of their sum.
+    /// Where the weights start in `constants`, for each norm that there is: of `input`, of `dense` and of their sum.
     pub norms: [Option<usize>; 3],
     pub epsilon: f32,
     pub scale: f32,
@@ -168,17 +194,23 @@ pub struct Absorb {
     pub replaces: bool,
 }
 
-impl Rotate {
-    /// Of a row of `wide`.
+impl Normalize {
+    pub fn is_plain_rms(&self) -> bool {
+        self.kind == NormKind::Rms && !self.has_bias
+    }
+}
+
+impl ApplyRope {
+    /// Of a row of its input.
     pub fn width(&self) -> usize {
         (1 + usize::from(self.gated)) * self.heads.query_width() + self.sources * self.heads.kv_width()
     }
 }
 
 impl Route {
-    /// Of a row of `wide`.
+    /// Of a row of its logits.
     pub fn width(self) -> usize {
-        self.count + usize::from(self.gates_side)
+        self.count + usize::from(self.gates_dense)
     }
 }
 
@@ -186,35 +218,39 @@ impl Op {
     pub fn name(&self) -> String {
         match self {
             Op::Normalize(_) => "normalize".into(),
-            Op::Prepare { .. } => "prepare".into(),
-            Op::Product(op) => format!("product {}", op.matrix.sources[0].weight.name),
-            Op::Rotate(_) => "rotate".into(),
+            Op::Quantize(_) => "quantize".into(),
+            Op::Matmul(op) => format!("matmul {}", op.matrix.sources[0].weight.name),
+            Op::Rope(_) => "rope".into(),
             Op::Attend(_) => "attend".into(),
-            Op::Recur(_) => "recur".into(),
-            Op::Modulate(_) => "modulate".into(),
+            Op::DeltaRule(_) => "delta_rule".into(),
+            Op::GatedNorm(_) => "gated_norm".into(),
             Op::Route(_) => "route".into(),
-            Op::Absorb(_) => "absorb".into(),
+            Op::Combine(_) => "combine".into(),
+            Op::Copy { .. } => "copy".into(),
+            Op::AllReduce { .. } => "all_reduce".into(),
         }
     }
 
-    /// Whether a card that decodes has this operation do the work of `next` too.
-    pub fn prepares(&self, next: &Op) -> bool {
-        let finish = if let Op::Product(product) = self { Some(product.finish) } else { None };
-        match next {
-            Op::Normalize(_) => matches!(self, Op::Absorb(_) | Op::Route(_)) || matches!(finish, Some(Finish::Add(_))),
-            Op::Prepare { from: Origin::Wide, .. } => matches!(finish, Some(Finish::Gate(_) | Finish::GatePair(_))),
-            _ => false,
-        }
-    }
-
-    /// The dispatches of whole units when a card decodes one token, if the unit before them is on it too.
-    pub fn dispatches(ops: &[Op]) -> usize {
-        let own = |pair: &[Op]| match pair[1] {
-            _ if pair[0].prepares(&pair[1]) => 0,
-            Op::Rotate(_) => 0,
-            Op::Recur(_) => 2,
-            _ => 1,
+    /// The buffers of activations that it reads or writes.
+    pub fn activations(&self) -> impl Iterator<Item = BufferId> {
+        let (first, second, third) = match self {
+            Op::Normalize(Normalize { input, output, .. }) | Op::Quantize(Quantize { input, output, .. }) => {
+                (Some(*input), Some(output.buffer), None)
+            }
+            Op::Matmul(op) => (Some(op.input.buffer), Some(op.output), None),
+            Op::Rope(op) => (Some(op.input), Some(op.queries), None),
+            Op::Attend(op) => (Some(op.queries), Some(op.parts), Some(op.output.buffer)),
+            Op::DeltaRule(op) => (Some(op.input), Some(op.convolved), Some(op.output)),
+            Op::GatedNorm(op) => (Some(op.input), Some(op.gates), Some(op.output.buffer)),
+            Op::Route(op) => (Some(op.logits), None, None),
+            Op::Combine(op) => (Some(op.input), op.dense, Some(op.residual)),
+            Op::Copy { input, output } => (Some(*input), Some(*output), None),
+            Op::AllReduce { .. } => (None, None, None),
         };
-        ops.windows(2).map(own).sum()
+        [first, second, third].into_iter().flatten()
+    }
+
+    pub fn as_matmul(&self) -> Option<&Matmul> {
+        if let Op::Matmul(matmul) = self { Some(matmul) } else { None }
     }
 }

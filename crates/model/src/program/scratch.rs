@@ -1,4 +1,4 @@
-//! The buffers that all of a program's operations share.
+//! The buffers that all of a program's blocks share.
 
 use vkinfer_gguf::Format;
 
@@ -6,145 +6,167 @@ use super::memory::Table;
 use super::{Blueprint, BufferId, Content, Home, Target};
 use crate::error::{Error, Result};
 use crate::layout::{
-    ARRIVAL_COUNTERS, MATVEC_ROWS, MAX_SLOTS, SHORTLIST_WORDS, SLOT_PADDING, TILE_ROWS, fused_parts_bytes, parts_bytes,
-    prepared_bytes, routes_bytes, split_bytes, tile_bytes,
+    ARRIVAL_COUNTERS, MAX_SLOTS, TILE_ROWS, TOP_K_WORDS, float_bytes, fused_parts_bytes, quantized_bytes, routes_bytes,
+    split_bytes, tile_bytes,
 };
-use crate::{Layer, Linear, Mixer, Step};
+use crate::{Batch, Layer, Linear};
 
-/// Loading copies weights through a 64th of their size in host memory, within these bounds.
-const STAGING_BYTES: (u64, u64) = (64 << 10, 4 << 20);
+/// Batches that a card can hold at once: one that runs, and the next.
+pub const FRAMES: usize = 2;
 /// Under a millisecond of a good link, yet long beside the cost of a submit.
 pub const STREAMED_PIECE_BYTES: u64 = 8 << 20;
+/// Loading copies weights through a 64th of their size in host memory, within these bounds.
+const STAGING_BYTES: (u64, u64) = (64 << 10, 4 << 20);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scratch {
     pub residual: BufferId,
-    pub prepared: BufferId,
-    /// On a device, a small batch's prepared residual: a product writes one of the two while it reads the other.
-    pub normalized: Option<BufferId>,
-    pub wide: BufferId,
-    /// On a device it is also the workspace of kernels whose workgroups join their results, and ends with their counters.
-    pub queries: BufferId,
-    pub side: BufferId,
-    /// The step's rows and page tables, and its picks, as the shaders read them.
-    pub step: BufferId,
-    pub picks: BufferId,
-    /// The rest are on a device alone, and only where the model or the plan has a use for them.
+    /// A block's first matmul input. It is no value of the arena, because the block before may write it.
+    pub normalized: BufferId,
+    /// The residual as it entered a parallel layer.
+    pub layer_input: Option<BufferId>,
     pub extras: Option<BufferId>,
+    /// The batch's rows and page tables, and its output rows, as the shaders read them.
+    pub batch: BufferId,
+    pub output_rows: BufferId,
+    /// The rest are on a card alone, and only where the model or the plan has a use for them.
     pub routes: Option<BufferId>,
     pub codebooks: Option<BufferId>,
-    pub shortlists: Option<BufferId>,
-    /// Carries weights while loading, then steps, activations and logits.
-    pub transfer: Option<BufferId>,
-    /// Streamed weights arrive in one of these while the other is multiplied. The transfer buffer ends with room for
-    /// two more, which the host fills in turn.
-    pub streamed: Option<[BufferId; 2]>,
-    /// In a member of a tensor group: its input and its output.
-    pub trays: Option<[BufferId; 2]>,
+    /// For kernels whose workgroups join their results. Each ends with their counters. There are two so that two such
+    /// kernels can run at once; attention takes the first.
+    pub workspaces: Option<[BufferId; 2]>,
+    /// In a tensor-parallel rank: the input of a branch, and its partial sums.
+    pub exchange: Option<[BufferId; 2]>,
 }
 
-/// The most floats in a row of each buffer, over all layers.
-#[derive(Default)]
-struct Widths {
-    inputs: usize,
-    outputs: usize,
-    queries: usize,
-    side: usize,
-    /// Of a slot's inputs and outputs, and the most slots for a token.
-    slot: usize,
-    used: usize,
+/// The host memory through which everything reaches a card and comes back. Offsets are in bytes.
+///
+/// Weights use all of it while loading. Streaming, which runs only when no batch does, has a layout of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub buffer: BufferId,
+    pub frames: [Frame; FRAMES],
+    /// There is room for one turn of the output layer.
+    pub logits: u64,
 }
 
-impl Widths {
-    fn widen(mut self, Layer { mixer, feed_forward }: &Layer) -> Widths {
-        let (queries, side) = match mixer {
-            Mixer::Attention(attention) => (attention.query.outputs(), 0),
-            Mixer::DeltaNet(delta_net) => (delta_net.heads.convolved_width(), delta_net.heads.value_width()),
-        };
-        (self.queries, self.side) = (self.queries.max(queries), self.side.max(side));
-        let linears = mixer.linears();
-        self.outputs = self.outputs.max(linears[..linears.len() - 1].iter().map(|linear| linear.outputs()).sum());
-        for linear in linears.into_iter().chain(feed_forward.linears()) {
-            (self.inputs, self.outputs) = (self.inputs.max(linear.inputs()), self.outputs.max(linear.outputs()));
-        }
-        if let Some(experts) = &feed_forward.experts {
-            (self.slot, self.used) =
-                (self.slot.max(experts.mlp.up.inputs()).max(experts.mlp.up.outputs()), self.used.max(experts.used));
-            self.outputs = self.outputs.max(experts.count() + 1);
-            self.side = self.side.max(feed_forward.dense.as_ref().map_or(0, |dense| dense.down.outputs()));
-        }
-        self.side = self.side.max(feed_forward.layer_input.as_ref().map_or(0, |input| input.gate.outputs()));
-        self
-    }
+/// Where one batch in flight lies in the transfer buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    pub batch: u64,
+    pub output_rows: u64,
+    pub extras: u64,
+    /// On the way in and on the way out.
+    pub activations: u64,
+}
+
+/// For matmuls with weights that stay in host memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Streaming {
+    /// Weights arrive in one while the other is multiplied. The transfer buffer ends with room for two more, which the
+    /// host fills in turn.
+    pub pieces: [BufferId; 2],
+    /// The input as floats, and later each piece's sums.
+    pub floats: BufferId,
+    pub quantized: BufferId,
 }
 
 impl Blueprint<'_> {
-    /// Sized for the widest layer of the whole model, so that it does not depend on the range.
-    pub(super) fn scratch(self, table: &mut Table, has_head: bool) -> Result<Scratch> {
-        let Blueprint { model, capacity, target, streams } = self;
-        let (widths, on_device) = (model.layers.iter().fold(Widths::default(), Widths::widen), target != Target::Host);
-        let (rows, slots) = (capacity.rows, capacity.rows * widths.used);
-        if on_device && slots > MAX_SLOTS {
+    fn is_on_card(self) -> bool {
+        self.target != Target::Host
+    }
+
+    fn has_parallel_layers(self) -> bool {
+        self.model.layers.iter().any(|layer| layer.is_parallel) && !self.model.is_shard()
+    }
+
+    /// Sized for the whole model, so that it does not depend on the range.
+    pub(super) fn scratch(self, table: &mut Table) -> Result<Scratch> {
+        let (model, rows, on_card) = (self.model, self.capacity.rows, self.is_on_card());
+        let experts = model.layers.iter().filter_map(|layer| layer.feed_forward.experts.as_ref());
+        let used = experts.map(|experts| experts.used).max().unwrap_or(0);
+        if on_card && rows * used > MAX_SLOTS {
             return Err(Error::Unsupported(format!(
-                "a card takes at most {} tokens of this model in one pass; lower --ubatch-size",
-                MAX_SLOTS / widths.used
+                "a card takes at most {} tokens of this model in one batch; lower --ubatch-size",
+                MAX_SLOTS / used
             )));
         }
-        let floats = |rows: usize, width: usize| 4 * rows as u64 * width as u64;
-        let logits = if has_head { floats(capacity.picks(), model.vocabulary) } else { 0 };
-        let parts = model.attentions().map(|attention| parts_bytes(rows, attention.heads)).max().unwrap_or(0);
-        let (residual, products, extras) =
-            (floats(rows, model.hidden), floats(rows, widths.outputs), floats(rows, model.extras_width()));
-        let fused_parts = model.attentions().map(|attention| fused_parts_bytes(rows, attention.heads));
-        let queries = match floats(rows, widths.queries) {
-            bytes if on_device => {
-                fused_parts.fold(bytes.max(split_bytes(widths.outputs)), u64::max) + floats(1, ARRIVAL_COUNTERS)
-            }
-            bytes => bytes,
-        };
-        let prepared = prepared_bytes(rows, widths.inputs).max(prepared_bytes(slots + SLOT_PADDING, widths.slot));
-        let normalized = prepared_bytes(MATVEC_ROWS * (1 + widths.used), model.hidden);
-        let (step, picks) = (floats(1, Step::most_words(capacity)), floats(1, 2 + capacity.picks()));
-        let piece = streams.then(|| self.streamed_piece_bytes());
-        let mail = piece.map_or(residual.max(logits), |piece| products.max(logits) + 2 * piece);
-        let staging = (model.weight_bytes() / 64).clamp(STAGING_BYTES.0, STAGING_BYTES.1);
-        let codebooks =
-            (on_device && model.linears().any(|linear| !linear.format().codebook().is_empty())).then(|| {
-                table.add(
-                    Home::Local,
-                    Content::Codebooks,
-                    floats(1, Format::ALL.map(|format| format.codebook().len()).iter().sum()),
-                )
-            });
-        let mut add = |bytes: u64| table.add_bounded(Content::Scratch, bytes.max(4), "one pass", "lower --ubatch-size");
-        let shortlists = on_device && has_head && model.vocabulary > SHORTLIST_WORDS;
+        let (mut has_codebooks, mut most_outputs) = (false, 0);
+        for linear in model.linears() {
+            has_codebooks |= !linear.format().codebook().is_empty();
+            most_outputs = most_outputs.max(linear.outputs());
+        }
+        let codebook_words = Format::ALL.map(|format| format.codebook().len()).iter().sum();
+        let codebooks = on_card && has_codebooks;
+        let codebooks = codebooks.then(|| table.add(Home::Local, Content::Codebooks, float_bytes(1, codebook_words)));
+        let residual = float_bytes(rows, model.hidden);
+        let homes = [Home::ExchangeInput, Home::ExchangeSums];
+        let exchange = on_card && model.is_shard();
+        let exchange = exchange.then(|| homes.map(|home| table.add(home, Content::Scratch, residual)));
+
+        let for_splits = split_bytes(most_outputs);
+        let for_parts = model.attentions().map(|attention| fused_parts_bytes(rows, attention.heads));
+        let workspaces = [for_parts.fold(for_splits, u64::max), for_splits];
+        let [first, second] = workspaces.map(|bytes| bytes + float_bytes(1, ARRIVAL_COUNTERS));
+        let mut add_if = |is_used: bool, bytes| is_used.then(|| table.add_scratch(bytes)).transpose();
+        let (first, second) = (add_if(on_card, first)?, add_if(on_card, second)?);
         Ok(Scratch {
-            residual: add(residual)?,
-            prepared: add(prepared)?,
-            normalized: on_device.then(|| add(normalized)).transpose()?,
-            shortlists: shortlists.then(|| add(floats(capacity.picks(), SHORTLIST_WORDS))).transpose()?,
-            wide: add(products.max(floats(slots, widths.slot)).max(parts).max(logits))?,
-            queries: add(queries)?,
-            side: add(floats(rows, widths.side))?,
-            step: add(step)?,
-            picks: add(picks)?,
-            extras: (on_device && extras > 0).then(|| add(extras)).transpose()?,
-            routes: (on_device && slots > 0).then(|| add(routes_bytes(slots))).transpose()?,
+            layer_input: add_if(self.has_parallel_layers(), residual)?,
+            extras: add_if(model.extras_width() > 0, float_bytes(rows, model.extras_width()))?,
+            routes: add_if(on_card && used > 0, routes_bytes(rows * used))?,
+            residual: table.add_scratch(residual)?,
+            normalized: table.add_scratch(quantized_bytes(rows, model.hidden))?,
+            batch: table.add_scratch(float_bytes(1, Batch::most_words(self.capacity)))?,
+            output_rows: table.add_scratch(float_bytes(1, 2 + self.capacity.output_rows()))?,
+            workspaces: first.zip(second).map(Into::into),
             codebooks,
-            streamed: piece.map(|piece| Ok::<_, Error>([add(piece)?, add(piece)?])).transpose()?,
-            transfer: on_device
-                .then(|| table.add(Home::Transfer, Content::Scratch, (step + picks + extras + mail).max(staging))),
-            trays: (on_device && model.is_member)
-                .then(|| [Home::InputTray, Home::OutputTray].map(|home| table.add(home, Content::Scratch, residual))),
+            exchange,
         })
     }
 
-    /// Holds at least a tile of any matrix of the layers, and no more than the largest of them.
-    fn streamed_piece_bytes(self) -> u64 {
-        let piece = |linear: &Linear| {
+    /// The buffer for top-k lists, if a card gains by making them.
+    pub(super) fn top_k_bytes(self) -> Option<u64> {
+        let is_shorter = self.is_on_card() && self.model.vocabulary > TOP_K_WORDS;
+        is_shorter.then(|| float_bytes(self.capacity.output_rows(), TOP_K_WORDS))
+    }
+
+    /// The bytes of a piece, of the floats and of their quantised form. A piece holds at least a tile of any matrix of
+    /// the layers, and no more than the largest of them.
+    pub(super) fn streaming_bytes(self) -> [u64; 3] {
+        let rows = self.capacity.rows;
+        let widen = |[piece, floats, quantized]: [u64; 3], linear: &Linear| {
             let tile = tile_bytes(linear.format(), linear.inputs());
-            (tile * linear.outputs().div_ceil(TILE_ROWS) as u64).min(STREAMED_PIECE_BYTES).max(tile)
+            let whole = tile * linear.outputs().div_ceil(TILE_ROWS) as u64;
+            [
+                piece.max(whole.min(STREAMED_PIECE_BYTES).max(tile)),
+                floats.max(float_bytes(rows, linear.inputs().max(linear.outputs()))),
+                quantized.max(quantized_bytes(rows, linear.inputs())),
+            ]
         };
-        self.model.layers.iter().flat_map(Layer::linears).map(piece).max().unwrap_or(0)
+        self.model.layers.iter().flat_map(Layer::linears).fold([0; 3], widen)
+    }
+
+    /// `streaming` is as in [`Blueprint::streaming_bytes`].
+    pub(super) fn transfer(self, table: &mut Table, has_output: bool, streaming: Option<[u64; 3]>) -> Option<Transfer> {
+        let (model, capacity, mut end) = (self.model, self.capacity, 0);
+        let mut take = |bytes: u64| {
+            end += bytes;
+            end - bytes
+        };
+        // A rank's activations go through its exchange buffers.
+        let planes = if model.is_shard() { 0 } else { 1 + usize::from(self.has_parallel_layers()) };
+        let frames = [(); FRAMES].map(|()| Frame {
+            batch: take(float_bytes(1, Batch::most_words(capacity))),
+            output_rows: take(float_bytes(1, 2 + capacity.output_rows())),
+            extras: take(float_bytes(capacity.rows, model.extras_width())),
+            activations: take(float_bytes(planes * capacity.rows, model.hidden)),
+        });
+        let logits = take(if has_output { float_bytes(capacity.output_rows(), model.vocabulary) } else { 0 });
+        self.is_on_card().then(|| {
+            let for_streaming = streaming.map_or(0, |[piece, floats, _]| frames[0].output_rows + floats + 2 * piece);
+            let for_loading = (model.weight_bytes() / 64).clamp(STAGING_BYTES.0, STAGING_BYTES.1);
+            let buffer = table.add(Home::Transfer, Content::Scratch, end.max(for_streaming).max(for_loading));
+            Transfer { buffer, frames, logits }
+        })
     }
 }

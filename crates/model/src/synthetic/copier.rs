@@ -30,6 +30,10 @@ impl Copier {
         self.pool.linear(&real.weight.name, [inputs, outputs, experts], real.format(), real.bias.is_some())
     }
 
+    pub fn input_norm(&mut self, real: &Norm) -> Norm {
+        self.pool.norm_of(real.kind, real.bias.is_some(), self.hidden)
+    }
+
     fn post_norm(&mut self, real: &Option<Norm>) -> Option<Norm> {
         real.as_ref().map(|_| self.pool.norm(self.hidden))
     }
@@ -50,7 +54,7 @@ impl Copier {
         let share @ (kv, _) = (self.fewest(real.heads.kv, &real.output), real.heads.kv);
         let heads = Heads { query: kv * real.heads.group(), kv, size: real.heads.size };
         Attention {
-            norm: self.pool.norm(self.hidden),
+            norm: self.input_norm(&real.norm),
             heads,
             query: self.narrowed(&real.query, share),
             source: match &real.source {
@@ -75,12 +79,13 @@ impl Copier {
         let heads = DeltaHeads { key, value: real.heads.value / real.heads.key * key, ..real.heads };
         let projections = real.projections.iter().map(|linear| self.narrowed(linear, share)).collect();
         let output = self.linear(&real.output, heads.value_width(), self.hidden, 1);
-        self.pool.delta_net(heads, projections, output)
+        let copy = self.pool.delta_net(heads, projections, output);
+        if real.norm.is_plain_rms() { copy } else { DeltaNet { norm: self.input_norm(&real.norm), ..copy } }
     }
 
     fn mlp(&mut self, real: &Mlp, width: usize, experts: usize) -> Mlp {
         Mlp {
-            norm: self.pool.norm(self.hidden),
+            norm: self.input_norm(&real.norm),
             gate: self.linear(&real.gate, self.hidden, width, experts),
             up: self.linear(&real.up, self.hidden, width, experts),
             down: self.linear(&real.down, width, self.hidden, experts),
@@ -98,7 +103,7 @@ impl Copier {
         Experts {
             mlp: self.mlp(&real.mlp, width, count),
             used: real.used / by,
-            router_norm: self.pool.norm(self.hidden),
+            router_norm: self.input_norm(&real.router_norm),
             router: self.linear(&real.router, self.hidden, count, 1),
             sharpness: 1.0,
             scales: real.scales.as_ref().map(|_| self.pool.floats(count, 1.0)),

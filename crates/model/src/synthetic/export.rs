@@ -34,7 +34,7 @@ impl Shape {
         let (mut writer, (experts, used)) = (Writer::default(), self.experts.unwrap_or_default());
         writer.set("general.architecture", Entry::String("llama".into()));
         writer.set("tokenizer.ggml.model", Entry::String("no_vocab".into()));
-        writer.set("llama.attention.layer_norm_rms_epsilon", Entry::Float(model.head.norm.epsilon));
+        writer.set("llama.attention.layer_norm_rms_epsilon", Entry::Float(model.output_layer.norm.epsilon));
         for (key, value) in [
             ("vocab_size", self.vocabulary),
             ("context_length", self.context),
@@ -52,7 +52,7 @@ impl Shape {
             writer.set(format!("llama.{key}"), Entry::Integer(value as u32));
         }
         let mut tensors =
-            vec![("token_embd".to_string(), &model.embedding), ("output_norm".into(), &model.head.norm.weight)];
+            vec![("token_embd".to_string(), &model.embedding), ("output_norm".into(), &model.output_layer.norm.weight)];
         for (index, layer) in model.layers.iter().enumerate() {
             tensors
                 .extend(layer_tensors(layer).into_iter().map(|(name, tensor)| (format!("blk.{index}.{name}"), tensor)));

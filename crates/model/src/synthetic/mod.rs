@@ -7,6 +7,6 @@ mod pool;
 mod sample;
 mod shape;
 
-pub use likeness::Likeness;
+pub use likeness::TestModel;
 pub use sample::Sample;
 pub use shape::{Shape, Style};

@@ -37,7 +37,7 @@ impl Pool {
     }
 
     pub fn norm(&mut self, width: usize) -> Norm {
-        Norm { weight: self.floats(width, 1.0), epsilon: 1e-5 }
+        Norm::rms(self.floats(width, 1.0), 1e-5)
     }
 
     /// Near 1, or its change to the residual would hide the branches'.

@@ -76,7 +76,7 @@ impl Sample<'_> {
         // Repeated layers share their tensors here, and get separate buffers on a device.
         let count = (self.bytes.div_ceil(bytes) as usize * distinct.len()).clamp(distinct.len(), model.layers.len());
         let layers = distinct.into_iter().cycle().take(count).collect();
-        let (output, mut pool) = (copier.linear(&model.head.output, hidden, 1, 1), copier.pool);
+        let (output, mut pool) = (copier.linear(&model.output_layer.linear, hidden, 1, 1), copier.pool);
         let sample = Model::plain("sample", model.context, output.weight.clone(), layers, pool.norm(hidden), output);
         Ok((pool.finish()?, sample))
     }

@@ -4,7 +4,7 @@ use super::pool::Pool;
 use crate::error::Result;
 use crate::{
     Activation, Attention, DeltaHeads, DeltaNet, Experts, FeedForward, Heads, Layer, LayerInput, Linear, Mixer, Mlp,
-    Model, Pairing, Rope, Source, Temperature,
+    Model, Norm, NormKind, Pairing, Rope, Source, Temperature,
 };
 
 /// Ends inside a page, and is passed within a few batches.
@@ -23,6 +23,8 @@ pub enum Style {
     Gemma4,
     /// Sinks, a window in even layers and the clamped activation; from other families, a temperature and a scaled residual.
     GptOss,
+    /// LayerNorms, with biases if the shape has them, and each feed-forward in parallel with its attention.
+    Parallel,
 }
 
 #[derive(Clone, Debug)]
@@ -82,6 +84,8 @@ impl Shape {
             ),
             ("layer inputs and a shared cache", styled(Style::Gemma4, 3, None)),
             ("experts with norms", styled(Style::Gemma4, 2, Some((5, 1)))),
+            ("layer norms and parallel layers", styled(Style::Parallel, 2, None)),
+            ("parallel experts with biases", Shape { biases: true, ..styled(Style::Parallel, 1, Some((4, 2))) }),
         ]
     }
 
@@ -100,8 +104,8 @@ impl Shape {
         let embedding = maker.linear("token_embd", self.hidden, self.vocabulary, 1);
         let output = if tied { embedding.clone() } else { maker.linear("output", self.hidden, self.vocabulary, 1) };
         let layers = (0..self.layers).map(|index| maker.layer(index)).collect();
-        let mut pool = maker.pool;
-        let mut model = Model::plain("llama", self.context, embedding.weight, layers, pool.norm(self.hidden), output);
+        let (norm, mut pool) = (maker.input_norm(), maker.pool);
+        let mut model = Model::plain("llama", self.context, embedding.weight, layers, norm, output);
         let table = [self.layers * self.feed_forward, self.vocabulary];
         model.layer_embedding =
             (self.style == Style::Gemma4).then(|| pool.tensor("inputs", &table, self.format, (0.0, 0.1)));
@@ -123,11 +127,19 @@ impl Maker<'_> {
         self.pool.linear(&name, [inputs, outputs, experts], (self.format_of)(&name), self.shape.biases)
     }
 
+    fn input_norm(&mut self) -> Norm {
+        let Shape { style, hidden, biases, .. } = *self.shape;
+        match style {
+            Style::Parallel => self.pool.norm_of(NormKind::Layer, biases, hidden),
+            _ => self.pool.norm(hidden),
+        }
+    }
+
     fn layer(&mut self, index: usize) -> Layer {
         self.prefix = format!("blk.{index}.");
         let recurs = self.shape.style == Style::Qwen35 && index.is_multiple_of(2);
         let mixer: Mixer = if recurs { self.delta_net().into() } else { self.attention(index).into() };
-        Layer::new(mixer, self.feed_forward(index))
+        Layer { is_parallel: self.shape.style == Style::Parallel, ..Layer::new(mixer, self.feed_forward(index)) }
     }
 
     fn attention(&mut self, index: usize) -> Attention {
@@ -136,7 +148,7 @@ impl Maker<'_> {
         let pairing = if style == Style::Llama { Pairing::Adjacent } else { Pairing::Halves };
         let own = ["attn_k", "attn_v"].into_iter().take(if is_gemma && index == 1 { 1 } else { 2 });
         Attention {
-            norm: self.pool.norm(hidden),
+            norm: self.input_norm(),
             heads,
             query: self.linear("attn_q", hidden, (1 + usize::from(gated)) * heads.query_width(), 1),
             gated,
@@ -144,7 +156,8 @@ impl Maker<'_> {
                 true => Source::Layer(1),
                 false => Source::Own(own.map(|name| self.linear(name, hidden, heads.kv_width(), 1)).collect()),
             },
-            head_norms: (style != Style::Llama && !is_gpt).then(|| [(); 2].map(|()| self.pool.norm(heads.size))),
+            head_norms: (style == Style::Qwen3 || gated || is_gemma)
+                .then(|| [(); 2].map(|()| self.pool.norm(heads.size))),
             normalizes_values: is_gemma,
             rope: Rope::plain(pairing, rope_dimensions, 10_000.0),
             scale: (heads.size as f32).sqrt().recip(),
@@ -168,7 +181,7 @@ impl Maker<'_> {
     fn mlp(&mut self, suffix: &str, experts: usize, has_post_norm: bool) -> Mlp {
         let Shape { style, hidden, feed_forward, .. } = *self.shape;
         Mlp {
-            norm: self.pool.norm(hidden),
+            norm: self.input_norm(),
             gate: self.linear(&format!("ffn_gate{suffix}"), hidden, feed_forward, experts),
             up: self.linear(&format!("ffn_up{suffix}"), hidden, feed_forward, experts),
             down: self.linear(&format!("ffn_down{suffix}"), feed_forward, hidden, experts),
@@ -190,7 +203,7 @@ impl Maker<'_> {
             Experts {
                 mlp: self.mlp("_exps", count, is_gemma),
                 used,
-                router_norm: self.pool.norm(hidden),
+                router_norm: self.input_norm(),
                 router: if steady_routing && index > 0 { self.pool.blind(&router) } else { router },
                 sharpness: if is_gemma { 0.5 } else { 1.0 },
                 scales: is_gemma.then(|| self.pool.floats(count, 1.0)),
@@ -210,6 +223,10 @@ impl Maker<'_> {
 }
 
 impl Pool {
+    pub(super) fn norm_of(&mut self, kind: NormKind, has_bias: bool, width: usize) -> Norm {
+        Norm { kind, bias: has_bias.then(|| self.floats(width, 0.0)), ..self.norm(width) }
+    }
+
     pub(super) fn delta_net(&mut self, heads: DeltaHeads, projections: Vec<Linear>, output: Linear) -> DeltaNet {
         DeltaNet {
             norm: self.norm(output.outputs()),

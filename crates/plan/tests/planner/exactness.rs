@@ -81,7 +81,7 @@ fn the_plan_equals_brute_force() {
             &Planner::new(&model, &devices, &request).unwrap(),
             &mut empty,
             devices.len(),
-            model.unit_count(),
+            model.block_count(),
         );
         assert_eq!(score(&model, &devices, &request), best, "round {round}");
         fitting += usize::from(best.is_finite());

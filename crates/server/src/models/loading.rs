@@ -7,7 +7,7 @@ use vkinfer::{Engine, ErrorKind, Plan};
 
 use super::{Lease, Models, Slot};
 use crate::failure::Result;
-use crate::{KeepAlive, blocking, lock};
+use crate::{KeepAlive, blocking};
 
 /// A model whose devices are all lost is loaded afresh this often, since a card may come back after a reset.
 const REVIVAL_INTERVAL: Duration = Duration::from_secs(5);
@@ -16,7 +16,7 @@ impl Models {
     /// A `keep_alive` holds until the model is unloaded.
     pub async fn lease(self: &Arc<Models>, slot: &Arc<Slot>, keep_alive: Option<KeepAlive>) -> Result<Lease> {
         let lease = self.lease_slot(slot).await?;
-        keep_alive.into_iter().for_each(|keep_alive| lock(&slot.stay).keep_alive = keep_alive);
+        keep_alive.into_iter().for_each(|keep_alive| slot.stay.lock().keep_alive = keep_alive);
         Ok(lease)
     }
 
@@ -41,14 +41,14 @@ impl Models {
         let _alone = self.loading.lock().await;
         let trouble = slot.trouble();
         self.unload(slot).await;
-        lock(&slot.stay).trouble = trouble;
+        slot.stay.lock().trouble = trouble;
         let engine = loop {
             drop(self.closing.write().await);
             let loaded = self.slots().into_iter().filter_map(|other| Some((other.inspect(Engine::plan)?, other)));
             let (plans, others): (Vec<Arc<Plan>>, Vec<_>) = loaded.unzip();
             let builder = slot.builder.clone().beside(plans.iter().map(|plan| &**plan));
             let outcome = blocking(move || vkinfer::plan_together(&[builder])?[0].0.load()).await;
-            let victim = others.iter().min_by_key(|other| (!other.is_idle(), lock(&other.stay).last_used));
+            let victim = others.iter().min_by_key(|other| (!other.is_idle(), other.stay.lock().last_used));
             match (outcome, victim) {
                 (Err(error), Some(victim)) if error.kind() == ErrorKind::OutOfMemory => self.unload(victim).await,
                 (outcome, _) => break outcome.map_err(|error| slot.load_failure(&error))?,
@@ -56,12 +56,8 @@ impl Models {
         };
         let (plan, guard) = (engine.plan(), slot.gate.clone().read_owned().await);
         let (context, parallel) = (plan.context(), plan.parallel());
-        (self.settings.tell)(&format!(
-            "{} runs on {}: context {context}, {parallel} at once",
-            slot.name,
-            plan.summary()
-        ));
-        let mut stay = lock(&slot.stay);
+        tracing::info!("{} runs on {}: context {context}, {parallel} at once", slot.name, plan.summary());
+        let mut stay = slot.stay.lock();
         (stay.engine, stay.trouble) = (Some(engine.clone()), None);
         drop(stay);
         Ok(Lease::new(self, slot, engine, guard))
@@ -69,7 +65,7 @@ impl Models {
 
     /// Unloads it now, or else after the last request that it is answering.
     pub async fn dismiss(&self, slot: &Slot) {
-        lock(&slot.stay).keep_alive = KeepAlive(Duration::ZERO);
+        slot.stay.lock().keep_alive = KeepAlive(Duration::ZERO);
         self.expire(slot).await;
     }
 
@@ -86,14 +82,14 @@ impl Models {
 
     async fn close(&self, slot: &Slot, guard: tokio::sync::OwnedRwLockWriteGuard<()>) {
         let engine = {
-            let mut stay = lock(&slot.stay);
+            let mut stay = slot.stay.lock();
             (stay.trouble, stay.keep_alive) = (None, slot.usual_stay);
             stay.engine.take()
         };
         if let Some(engine) = engine {
             let _turn = self.closing.read().await;
             blocking(move || drop((engine, guard))).await;
-            (self.settings.tell)(&format!("{} is unloaded", slot.name));
+            tracing::info!("{} is unloaded", slot.name);
         }
     }
 
@@ -101,7 +97,7 @@ impl Models {
     pub async fn revive(self: Arc<Models>) {
         loop {
             tokio::time::sleep(REVIVAL_INTERVAL).await;
-            for slot in self.slots().iter().filter(|slot| slot.has_failed() || lock(&slot.stay).trouble.is_some()) {
+            for slot in self.slots().iter().filter(|slot| slot.has_failed() || slot.stay.lock().trouble.is_some()) {
                 drop(self.lease_slot(slot).await);
             }
         }

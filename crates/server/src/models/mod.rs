@@ -6,17 +6,18 @@ mod slot;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use axum::http::StatusCode;
 pub(crate) use details::Details;
+use parking_lot::Mutex;
 use slot::Stay;
 pub(crate) use slot::{Lease, Slot};
 use tokio::sync::watch;
 use vkinfer::{EngineBuilder, ErrorKind};
 
 use crate::failure::{Failure, Result};
-use crate::{KeepAlive, Named, Settings, blocking, lock};
+use crate::{KeepAlive, Named, Settings, blocking};
 
 pub(crate) struct Models {
     settings: Arc<Settings>,
@@ -60,11 +61,15 @@ impl Models {
         self.has_started.send_replace(true);
         if self.settings.models.is_empty() {
             let names = Vec::from_iter(self.list().await.iter().map(|slot| slot.name.clone()));
-            (self.settings.tell)(&match names[..] {
-                [] => "note: Ollama's folder and the Hugging Face cache hold no model; name one: vkinfer serve MODEL"
-                    .into(),
-                _ => format!("offering {}", names.join(", ")),
-            });
+            tracing::info!(
+                "{}",
+                match names[..] {
+                    [] =>
+                        "note: Ollama's folder and the Hugging Face cache hold no model; name one: vkinfer serve MODEL"
+                            .into(),
+                    _ => format!("offering {}", names.join(", ")),
+                }
+            );
         }
         Ok(())
     }
@@ -79,7 +84,7 @@ impl Models {
 
     /// Returns how many of the first to load at once.
     fn offer_named(&self) -> std::result::Result<usize, crate::Error> {
-        let Settings { models, on_progress, tell, .. } = &*self.settings;
+        let Settings { models, on_progress, .. } = &*self.settings;
         let paths = models
             .iter()
             .map(|named| vkinfer::fetch(&named.reference, on_progress))
@@ -88,7 +93,7 @@ impl Models {
         let (builders, preloaded) = match vkinfer::plan_together(&builders) {
             Ok(planned) => (Vec::from_iter(planned.into_iter().map(|(builder, _)| builder)), models.len()),
             Err(error) if error.kind() == ErrorKind::OutOfMemory && models.len() > 1 => {
-                tell("note: the models do not all fit at once, so they take turns");
+                tracing::info!("note: the models do not all fit at once, so they take turns");
                 (builders, 1)
             }
             Err(error) => return Err(error.into()),
@@ -99,7 +104,7 @@ impl Models {
                 return Err(format!("two models are called {}; give each a name with --alias", names[0]).into());
             }
             let slot = self.slot(names, path, builder, KeepAlive::ALWAYS)?;
-            lock(&self.slots).push(slot);
+            self.slots.lock().push(slot);
         }
         Ok(preloaded)
     }
@@ -136,17 +141,17 @@ impl Models {
 
     /// Brings the offer up to date with what Ollama and the Hugging Face cache hold. What is loaded stays on offer.
     fn scan(&self) {
-        let (found, mut unusable) = (vkinfer::local_models(), lock(&self.unusable));
+        let (found, mut unusable) = (vkinfer::local_models(), self.unusable.lock());
         let is_there = |slot: &Slot| found.iter().any(|own| own.name == slot.name && own.path == slot.path);
-        lock(&self.slots).retain(|slot| is_there(slot) || !slot.is_idle() || slot.inspect(|_| ()).is_some());
+        self.slots.lock().retain(|slot| is_there(slot) || !slot.is_idle() || slot.inspect(|_| ()).is_some());
         for vkinfer::LocalModel { name, path, .. } in found {
             if unusable.contains(&path) || self.slots().iter().any(|slot| slot.name == name) {
                 continue;
             }
             match self.slot(vec![name.clone()], path.clone(), self.builder(&path), KeepAlive::USUAL) {
-                Ok(slot) => lock(&self.slots).push(slot),
+                Ok(slot) => self.slots.lock().push(slot),
                 Err(error) => {
-                    (self.settings.tell)(&format!("note: {name} is not offered: {error}"));
+                    tracing::info!("note: {name} is not offered: {error}");
                     unusable.insert(path);
                 }
             }
@@ -174,7 +179,7 @@ impl Models {
 
     /// As they are now, without waiting or looking for more.
     pub fn slots(&self) -> Vec<Arc<Slot>> {
-        lock(&self.slots).clone()
+        self.slots.lock().clone()
     }
 
     pub async fn list(self: &Arc<Models>) -> Vec<Arc<Slot>> {

@@ -1,18 +1,19 @@
 //! One offered model: whether it is loaded, who is using it, and until when it stays.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use tokio::task::AbortHandle;
 use vkinfer::{Engine, EngineBuilder, Health};
 
 use super::{Details, Models};
+use crate::KeepAlive;
 use crate::failure::{Failure, Result};
-use crate::{KeepAlive, lock};
 
 pub(crate) struct Slot {
     pub name: String,
@@ -55,7 +56,7 @@ impl Slot {
 
     /// Looks at it if it is loaded. No clone of the engine may outlive a lease, or unloading would not free its memory.
     pub fn inspect<T>(&self, look: impl FnOnce(&Engine) -> T) -> Option<T> {
-        lock(&self.stay).engine.as_ref().map(look)
+        self.stay.lock().engine.as_ref().map(look)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -63,7 +64,7 @@ impl Slot {
     }
 
     pub fn expires(&self) -> Timestamp {
-        let stay = lock(&self.stay);
+        let stay = self.stay.lock();
         (if self.is_idle() { stay.last_used } else { Timestamp::now() }) + stay.keep_alive.0
     }
 
@@ -71,7 +72,7 @@ impl Slot {
     pub fn trouble(&self) -> Option<String> {
         match self.inspect(|engine| engine.status().health) {
             Some(Health::Recovering(error) | Health::Failed(error)) => Some(error.to_string()),
-            _ => lock(&self.stay).trouble.clone(),
+            _ => self.stay.lock().trouble.clone(),
         }
     }
 
@@ -121,7 +122,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let (mut stay, models, slot) = (lock(&self.slot.stay), self.models.clone(), self.slot.clone());
+        let (mut stay, models, slot) = (self.slot.stay.lock(), self.models.clone(), self.slot.clone());
         self.held = None;
         let (wait, runtime) = (stay.keep_alive.0, models.runtime.clone());
         let timer = runtime.spawn(async move {

@@ -1,9 +1,9 @@
 use vkinfer_model::layout::ATTENTION_PARTS;
-use vkinfer_model::program::{Attend, BufferId, Rotate};
+use vkinfer_model::program::{ApplyRope, Attend, BufferId};
 use vkinfer_model::{CacheFormat, Heads, PAGE_TOKENS, Pairing};
 
-use super::prepare::Input;
-use super::{Attention, Bucket, DEEP_TOKENS, Dispatch, Job, Kernel, pushed, words};
+use super::quantize::{Input, Quantizing};
+use super::{Attention, Bucket, DEEP_TOKENS, Dispatch, Job, Kernel, arguments};
 
 const THREADS: usize = 64;
 /// Each slot that a thread sums for takes eight registers.
@@ -27,29 +27,32 @@ impl Bucket<'_> {
     }
 
     /// Where the gates lie in `queries`, in vectors, or 0.
-    fn gates_start(self, heads: Heads, gated: bool) -> usize {
-        usize::from(gated) * self.program.capacity.rows * heads.query_width() / 4
+    fn gates_start(self, heads: Heads, gated: bool) -> u32 {
+        u32::from(gated) * (self.program.capacity.rows * heads.query_width() / 4) as u32
     }
 
     /// The arguments of `lib/rope.glsl`, and its buffers from the keys on.
-    pub(super) fn rope(self, op: &Rotate, sinks: Option<BufferId>) -> (Vec<u32>, [BufferId; 5]) {
+    pub(super) fn rope_shape(self, op: &ApplyRope, sinks: Option<BufferId>) -> (arguments::RopeShape, [BufferId; 5]) {
         let (heads, rope, stride) = (op.heads, &op.rope, op.width() / op.heads.size);
         let (norms, epsilon) = op.head_norms.unwrap_or((sinks.unwrap_or(op.turns), 0.0));
         let (period, growth) = op.temperature.map_or((1, 0.0), |temperature| (temperature.period, temperature.growth));
-        let shape = [
-            heads.query,
-            heads.kv,
-            rope.dimensions / 2,
-            (rope.pairing == Pairing::Halves).into(),
-            stride,
-            stride - heads.kv,
-            1 + usize::from(op.gated),
-            op.normalizes_values.into(),
-            op.cache.window.map_or(0, |window| window.pages),
-            period as usize,
-        ];
-        let buffers = [op.cache.keys, op.cache.values, self.program.scratch.wide, op.turns, norms];
-        (pushed(shape, [growth, epsilon, rope.magnitude, op.scale]), buffers)
+        let shape = arguments::RopeShape {
+            query_heads: heads.query as u32,
+            kv_heads: heads.kv as u32,
+            turning_pairs: rope.dimensions as u32 / 2,
+            halves: (rope.pairing == Pairing::Halves).into(),
+            stride: stride as u32,
+            values_start: (stride - heads.kv) as u32,
+            query_stride: 1 + u32::from(op.gated),
+            normalizes_values: op.normalizes_values.into(),
+            ring_pages: op.cache.window.map_or(0, |window| window.pages as u32),
+            period,
+            growth,
+            epsilon,
+            magnitude: rope.magnitude,
+            query_scale: op.scale,
+        };
+        (shape, [op.cache.keys, op.cache.values, op.input, op.turns, norms])
     }
 
     /// The tokens that a row can see at most, and the most that it reads.
@@ -59,7 +62,7 @@ impl Bucket<'_> {
     }
 
     /// From the projections to the input of the output projection.
-    pub(super) fn attention(self, rotate: &Rotate, op: &Attend, output: Input) -> Vec<Dispatch> {
+    pub(super) fn attention(self, rope: &ApplyRope, op: &Attend, output: Input) -> Vec<Dispatch> {
         let job = match self.rows {
             MIN_PREFILL_ROWS.. => Job::PrefillAttention,
             2.. => Job::BatchAttention,
@@ -67,28 +70,28 @@ impl Bucket<'_> {
             _ => Job::ShortAttention,
         };
         let attention = self.tuning.attention(job);
-        let dispatches = match self.fused_attention(attention, rotate, op, output) {
+        let dispatches = match self.fused_attention(attention, rope, op, output) {
             Some(dispatch) => vec![dispatch],
-            None => [vec![self.rotate(rotate)], self.attend(attention, op, output)].concat(),
+            None => [vec![self.rope(rope)], self.attend(attention, op, output)].concat(),
         };
         dispatches.into_iter().map(|dispatch| Dispatch { job: Some(job), ..dispatch }).collect()
     }
 
-    fn rotate(self, op: &Rotate) -> Dispatch {
-        let (heads, scratch, chunks) = (op.heads, self.program.scratch, op.heads.size / 8);
-        let ((push, buffers), all_heads) =
-            (self.rope(op, None), heads.query + if op.sources > 0 { 2 * heads.kv } else { 0 });
+    fn rope(self, op: &ApplyRope) -> Dispatch {
+        let (heads, chunks) = (op.heads, op.heads.size / 8);
+        let ((shape, buffers), all_heads) =
+            (self.rope_shape(op, None), heads.query + if op.sources > 0 { 2 * heads.kv } else { 0 });
         Dispatch::new(
-            Kernel::new("rotate", [chunks, self.is_q8(), op.head_norms.is_some().into()]),
-            [&[scratch.step, scratch.queries], &buffers[..]].concat(),
-            [push, words([all_heads, self.gates_start(heads, op.gated)])].concat(),
+            Kernel::new("rope", [chunks, self.is_q8(), op.head_norms.is_some().into()]),
+            self.bind(&[&[self.count(), op.queries], &buffers[..]].concat()),
+            arguments::Rope { shape, all_heads: all_heads as u32, gates_start: self.gates_start(heads, op.gated) },
             [all_heads.div_ceil(THREADS / chunks), self.rows, 1],
             self.rows * op.width(),
         )
     }
 
     fn attend(self, attention: Attention, op: &Attend, output: Input) -> Vec<Dispatch> {
-        let (heads, scratch, (window, context)) = (op.heads, self.program.scratch, self.window_and_context(op));
+        let (heads, (window, context)) = (op.heads, self.window_and_context(op));
         let ring_pages = op.cache.window.map_or(0, |window| window.pages);
         let (kernel, own_heads, rows) = self.attending(attention, heads);
         let (head_groups, row_groups) = (heads.query / own_heads, self.rows.div_ceil(rows));
@@ -101,20 +104,32 @@ impl Bucket<'_> {
             let count = groups_at_once.min(row_groups - first);
             Dispatch::new(
                 kernel.clone(),
-                vec![scratch.step, scratch.queries, op.cache.keys, op.cache.values, scratch.wide],
-                words([heads.query, heads.kv, first, window, ring_pages]),
+                self.bind(&[self.count(), op.queries, op.cache.keys, op.cache.values, op.parts]),
+                arguments::Attention {
+                    query_heads: heads.query as u32,
+                    kv_heads: heads.kv as u32,
+                    first_row_group: first as u32,
+                    window: window as u32,
+                    ring_pages: ring_pages as u32,
+                },
                 [parts, head_groups, count],
                 group_work * count,
             )
         });
-        let merge = self.preparing(
-            "merge",
-            &[self.parts_together(), heads.size / 4],
-            heads.query_width(),
-            output.form(),
-            &[scratch.wide, op.sinks.unwrap_or(scratch.step), scratch.queries],
-            &words([parts, window, op.sinks.is_some().into(), self.gates_start(heads, op.gated)]),
-        );
+        let merge = Quantizing {
+            module: "merge",
+            constants: &[self.parts_together(), heads.size / 4],
+            width: heads.query_width(),
+            buffers: &[op.parts, op.sinks.unwrap_or(self.count()), op.queries],
+        };
+        let merge = self.quantizing(merge, output.form(), |vectors, pitch| arguments::Merge {
+            vectors,
+            pitch,
+            most_parts: parts as u32,
+            window: window as u32,
+            has_sinks: op.sinks.is_some().into(),
+            gates_start: self.gates_start(heads, op.gated),
+        });
         attend.chain([merge]).collect()
     }
 

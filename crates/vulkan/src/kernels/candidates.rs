@@ -21,7 +21,7 @@ fn interleaved<T: Copy>(lists: &[Vec<T>]) -> Vec<T> {
 
 impl Features {
     /// More lanes read longer runs, and with 64 an AMD card's activations are scalar; more rows share each read of the
-    /// activations; more threads or steps keep more loads in flight, though four steps leave room for only three
+    /// activations; more threads or batches keep more loads in flight, though four batches leave room for only three
     /// subgroups on a GCN SIMD.
     fn decoding_matvecs(&self, family: Family, may_split: bool) -> Vec<Matvec> {
         let plain = |(tiles, ahead)| LaneMatvec { family, tiles, ahead, preloads: false, splits: false };

@@ -2,7 +2,7 @@
 
 use vkinfer_model::program::{BufferId, Content, Program};
 
-use super::{Dispatch, Family, Features, Kernel, words};
+use super::{Dispatch, Family, Features, Kernel, arguments, regions, workspaces};
 
 /// Reads all of a program's matrices. Each dispatch's `work` is its bytes.
 pub(crate) fn stream(program: &Program, threads: usize, together: usize) -> Vec<Dispatch> {
@@ -13,8 +13,14 @@ pub(crate) fn stream(program: &Program, threads: usize, together: usize) -> Vec<
     let dispatches = matrices.map(|(index, buffer)| {
         let groups = (buffer.bytes / group_bytes).min(u16::MAX.into());
         let (kernel, buffers) =
-            (Kernel::new("stream", [threads, together]), vec![BufferId(index), program.scratch.wide]);
-        Dispatch::new(kernel, buffers, words([ROUNDS]), [groups as usize, 1, 1], (groups * group_bytes) as usize)
+            (Kernel::new("stream", [threads, together]), regions(program, &[BufferId(index), workspaces(program)[0]]));
+        Dispatch::new(
+            kernel,
+            buffers,
+            arguments::Stream { rounds: ROUNDS as u32 },
+            [groups as usize, 1, 1],
+            (groups * group_bytes) as usize,
+        )
     });
     dispatches.collect()
 }
@@ -26,8 +32,8 @@ pub(crate) fn peak(program: &Program, features: &Features, family: Family) -> Di
     let multiply_adds = if cooperative { m * n * k / subgroup } else { family.form() };
     Dispatch::new(
         Kernel { full_subgroups: cooperative, ..Kernel::new(format!("peak.{family}"), [threads, m, n, k]) },
-        vec![program.scratch.wide, program.scratch.prepared],
-        words([rounds, 0]),
+        regions(program, &workspaces(program)),
+        arguments::Peak { rounds: rounds as u32, seed: 0.0 },
         [groups, 1, 1],
         groups * threads * rounds * 64 * multiply_adds,
     )

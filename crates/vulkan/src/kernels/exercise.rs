@@ -20,7 +20,7 @@ pub struct Exercise {
 
 impl Exercise {
     pub fn new(base: &Tuning, job: Job, variant: Variant) -> Exercise {
-        // Long enough to give a slice a second span, and with a last step that is not full.
+        // Long enough to give a slice a second span, and with a last batch that is not full.
         let dense = Shape { hidden: 224, feed_forward: 1120, biases: true, ..Shape::awkward(Format::Q4_1) };
         let experts = Shape { experts: Some((5, 2)), feed_forward: 288, ..dense.clone() };
         let floats = Shape::awkward(Format::F16);

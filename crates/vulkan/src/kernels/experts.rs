@@ -1,44 +1,55 @@
 use vkinfer_model::program::{Op, Route};
 
-use super::prepare::Input;
-use super::{Bucket, Dispatch, Kernel, pushed, words};
+use super::quantize::{Input, Quantizing};
+use super::{Bucket, Dispatch, Kernel, arguments};
 
 impl Bucket<'_> {
-    /// From here on the tokens are slots. `ops` start with this one, and the kernels of the rest decide the tiles' size.
-    pub(super) fn route(&mut self, op: Route, ops: &[Op]) -> Vec<Dispatch> {
-        (self.route, self.tile_slots) = (Some(op), Bucket { route: Some(op), ..*self }.fewest_tokens(&ops[1..]));
-        let (scratch, threads, alone) = (self.program.scratch, self.tuning.small_threads(), self.rows == 1);
-        let buffers = [scratch.wide, op.scales.unwrap_or(scratch.step), self.count()];
-        let push = pushed([op.count, op.used, op.width(), op.scales.is_some().into()], [op.sharpness]);
-        if let Some(input @ Input { deferred_norm: Some((norm, _)), .. }) = self.emitted(ops) {
-            let (hidden, buffers) = (self.program.hidden, [&[scratch.residual, norm], &buffers[..]].concat());
-            let preparing = self.preparing("route.prepare", &[], hidden, input.form(), &buffers, &[]);
-            let (push, [x, slots, _]) = ([push, words([hidden / 4])].concat(), preparing.groups);
-            return vec![Dispatch { push, groups: [x, slots + 1, 1], ..preparing }];
+    /// From here on the tokens are slots. The kernels of the matmuls in `rest` decide the tiles' size.
+    pub(super) fn enter_experts(&mut self, route: Route, rest: &[Op]) {
+        self.route = Some(route);
+        let ops = rest.split(|op| matches!(op, Op::Combine(_))).next().unwrap_or_default();
+        let inputs = (0..ops.len()).filter_map(|index| self.input(&ops[index..]));
+        self.tile_slots = inputs.map(|input| self.tile_tokens(input.multiplier)).min().unwrap_or(1);
+    }
+
+    /// `fused` is the norm that follows, with its output, if this is to do that too.
+    pub(super) fn route(self, op: Route, fused: Option<(&Op, Input)>) -> Vec<Dispatch> {
+        let (batch, threads, alone) = (self.program.scratch.batch, self.tuning.small_threads(), self.rows == 1);
+        let buffers = [op.logits, op.scales.unwrap_or(batch), self.count()];
+        let (experts, used) = (op.count as u32, op.used as u32);
+        let shape = arguments::RouterShape {
+            experts,
+            used,
+            stride: op.width() as u32,
+            has_scales: op.scales.is_some().into(),
+            sharpness: op.sharpness,
+        };
+        if let Some((Op::Normalize(norm), output)) = fused {
+            let (width, buffers) = (self.program.hidden, &[&[norm.input, norm.weight], &buffers[..]].concat());
+            let kernel = Quantizing { module: "route_normalize", constants: &[], width, buffers };
+            let mut dispatch =
+                self.quantizing(kernel, output.form(), |vectors, _| arguments::RouteNormalize { shape, vectors });
+            // One more row of workgroups does the routing.
+            dispatch.groups[1] += 1;
+            return vec![dispatch];
         }
         let mut dispatches = vec![Dispatch::new(
             Kernel::new("route", [threads]),
-            [&[scratch.step], &buffers[..]].concat(),
-            [push, words([alone.into()])].concat(),
+            self.bind(&[&[batch], &buffers[..]].concat()),
+            arguments::Route { shape, alone: alone.into() },
             [self.rows, 1, 1],
             self.rows * op.count * op.count,
         )];
-        if !alone {
-            let push = words([op.count, op.used, self.tile_slots.ilog2() as usize]);
-            let (kernel, buffers) = (Kernel::new("group", [threads]), vec![scratch.step, self.count()]);
-            dispatches.push(Dispatch::new(kernel, buffers, push, [1; 3], self.tokens() + op.count * op.count));
-        }
+        dispatches.extend((!alone).then(|| {
+            Dispatch::new(
+                Kernel::new("group", [threads]),
+                self.bind(&[batch, self.count()]),
+                arguments::Group { experts, used, tile_bits: self.tile_slots.ilog2() },
+                [1; 3],
+                self.tokens() + op.count * op.count,
+            )
+        }));
         dispatches
-    }
-
-    /// The fewest tokens that any of the products before the next `Absorb` takes at once.
-    fn fewest_tokens(self, ops: &[Op]) -> usize {
-        let ops = ops.split(|op| matches!(op, Op::Absorb(_))).next().unwrap_or_default();
-        let producers = (0..ops.len()).filter(|&index| !matches!(ops[index], Op::Product(_)));
-        producers
-            .map(|index| self.tile_tokens(self.input(&ops[index], &ops[index + 1..]).multiplier))
-            .min()
-            .unwrap_or(1)
     }
 
     /// The most tiles that the tokens can come to. Each expert may end with one that is not full.

@@ -79,7 +79,7 @@ impl Tuning {
 
     /// With the last resort for every job.
     pub fn plainest(&self) -> Tuning {
-        Tuning { shortlists: false, ..self.at_level(&Job::ALL, LEVELS - 1) }
+        Tuning { top_k: false, ..self.at_level(&Job::ALL, LEVELS - 1) }
     }
 
     /// This tuning, then every way to make the program's kernels plainer, those that give up least first.
@@ -89,7 +89,7 @@ impl Tuning {
     }
 
     fn plainer(&self, program: &Program) -> Vec<Tuning> {
-        let mut all = vec![(0, self.clone()), (1, Tuning { shortlists: false, ..self.clone() })];
+        let mut all = vec![(0, self.clone()), (1, Tuning { top_k: false, ..self.clone() })];
         for (_, jobs) in KINDS {
             let mut levels: Vec<_> = (0..LEVELS).collect();
             levels.dedup_by_key(|level| needed(program, &self.at_level(jobs, *level)));
@@ -108,7 +108,7 @@ impl Tuning {
             let job = *jobs.iter().find(|&&job| self[job] != other[job])?;
             Some(format!("{kind} uses \"{}\" instead of \"{}\"", other[job], self[job]))
         });
-        let picker = (self.shortlists != other.shortlists).then(|| "top-k uses the host instead of the device".into());
+        let picker = (self.top_k != other.top_k).then(|| "top-k uses the host instead of the device".into());
         changed.chain(picker).collect()
     }
 }

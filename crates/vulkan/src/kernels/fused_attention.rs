@@ -2,11 +2,11 @@
 
 use vkinfer_model::PAGE_TOKENS;
 use vkinfer_model::layout::{ARRIVAL_COUNTERS, ATTENTION_PARTS, BLOCK_LEN};
-use vkinfer_model::program::{Attend, Rotate};
+use vkinfer_model::program::{ApplyRope, Attend};
 
 use super::attention::heads_within;
-use super::prepare::Input;
-use super::{Attention, Bucket, Dispatch, Kernel, words};
+use super::quantize::Input;
+use super::{Attention, Bucket, Dispatch, Kernel, arguments, workspaces};
 
 /// Chunks of keys, and as many of values, that a thread has in flight: 32 registers together.
 const LOADS: usize = 4;
@@ -18,15 +18,14 @@ impl Bucket<'_> {
     pub(super) fn fused_attention(
         self,
         attention: Attention,
-        rotate: &Rotate,
+        rope: &ApplyRope,
         op: &Attend,
         output: Input,
     ) -> Option<Dispatch> {
         let Attention::Fused { threads, heads: most_heads, spread, subgroup_operations } = attention else {
             return None;
         };
-        let (features, scratch, heads, chunks) =
-            (self.tuning.features, self.program.scratch, op.heads, op.heads.size / 8);
+        let (features, heads, chunks) = (self.tuning.features, op.heads, op.heads.size / 8);
         let emulated = features.emulated.filter(|_| subgroup_operations).map(|order| order.subgroup);
         // A query's chunk, a score and a weight for each head, and what norms, rounding and preparing the output take.
         let fitting = 1 << (features.shared_memory / (64 + 5 * most_heads)).ilog2();
@@ -37,7 +36,7 @@ impl Bucket<'_> {
         let own_heads = heads_within(heads, most_heads.min(key_groups));
         let head_groups = heads.query / own_heads;
         // Norms and sinks would need a binding each.
-        if rotate.head_norms.is_some() && op.sinks.is_some() || self.rows * head_groups > ARRIVAL_COUNTERS {
+        if rope.head_norms.is_some() && op.sinks.is_some() || self.rows * head_groups > ARRIVAL_COUNTERS {
             return None;
         }
         let real_subgroup = features
@@ -51,7 +50,7 @@ impl Bucket<'_> {
             subgroup,
             chunks,
             self.is_q8(),
-            rotate.head_norms.is_some().into(),
+            rope.head_norms.is_some().into(),
             own_heads,
             keys,
             key_groups,
@@ -61,16 +60,23 @@ impl Bucket<'_> {
         let (window, context) = self.window_and_context(op);
         let most_parts = (ATTENTION_PARTS / self.rows).min(context.div_ceil(keys));
         let cached_parts = (spread * self.tuning.busy_groups).div_ceil(head_groups * self.rows).clamp(1, most_parts);
-        let new_parts = usize::from(rotate.sources > 0);
+        let new_parts = usize::from(rope.sources > 0);
         let merged_groups = (1..=BLOCK_LEN).find(|count| (count * own_heads * heads.size).is_multiple_of(BLOCK_LEN))?;
-        let (push, buffers) = self.rope(rotate, op.sinks);
+        let (shape, buffers) = self.rope_shape(rope, op.sinks);
         Some(Dispatch::new(
             Kernel {
                 full_subgroups: real_subgroup.is_some(),
                 ..Kernel::new(format!("attend.fused.{family}"), constants)
             },
-            [&[scratch.step, output.buffer], &buffers[..], &[scratch.queries]].concat(),
-            [push, words([window, new_parts, merged_groups, self.pitch(), op.sinks.is_some().into()])].concat(),
+            self.bind(&[&[self.count(), output.buffer], &buffers[..], &workspaces(self.program)[..1]].concat()),
+            arguments::FusedAttention {
+                shape,
+                window: window as u32,
+                new_parts: new_parts as u32,
+                merged_groups: merged_groups as u32,
+                pitch: self.pitch() as u32,
+                has_sinks: op.sinks.is_some().into(),
+            },
             [new_parts + cached_parts, head_groups, self.rows],
             2 * self.rows * heads.query_width() * context,
         ))

@@ -1,9 +1,9 @@
 //! Products for many tokens.
 
 use vkinfer_model::layout::TILE_ROWS;
-use vkinfer_model::program::Product;
+use vkinfer_model::program;
 
-use super::product::{Multiplying, module_stem};
+use super::multiply::{Multiplying, module_stem};
 use super::{Bucket, Features, Kernel, Matmul};
 
 impl Features {
@@ -55,7 +55,7 @@ impl Bucket<'_> {
         }
     }
 
-    pub(super) fn matmul(self, matmul: Matmul, op: &Product) -> Multiplying {
+    pub(super) fn matmul(self, matmul: Matmul, op: &program::Matmul) -> Multiplying {
         let (features, tokens, stem) = (self.tuning.features, self.matmul_tokens(matmul), module_stem("matmul", op));
         let (kernel, group_tiles) = match matmul {
             Matmul::Lanes { family, threads, rows, staged, ahead, .. } => (

@@ -1,11 +1,11 @@
 //! Products for a few tokens.
 
 use vkinfer_model::layout::{ARRIVAL_COUNTERS, MAX_SPLITS, STEP_LEN, Span, TILE_ROWS};
-use vkinfer_model::program::Product;
+use vkinfer_model::program::Matmul;
 
-use super::prepare::Input;
-use super::product::{Multiplying, module_stem};
-use super::{Bucket, Features, Kernel, LaneMatvec, Matvec, Tile};
+use super::multiply::{Multiplying, module_stem};
+use super::quantize::Input;
+use super::{Bucket, Features, Kernel, LaneMatvec, Matvec, Tile, workspaces};
 use crate::repack::spans;
 
 /// Tokens that share one read of the weights, on plain lanes and on matrix units.
@@ -46,7 +46,7 @@ impl Bucket<'_> {
         }
     }
 
-    pub(super) fn matvec(self, matvec: Matvec, op: &Product, input: Input) -> Multiplying {
+    pub(super) fn matvec(self, matvec: Matvec, op: &Matmul, input: Input) -> Multiplying {
         let (features, tokens, depth) = (self.tuning.features, self.matvec_tokens(matvec), op.matrix.depth());
         match matvec {
             Matvec::Lanes(lanes) => self.lane_matvec(lanes, op, input, tokens),
@@ -63,7 +63,7 @@ impl Bucket<'_> {
         }
     }
 
-    fn lane_matvec(self, matvec: LaneMatvec, op: &Product, input: Input, tokens: usize) -> Multiplying {
+    fn lane_matvec(self, matvec: LaneMatvec, op: &Matmul, input: Input, tokens: usize) -> Multiplying {
         let (tuning, depth) = (self.tuning, op.matrix.depth());
         let (features, padded_rows, [narrow, wide]) =
             (tuning.features, op.matrix.tiles() / depth * TILE_ROWS, matvec.tiles);
@@ -104,16 +104,18 @@ impl Bucket<'_> {
             groups: [row_groups, self.token_tiles(tokens), splits],
             // Its sums and its squares, and what preloading and preparing the output take.
             shared_bytes: threads * (4 * rows * tokens + 20),
-            uses_workspace: may_split,
+            uses_workspace: tokens == 1 && self.route.is_none(),
         }
     }
 
     /// Workgroups along the rows' length: enough to fill the device, while each slice still has a span, and its
     /// steps to load together. Each workgroup leaves `sums` in the workspace.
-    fn splits(self, op: &Product, row_groups: usize, sums: usize, [slices, together]: [usize; 2]) -> usize {
+    fn splits(self, op: &Matmul, row_groups: usize, sums: usize, [slices, together]: [usize; 2]) -> usize {
         let least_spans = slices * (together * STEP_LEN).div_ceil(Span::of(op.matrix.format()).len);
         let by_length = spans(&op.matrix) / if self.tuning.splits_short_rows { 1 } else { least_spans };
-        let by_room = self.workspace_bytes() / (4 * row_groups * (sums + 4));
+        // The second workspace is the smaller.
+        let room = self.program.buffer(workspaces(self.program)[1]).bytes as usize - 4 * ARRIVAL_COUNTERS;
+        let by_room = room / (4 * row_groups * (sums + 4));
         let wanted = (self.tuning.busy_groups + row_groups / 2) / row_groups;
         if row_groups > ARRIVAL_COUNTERS { 1 } else { wanted.min(by_length).min(by_room).clamp(1, MAX_SPLITS) }
     }

@@ -78,7 +78,7 @@ pub struct Tuning {
     /// Whether a small batch's products prepare the next one's input, and finish their input's norm.
     pub fuses_norms: bool,
     /// Whether the device picks out the likeliest tokens.
-    pub shortlists: bool,
+    pub top_k: bool,
     /// Workgroups that keep the device busy.
     pub busy_groups: usize,
     /// Splits even rows that are too short to gain by it, so that a small model can check the split.
@@ -96,7 +96,7 @@ impl Tuning {
             features,
             variants: Job::ALL.map(|job| candidates[job][0]),
             fuses_norms: true,
-            shortlists: true,
+            top_k: true,
             busy_groups: if features.software { 4 } else { 2 * features.compute_units.unwrap_or(USUAL_COMPUTE_UNITS) },
             splits_short_rows: false,
             // A 2012 card does the smaller number in a fraction of its watchdog's limit.

@@ -1,0 +1,54 @@
+//! All that the scheduler knows of a loaded model. The runtime implements it, so the scheduler sees no device.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use vkinfer_model::{Batch, Capacity, Logits, StateKinds};
+
+use crate::Error;
+
+/// One replica of a model. Batches take effect in the order in which they were given.
+pub trait Executor: Send + Sync {
+    fn profile(&self) -> &Profile;
+
+    /// Runs a batch on this thread, so that its hops wake no other. No batch may be in flight.
+    fn run(&self, batch: Batch) -> Finished;
+
+    /// With [`Profile::queues_ahead`] it returns at once, and `deliver` is called from another thread.
+    fn enqueue(&self, batch: Batch, deliver: Box<dyn FnOnce(Finished) + Send>);
+
+    /// The draft model that was loaded beside it.
+    fn draft(&self) -> Option<Arc<dyn Executor>>;
+
+    /// How long each of its devices has worked, by name.
+    fn busy(&self) -> Vec<(String, Duration)>;
+}
+
+#[derive(Clone, Debug)]
+pub struct Profile {
+    pub capacity: Capacity,
+    pub hidden: usize,
+    pub vocabulary: usize,
+    pub state: StateKinds,
+    /// Whether some of the KV cache is in host memory, which is taken only once it is written.
+    pub has_cache_on_host: bool,
+    /// The stretches of the pipeline that can each work on another batch at the same time.
+    pub stations: usize,
+    /// Whether it gains by being given a further batch while every station is busy.
+    pub queues_ahead: bool,
+    /// As planned: what one token takes in each stage, and what a token of a prompt adds to a batch in all of them.
+    pub decode_seconds: Vec<f64>,
+    pub prefill_seconds: f64,
+}
+
+pub struct Finished {
+    pub batch: Arc<Batch>,
+    /// `[rows, hidden]`, if the batch asked for them.
+    pub activations: Vec<f32>,
+    /// One for each of the batch's output rows.
+    pub logits: Vec<Logits>,
+    /// What it took at each station.
+    pub seconds: Vec<f64>,
+    /// Once a batch has failed, so does every later one. The executor has to be replaced.
+    pub failure: Option<Error>,
+}

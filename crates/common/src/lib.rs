@@ -1,0 +1,10 @@
+//! What the library's crates share. Internal to vkinfer: only what that crate re-exports is a stable API.
+
+mod error;
+mod executor;
+pub mod files;
+mod progress;
+
+pub use error::{Error, ErrorKind, MakeError, Result};
+pub use executor::{Executor, Finished, Profile};
+pub use progress::{Progress, Reporter, from_hub};

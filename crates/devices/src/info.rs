@@ -1,0 +1,75 @@
+//! What users are told of a device.
+
+/// What sort of device a [`DeviceInfo`] describes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// A card with memory of its own.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// A Vulkan driver that runs on the processor.
+    Software,
+    /// The processor.
+    #[default]
+    Cpu,
+    /// A card that Vulkan cannot see.
+    Hidden,
+}
+
+impl std::fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A GPU or the processor, whether or not vkinfer can use it.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// `vk0`, `vk1` and so on, `cpu`, or the PCI address of a card that Vulkan cannot see.
+    pub id: String,
+    /// What its driver calls it.
+    pub name: String,
+    /// What sort it is.
+    pub kind: DeviceKind,
+    /// The driver's name and version.
+    pub driver: Option<String>,
+    /// As `0000:03:00.0`.
+    pub pci_address: Option<String>,
+    /// As `PCIe 3.0 x16`: the narrowest link between the card and the processor.
+    pub link: Option<String>,
+    /// Whether a screen is connected to it.
+    pub display: bool,
+    /// Its memory, in bytes.
+    pub memory_bytes: Option<u64>,
+    /// How much of that is free, where the driver says.
+    pub free_bytes: Option<u64>,
+    /// What it offers that kernels depend on.
+    pub features: Vec<String>,
+    /// Whether the planner considers it when no devices are named.
+    pub used: bool,
+    /// Why not, and how to change that.
+    pub reason: Option<String>,
+    /// Set by [`Machine::measure`](crate::Machine::measure).
+    pub measured: Option<Measured>,
+}
+
+/// What a device achieves with vkinfer's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Measured {
+    /// Streaming Q4_K weights while decoding, in GB/s.
+    pub weights_gbs: f64,
+    /// Reading the attention cache, in GB/s.
+    pub cache_gbs: f64,
+    /// Matrix products in prefill.
+    pub prefill_tflops: f64,
+    /// Starting one kernel, in microseconds.
+    pub dispatch_us: f64,
+    /// Handing it a token and getting the result, in microseconds.
+    pub hop_us: f64,
+    /// Carrying activations to it and back, in GB/s.
+    pub link_gbs: f64,
+}

@@ -1,0 +1,115 @@
+//! The self-test at first use: every kernel that a model can come to run is compared with the reference, on a small
+//! random model with the features of its layers.
+
+use std::collections::BTreeSet;
+
+use vkinfer_common::Reporter;
+use vkinfer_model::Fault;
+use vkinfer_model::program::{Blueprint, Program};
+use vkinfer_vulkan::kernels::{self, Kernel, Tuning};
+
+use super::compare::{self, Answer};
+use super::coverage::{Round, rounds};
+use super::record::{Record, RecordFile};
+use super::{TunedCard, unbuildable};
+
+/// Submits were sized for the kernels that proved wrong, and the plainest can be this many times slower.
+const FALLBACK_SLOWDOWN: u64 = 32;
+
+/// The first tuning of which no kernel proved wrong.
+struct Passed {
+    tuning: Tuning,
+    /// Its kernels that no test model reaches. They are neither proven nor known to be wrong.
+    unreached: BTreeSet<Kernel>,
+}
+
+impl TunedCard {
+    /// Checks what the cache does not list as proven. Wrong kernels are replaced by plainer ones, with a note.
+    /// `blueprint` is of the whole model, even if the program is a tensor-parallel rank's.
+    pub fn self_test(&mut self, blueprint: Blueprint, program: &Program, reporter: &Reporter) -> Result<(), Fault> {
+        // A card that streams multiplies for other layers too.
+        let layers = 0..program.segments.last().map_or(0, |last| last.blocks.end).max(2 * blueprint.model.layers.len());
+        let wider = blueprint.streams.then(|| blueprint.program(&[layers])).transpose().map_err(unbuildable)?;
+        let file = RecordFile::of_card(&self.card);
+        let (mut record, mut wrong) = (file.read(), Vec::new());
+        let known = record.proven.len();
+        let passed = self.search(blueprint, wider.as_ref().unwrap_or(program), &mut record, &mut wrong, reporter)?;
+        if record.proven.len() > known {
+            file.write(&record, reporter);
+        }
+        self.pipelines = record.pipelines;
+
+        let (name, place) = (self.name(), wrong.first().map_or("", |answer: &Answer| &answer.place));
+        let report = format!("`vkinfer doctor --device vk{}` writes a report for a bug", self.card.index);
+        let Some(Passed { tuning, unreached }) = passed else {
+            return Err(Fault::Device(format!(
+                "it computes wrong results ({place}), even with the plainest kernels; try another driver; {report}"
+            )));
+        };
+        if !unreached.is_empty() {
+            let kernels = Vec::from_iter(unreached.iter().map(Kernel::to_string)).join(", ");
+            reporter
+                .note(format!("the self-test cannot reach these kernels, which run unchecked on {name}: {kernels}"));
+        }
+        if tuning != self.tuning {
+            let changes = self.tuning.changes(&tuning).join(", and ");
+            reporter.note(match wrong.is_empty() {
+                true => format!("the self-test cannot reach some kernels on {name}, so {changes}"),
+                false => format!("{name} computed wrong results ({place}), so {changes}; {report}"),
+            });
+            self.tuning = Tuning { submit_work: (tuning.submit_work / FALLBACK_SLOWDOWN).max(1), ..tuning };
+        }
+        Ok(())
+    }
+
+    /// Tries the card's tuning, then plainer ones. It takes the first whose kernels all prove right. Only if every
+    /// tuning has a kernel that is wrong or out of reach does it settle for one of the second kind.
+    fn search(
+        &self,
+        blueprint: Blueprint,
+        program: &Program,
+        record: &mut Record,
+        wrong: &mut Vec<Answer>,
+        reporter: &Reporter,
+    ) -> Result<Option<Passed>, Fault> {
+        let mut out_of_reach = BTreeSet::new();
+        for must_reach_all in [true, false] {
+            for tuning in self.tuning.and_plainer(program) {
+                let needed = kernels::needed(program, &tuning);
+                let is_suspect = wrong.iter().any(|answer| answer.kernels.is_subset(&needed));
+                if is_suspect || must_reach_all && !needed.is_disjoint(&out_of_reach) {
+                    continue;
+                }
+                let is_unproven = |kernel: &Kernel, record: &Record| !record.proven.contains(&kernel.to_string());
+                let mut unreached =
+                    BTreeSet::from_iter(needed.iter().filter(|kernel| is_unproven(kernel, record)).cloned());
+                let (count, rounds) = (unreached.len(), rounds(blueprint, &tuning, &mut unreached)?);
+                if must_reach_all && !unreached.is_empty() {
+                    out_of_reach.extend(unreached);
+                    continue;
+                }
+                if !rounds.is_empty() && wrong.is_empty() {
+                    reporter.note(format!("checking {count} kernels on {}; the result is kept", self.name()));
+                }
+                let failed = rounds.iter().find_map(|round| self.run_round(round, record).transpose()).transpose()?;
+                let Some(mut answer) = failed else { return Ok(Some(Passed { tuning, unreached })) };
+                // What is left are the suspects. The test model may also have run kernels that the real one does not.
+                answer.kernels.retain(|kernel| needed.contains(kernel) && is_unproven(kernel, record));
+                wrong.push(answer);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Records what proves right, and returns the first answer that does not.
+    fn run_round(&self, round: &Round, record: &mut Record) -> Result<Option<Answer>, Fault> {
+        let (file, model) = round.test_model.build().map_err(unbuildable)?;
+        let program = compare::program(self.card.target(), &model, round.capacity)?;
+        let mut stage = compare::open(&self.card, &file, program, &round.tuning, Some(&record.pipelines))?;
+        let mut answers = compare::ask(&mut stage, &file, &model, &round.questions)?;
+        let wrong = answers.pop_if(|answer| !answer.is_right());
+        record.proven.extend(answers.iter().flat_map(|answer| &answer.kernels).map(Kernel::to_string));
+        record.pipelines = stage.pipeline_cache();
+        Ok(wrong)
+    }
+}

@@ -1,0 +1,122 @@
+//! All that varies from one forward pass to the next.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Capacity, PAGE_TOKENS, STATE_SLOTS, Window};
+
+/// The tokens of one forward pass, one to a row. They may belong to several sequences.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    /// One per token. The rows of a sequence are adjacent and in order of position.
+    pub rows: Vec<Row>,
+    pub sequences: Vec<SequenceRows>,
+    /// For models with per-layer inputs: each row's embedding, then its embedding for each layer.
+    pub extras: Vec<f32>,
+    /// The page tables of the sequences, one after another.
+    pub pages: Vec<u32>,
+    /// The rows that want logits.
+    pub outputs: Vec<OutputRow>,
+    /// Whether the last layer's activations are wanted too, for embeddings.
+    pub returns_activations: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Row {
+    pub position: u32,
+    /// Where the sequence's page table starts in [`Batch::pages`].
+    pub table: u32,
+    /// In [`Batch::sequences`].
+    pub sequence: u32,
+}
+
+/// The rows of one sequence, and where its state is apart from its pages.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct SequenceRows {
+    pub rows: Range<usize>,
+    /// Which of each sliding-window layer's rings is the sequence's.
+    pub ring: u32,
+    /// Recurrent layers start from the first slot, unless at position 0, and leave their state in the second.
+    pub states: [u32; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct OutputRow {
+    pub row: u32,
+    pub wanted: Wanted,
+}
+
+/// What a row gets back from the output layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub enum Wanted {
+    AllLogits,
+    /// This many of the largest, so that the whole vocabulary need not cross a card's link.
+    TopK(usize),
+}
+
+impl Batch {
+    /// Adds tokens that continue a sequence from `position`. A sequence is added at most once.
+    pub fn push(&mut self, tokens: &[u32], position: usize, pages: &[u32]) -> &mut SequenceRows {
+        let (table, sequence) = (self.pages.len() as u32, self.sequences.len() as u32);
+        let (first_row, end) = (self.rows.len(), position + tokens.len());
+        self.tokens.extend(tokens);
+        self.rows.extend((position..end).map(|position| Row { position: position as u32, table, sequence }));
+        self.pages.extend(&pages[..end.div_ceil(PAGE_TOKENS)]);
+        self.sequences.push(SequenceRows { rows: first_row..self.rows.len(), ring: 0, states: [0; 2] });
+        &mut self.sequences[sequence as usize]
+    }
+
+    /// Makes output rows of the last `count` that were pushed.
+    pub fn request(&mut self, count: usize, wanted: Wanted) {
+        let rows = self.rows.len() - count..self.rows.len();
+        self.outputs.extend(rows.map(|row| OutputRow { row: row as u32, wanted }));
+    }
+
+    /// Where a position of `row`'s sequence lies in a layer's KV cache, counted in tokens.
+    pub fn slot(&self, row: Row, position: usize, window: Option<Window>) -> usize {
+        let page = match window {
+            Some(Window { pages, .. }) => {
+                self.sequences[row.sequence as usize].ring as usize * pages + position / PAGE_TOKENS % pages
+            }
+            None => self.pages[row.table as usize + position / PAGE_TOKENS] as usize,
+        };
+        page * PAGE_TOKENS + position % PAGE_TOKENS
+    }
+
+    /// Whether every index that a kernel derives from this batch stays inside buffers of this capacity.
+    pub fn fits(&self, capacity: Capacity) -> bool {
+        let has_room = |sequence: &SequenceRows| {
+            !sequence.rows.is_empty()
+                && sequence.rows.end <= self.rows.len()
+                && (sequence.ring as usize) < capacity.sequences
+                && sequence.states.iter().all(|&slot| (slot as usize) < STATE_SLOTS * capacity.sequences)
+        };
+        let has_pages = |(index, row): (usize, &Row)| {
+            self.sequences.get(row.sequence as usize).is_some_and(|sequence| sequence.rows.contains(&index))
+                && row.table as usize + row.position as usize / PAGE_TOKENS < self.pages.len()
+        };
+        (1..=capacity.rows).contains(&self.rows.len())
+            && self.pages.len() <= capacity.pages()
+            && self.pages.iter().all(|&page| (page as usize) < capacity.pages())
+            && self.outputs.iter().all(|output| (output.row as usize) < self.rows.len())
+            && self.sequences.len() <= capacity.batch_sequences()
+            && self.sequences.iter().all(has_room)
+            && self.rows.iter().enumerate().all(has_pages)
+    }
+
+    /// As the shaders' `lib/batch.glsl` reads it.
+    pub fn words(&self) -> Vec<u32> {
+        let counts = [self.rows.len() as u32, self.sequences.len() as u32];
+        let rows = self.rows.iter().flat_map(|row| [row.position, row.table, row.sequence]);
+        let sequences = self.sequences.iter().flat_map(|SequenceRows { rows, ring, states }| {
+            [rows.start as u32, rows.end as u32, *ring, states[0], states[1]]
+        });
+        counts.into_iter().chain(rows).chain(sequences).chain(self.pages.iter().copied()).collect()
+    }
+
+    pub fn most_words(capacity: Capacity) -> usize {
+        2 + 3 * capacity.rows + 5 * capacity.batch_sequences() + capacity.pages()
+    }
+}

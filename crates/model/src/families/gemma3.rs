@@ -1,0 +1,51 @@
+//! Gemma 3: norms after each half of a layer as well as before, and a window in five layers of six.
+
+use super::Loader;
+use crate::error::Result;
+use crate::{Activation, FeedForward, Layer, Mlp, Model, Pairing, Rope, Scaling};
+
+pub(super) const ARCHITECTURES: &[&str] = &["gemma3"];
+
+/// The 27B model scales its scores by another rule, and files tell it apart only by its depth.
+const LAYERS_OF_27B: usize = 62;
+/// The models with this context stretch their rope, which Ollama's files do not say.
+const STRETCHED_CONTEXT: usize = 131_072;
+
+pub(super) fn model(loader: &mut Loader) -> Result<Model> {
+    let model = loader.model(layer)?;
+    scaled(loader, model)
+}
+
+pub(super) fn scaled(loader: &Loader, mut model: Model) -> Result<Model> {
+    model.embedding_scale = (model.hidden as f32).sqrt();
+    model.output_layer.cap = loader.positive("final_logit_softcapping")?;
+    Ok(model)
+}
+
+pub(super) fn window_rope(loader: &Loader, dimensions: usize) -> Result<Rope> {
+    Ok(Rope::plain(Pairing::Halves, dimensions, loader.positive("rope.freq_base_swa")?.unwrap_or(10_000.0)))
+}
+
+pub(super) fn feed_forward(loader: &mut Loader) -> Result<FeedForward> {
+    let dense = Mlp { activation: Activation::Gelu, ..loader.dense("ffn_norm")? };
+    Ok(FeedForward { post_norm: Some(loader.norm("post_ffw_norm", loader.hidden)?), ..dense.into() })
+}
+
+fn layer(loader: &mut Loader) -> Result<Layer> {
+    let mut attention = loader.attention(Pairing::Halves)?;
+    attention.head_norms = loader.head_norms(attention.heads)?;
+    attention.post_norm = Some(loader.norm("post_attention_norm", loader.hidden)?);
+    attention.window = loader.window(6)?;
+    if loader.layer_count == LAYERS_OF_27B {
+        attention.scale = ((loader.hidden / attention.heads.query).max(1) as f32).sqrt().recip();
+    }
+    if attention.window.is_some() {
+        attention.rope = window_rope(loader, attention.rope.dimensions)?;
+    } else if loader.is_from_ollama() {
+        attention.rope.base = loader.positive("rope.freq_base")?.unwrap_or(1e6);
+        if loader.context()? >= STRETCHED_CONTEXT && loader.value("rope.scaling.factor").is_none() {
+            attention.rope.scaling = Scaling::Linear(8.0);
+        }
+    }
+    Ok(Layer::new(attention, feed_forward(loader)?))
+}

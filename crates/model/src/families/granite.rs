@@ -1,0 +1,23 @@
+//! Granite 3 and 4, dense or with experts, but without Mamba layers: Llama with four scales, and perhaps no rotation.
+
+use super::Loader;
+use crate::error::Result;
+use crate::{Layer, Model, Pairing, Scaling};
+
+pub(super) const ARCHITECTURES: &[&str] = &["granite", "granitemoe"];
+
+pub(super) fn model(loader: &mut Loader) -> Result<Model> {
+    let mut model = loader.model(|loader| {
+        let mut attention = loader.attention(Pairing::Adjacent)?;
+        attention.scale = loader.positive("attention.scale")?.unwrap_or(attention.scale);
+        if loader.flag("rope.scaling.finetuned")? == Some(false) {
+            (attention.rope.scaling, attention.rope.magnitude) = (Scaling::Linear(f32::INFINITY), 1.0);
+        }
+        Ok(Layer::new(attention, loader.feed_forward("ffn_norm")?))
+    })?;
+    loader.require("logit_scale")?;
+    model.embedding_scale = loader.positive("embedding_scale")?.unwrap_or(1.0);
+    model.residual_scale = loader.positive("residual_scale")?.unwrap_or(1.0);
+    model.output_layer.scale = loader.positive("logit_scale")?.unwrap_or(1.0).recip();
+    Ok(model)
+}

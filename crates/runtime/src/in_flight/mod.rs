@@ -1,0 +1,112 @@
+//! The queue of batches in flight. Each station of a pipeline has a thread, so that all work at once. Batches keep
+//! their order at every station.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use vkinfer_common::Finished;
+
+use crate::pipeline::{Leg, Pipeline};
+
+/// While a card reads a chunk of a prompt, its thread waits this long at most for the next chunk, and for no more than
+/// a quarter of the time that the last one took.
+const LONGEST_WAIT_FOR_NEXT: Duration = Duration::from_millis(20);
+
+/// A batch on its way, and what is done with it at the end.
+type Entry = (Finished, Box<dyn FnOnce(Finished) + Send>);
+
+pub(crate) struct InFlightQueue {
+    first: Option<Sender<Entry>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+struct Station {
+    pipeline: Arc<Pipeline>,
+    index: usize,
+    inbox: Receiver<Entry>,
+    next: Option<Sender<Entry>>,
+}
+
+impl InFlightQueue {
+    pub fn start(pipeline: &Arc<Pipeline>) -> std::io::Result<InFlightQueue> {
+        let mut queue = InFlightQueue { first: None, threads: Vec::new() };
+        for index in (0..pipeline.stations()).rev() {
+            let (sender, inbox) = channel();
+            let station = Station { pipeline: pipeline.clone(), index, inbox, next: queue.first.replace(sender) };
+            queue.threads.push(
+                std::thread::Builder::new().name(format!("vkinfer-stage{index}")).spawn(move || station.serve())?,
+            );
+        }
+        Ok(queue)
+    }
+
+    pub fn push(&self, entry: Entry) {
+        // The stations outlive this sender.
+        self.first.iter().zip([entry]).for_each(|(first, entry)| drop(first.send(entry)));
+    }
+}
+
+impl Drop for InFlightQueue {
+    fn drop(&mut self) {
+        self.first = None;
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Station {
+    fn serve(&self) {
+        for mut entry in &self.inbox {
+            match self.pipeline.queueing_leg(self.index) {
+                Some(leg) => self.submit_ahead(leg, entry),
+                None => {
+                    self.pipeline.carry(self.index..self.index + 1, &mut entry.0);
+                    self.pass_on(entry);
+                }
+            }
+        }
+    }
+
+    /// Keeps the stage's frames full, so that it never idles between batches. Returns when there is no more work.
+    fn submit_ahead(&self, leg: Leg, first: Entry) {
+        let (pipeline, open) = (&self.pipeline, &self.pipeline.stages[leg.stage]);
+        let (mut stage, mut submitted) = (open.hold(), VecDeque::new());
+        let (mut arrived, mut patience) = (Some(first), Duration::ZERO);
+        loop {
+            if let Some(mut entry) = arrived.take() {
+                let pass = &mut entry.0;
+                let ticket =
+                    pipeline.is_working(pass).then(|| stage.submit(leg.segment, &pass.batch, &pass.activations));
+                submitted.push_back((entry, ticket));
+            }
+            let Some(((newest, _), _)) = submitted.back() else { return };
+            if submitted.len() < open.frames {
+                // Only a batch that wants no logits is sure to have a successor that does not depend on it.
+                let patience = if newest.batch.outputs.is_empty() { patience } else { Duration::ZERO };
+                arrived = self.inbox.recv_timeout(patience).ok();
+            }
+            if let Some((mut entry, ticket)) = arrived.is_none().then(|| submitted.pop_front()).flatten() {
+                let pass = &mut entry.0;
+                if let Some(ticket) = ticket.filter(|_| pipeline.is_working(pass)) {
+                    let ticket = ticket.map_err(|fault| (leg.stage, fault));
+                    let outcome = ticket.and_then(|ticket| pipeline.collect(leg, &mut stage, ticket, pass));
+                    pipeline.leave(self.index, pass, outcome);
+                }
+                patience = LONGEST_WAIT_FOR_NEXT.min(Duration::from_secs_f64(pass.seconds[self.index] / 4.0));
+                self.pass_on(entry);
+            }
+        }
+    }
+
+    fn pass_on(&self, entry: Entry) {
+        match &self.next {
+            Some(next) => drop(next.send(entry)),
+            None => entry.1(entry.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,17 @@
+//! Loads a plan, carries batches through its stages, and recovers from their faults. Internal to vkinfer: nothing here
+//! is a stable API.
+
+mod all_reduce;
+mod group;
+mod in_flight;
+mod loader;
+mod open_stage;
+mod opening;
+mod order;
+mod pipeline;
+pub mod ranks;
+mod replica;
+mod trace;
+
+pub use loader::{Deployment, Loader, Weights};
+pub use replica::Placed;

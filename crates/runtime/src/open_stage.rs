@@ -1,0 +1,106 @@
+//! A stage of a pipeline, with what the runtime keeps beside it: its time at work, its trace, and rehearsed faults.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use vkinfer_devices::SharedStage;
+use vkinfer_model::{Activity, Batch, Fault, Output, Span, Stage, Ticket};
+use vkinfer_plan::Device;
+
+use crate::trace::Trace;
+
+pub(crate) struct OpenStage {
+    stage: SharedStage,
+    pub allocated_bytes: u64,
+    pub frames: usize,
+    busy_nanos: AtomicU64,
+    /// With the stage's index in it.
+    trace: Option<(Arc<Trace>, usize)>,
+    batches: AtomicU64,
+    /// The batch at which it pretends to be lost.
+    rehearsed_loss: Option<u64>,
+}
+
+/// Sole use of a stage, from a submit until its output has been read. A panic in the stage becomes a fault.
+pub(crate) struct Held<'a> {
+    open: &'a OpenStage,
+    stage: MutexGuard<'a, dyn Stage>,
+    /// When its last batch ended.
+    free_since: Instant,
+}
+
+pub(crate) struct Submitted {
+    ticket: Ticket,
+    batch: Arc<Batch>,
+    start: Instant,
+}
+
+impl OpenStage {
+    pub fn new(device: &Device, stage: SharedStage, trace: Option<&Arc<Trace>>) -> OpenStage {
+        let rehearsal = std::env::var("VKINFER_LOSE").unwrap_or_default();
+        let rehearsed_loss = rehearsal.split(',').find_map(|loss| loss.strip_prefix(&device.id)?.strip_prefix(':'));
+        let allocated_bytes = stage.lock().allocated_bytes();
+        let frames = stage.lock().frames();
+        OpenStage {
+            stage,
+            allocated_bytes,
+            frames,
+            busy_nanos: 0.into(),
+            trace: trace.map(|trace| (trace.clone(), trace.add_stage(format!("{} ({})", device.id, device.name)))),
+            batches: 0.into(),
+            rehearsed_loss: rehearsed_loss.and_then(|batches| batches.parse().ok()),
+        }
+    }
+
+    pub fn hold(&self) -> Held<'_> {
+        Held { open: self, stage: self.stage.lock(), free_since: Instant::now() }
+    }
+
+    pub fn busy(&self) -> Duration {
+        Duration::from_nanos(self.busy_nanos.load(Relaxed))
+    }
+}
+
+impl Held<'_> {
+    /// As [`Stage::prepare`].
+    pub fn prepare(&mut self, segment: usize, batch: &Arc<Batch>) -> Result<(), Fault> {
+        Fault::catching(|| {
+            self.stage.prepare(segment, batch);
+            Ok(())
+        })
+    }
+
+    pub fn submit(&mut self, segment: usize, batch: &Arc<Batch>, activations: &[f32]) -> Result<Submitted, Fault> {
+        if Some(self.open.batches.fetch_add(1, Relaxed)) == self.open.rehearsed_loss {
+            return Err(Fault::Device("the device was lost, as VKINFER_LOSE asked".into()));
+        }
+        let start = Instant::now();
+        let ticket = Fault::catching(|| self.stage.submit(segment, batch, activations))?;
+        Ok(Submitted { ticket, batch: batch.clone(), start })
+    }
+
+    /// Lends the output to `read`, and returns its result with the seconds that the stage worked on the batch.
+    pub fn wait<T>(&mut self, submitted: Submitted, read: impl FnOnce(Output) -> T) -> Result<(T, f64), Fault> {
+        let Submitted { ticket, batch, start } = submitted;
+        let (end, result) = Fault::catching(|| self.stage.wait(ticket).map(|output| (Instant::now(), read(output))))?;
+        // A batch that was submitted ahead starts when the one before it ends.
+        let start = start.max(std::mem::replace(&mut self.free_since, end));
+        let duration = end - start;
+        self.open.busy_nanos.fetch_add(duration.as_nanos() as u64, Relaxed);
+        if let Some((trace, index)) = &self.open.trace {
+            let name = format!("{} tokens from {}", batch.rows.len(), batch.rows[0].position);
+            trace.add(*index, [Span { name, activity: Activity::Pass, start, duration }]);
+            self.flush_trace();
+        }
+        Ok((result, duration.as_secs_f64()))
+    }
+
+    pub fn flush_trace(&mut self) {
+        if let Some((trace, index)) = &self.open.trace {
+            trace.add(*index, self.stage.take_spans());
+        }
+    }
+}

@@ -1,0 +1,197 @@
+use serde_json::{Map, Value as Json, json};
+use vkinfer_common::{Error, MakeError, Result};
+use vkinfer_text::Conversation;
+
+use crate::sampling::{check_schema, rebased};
+use crate::{Completion, ToolCall};
+
+/// A quarter of a million tokens.
+const MAX_TOOLS_BYTES: usize = 1 << 20;
+/// Messages and tools together. Some templates look at all the others for each.
+const MAX_MESSAGES: usize = 1 << 14;
+
+/// One turn of a conversation. Its text stays text, even where it spells one of the model's control tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Message(Json);
+
+/// What a chat template is told apart from the messages.
+///
+/// ```
+/// let clock = r#"[{"type": "function", "function": {"name": "now", "description": "The time", "parameters": {}}}]"#;
+/// let options = vkinfer::ChatOptions::new().tools(clock)?.think(false);
+/// # Ok::<(), vkinfer::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+#[must_use]
+pub struct ChatOptions {
+    pub(crate) tools: Vec<Json>,
+    /// Whether a call is required, and if so perhaps of which tool.
+    required: Option<Option<String>>,
+    thinking: Option<bool>,
+    reasoning_effort: Option<String>,
+}
+
+impl Message {
+    /// With any role that the model's template knows.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
+        Message(json!({"role": role.into(), "content": content.into()}))
+    }
+
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Message {
+        Message::new("system", content)
+    }
+
+    /// What the person says.
+    pub fn user(content: impl Into<String>) -> Message {
+        Message::new("user", content)
+    }
+
+    /// An earlier answer. [`Completion::to_message`] also keeps its reasoning apart.
+    pub fn assistant(content: impl Into<String>) -> Message {
+        Message::new("assistant", content)
+    }
+
+    /// The result of the call with this id.
+    pub fn tool(call_id: &str, content: impl Into<String>) -> Message {
+        let mut message = Message::new("tool", content);
+        message.0["tool_call_id"] = call_id.into();
+        message
+    }
+
+    /// Gives an earlier answer the reasoning that led to it. The template decides whether the model sees it again.
+    pub fn with_reasoning(mut self, reasoning: &str) -> Message {
+        // Templates know it by either name.
+        (self.0["reasoning_content"], self.0["thinking"]) = (reasoning.into(), reasoning.into());
+        self
+    }
+
+    /// Adds a call to an earlier answer. `arguments` is a JSON object.
+    pub fn with_tool_call(mut self, id: &str, name: &str, arguments: &str) -> Result<Message> {
+        let arguments = serde_json::from_str(arguments)
+            .map_err(|error| Error::invalid(format!("a call's arguments are not a JSON object: {error}")))?;
+        self.push_call(id, name, arguments);
+        Ok(self)
+    }
+
+    fn push_call(&mut self, id: &str, name: &str, arguments: Map<String, Json>) {
+        let mut call = json!({"id": id, "type": "function", "function": {"name": name}});
+        call["function"]["arguments"] = arguments.into();
+        match &mut self.0["tool_calls"] {
+            Json::Array(calls) => calls.push(call),
+            none => *none = vec![call].into(),
+        }
+    }
+
+    /// Who speaks.
+    pub fn role(&self) -> &str {
+        self.0["role"].as_str().unwrap_or_default()
+    }
+
+    /// What they say.
+    pub fn content(&self) -> &str {
+        self.0["content"].as_str().unwrap_or_default()
+    }
+}
+
+impl Completion {
+    /// The answer as a turn of the conversation's history, with reasoning and calls kept apart, as templates expect.
+    pub fn to_message(&self) -> Message {
+        let mut message = Message::assistant(&self.answer);
+        if !self.reasoning.is_empty() {
+            message = message.with_reasoning(&self.reasoning);
+        }
+        for ToolCall { id, name, arguments } in &self.tool_calls {
+            message.push_call(id, name, serde_json::from_str(arguments).unwrap_or_default());
+        }
+        message
+    }
+}
+
+impl ChatOptions {
+    /// No tools, and thinking as the template has it.
+    pub fn new() -> ChatOptions {
+        ChatOptions::default()
+    }
+
+    /// The tools that the model may call, as the JSON array of OpenAI's API. Its calls are in [`Completion::tool_calls`].
+    ///
+    /// The array may be 1 MiB long.
+    pub fn tools(self, json: &str) -> Result<ChatOptions> {
+        if json.len() > MAX_TOOLS_BYTES {
+            let bytes = json.len();
+            return Err(Error::invalid(format!("the tools take {bytes} bytes, and the limit is {MAX_TOOLS_BYTES}")));
+        }
+        let wrong = |problem: String| {
+            Error::invalid(format!(
+                r#"the tools should be a JSON array like [{{"type": "function", "function": {{"name": …}}}}]: {problem}"#
+            ))
+        };
+        let tools: Vec<Json> = serde_json::from_str(json).map_err(|error| wrong(error.to_string()))?;
+        match tools.iter().position(|tool| !tool["function"]["name"].is_string()) {
+            Some(index) => Err(wrong(format!("tool {} has no function with a name", index + 1))),
+            None => Ok(ChatOptions { tools, ..self }),
+        }
+    }
+
+    /// Makes the answer a call, to the named tool or to any, with arguments that follow the tool's schema.
+    pub fn require_call(self, name: Option<&str>) -> ChatOptions {
+        ChatOptions { required: Some(name.map(Into::into)), ..self }
+    }
+
+    /// Asks the model to reason before it answers, or not to. Only templates that have such a switch heed it.
+    pub fn think(self, think: bool) -> ChatOptions {
+        ChatOptions { thinking: Some(think), ..self }
+    }
+
+    /// How long to reason, for models such as gpt-oss that always do: `low`, `medium` or `high`.
+    pub fn reasoning_effort(self, effort: impl Into<String>) -> ChatOptions {
+        ChatOptions { reasoning_effort: Some(effort.into()), ..self }
+    }
+
+    /// What the answer must be, if it must be a call.
+    pub(crate) fn call_schema(&self) -> Result<Option<Json>> {
+        let Some(name) = &self.required else { return Ok(None) };
+        let functions = self.tools.iter().map(|tool| &tool["function"]);
+        let allowed = functions.filter(|function| name.as_ref().is_none_or(|name| function["name"] == *name));
+        let call = |(index, function): (usize, &Json)| {
+            let mut arguments = rebased(&function["parameters"], &format!("/anyOf/{index}/properties/arguments"));
+            arguments = if arguments.is_object() { arguments } else { json!({"additionalProperties": false}) };
+            arguments["type"] = "object".into();
+            let properties = json!({"name": {"const": function["name"]}, "arguments": arguments});
+            json!({"type": "object", "properties": properties, "required": ["name", "arguments"], "additionalProperties": false})
+        };
+        let calls = Vec::from_iter(allowed.enumerate().map(call));
+        if calls.is_empty() {
+            let tool = name.as_ref().map_or("no tool is".into(), |name| format!("the tool {name:?} is not"));
+            return Err(Error::invalid(format!("a call is required, and {tool} offered")));
+        }
+        check_schema(json!({"anyOf": calls})).map(Some)
+    }
+
+    pub(crate) fn conversation(&self, messages: &[Message]) -> Result<Conversation> {
+        let count = messages.len() + self.tools.len();
+        if count > MAX_MESSAGES {
+            return Err(Error::invalid(format!(
+                "there are {count} messages and tools, and the limit is {MAX_MESSAGES}"
+            )));
+        }
+        let mut messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
+        // Some templates want a result to name its function, which only the call knows.
+        let mut names = std::collections::HashMap::new();
+        for message in &mut messages {
+            let calls = message.get("tool_calls").and_then(Json::as_array).into_iter().flatten();
+            names.extend(calls.map(|call| (call["id"].clone(), call["function"]["name"].clone())));
+            if let Some(name) = names.get(&message["tool_call_id"]) {
+                message["name"] = name.clone();
+            }
+        }
+        Ok(Conversation {
+            messages,
+            tools: self.tools.clone(),
+            thinking: self.thinking,
+            reasoning_effort: self.reasoning_effort.clone(),
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! Decides whose tokens go into the next pass.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use vkinfer_common::Profile;
+use vkinfer_model::Batch;
+
+use super::drafter::{Asker, MAX_DRAFT_TOKENS};
+use super::{Active, Scheduled, Scheduler, Slot};
+use crate::job::Goal;
+
+impl Slot {
+    fn is_decoding(&self) -> bool {
+        self.active.as_ref().is_some_and(|active| !active.job.completion.tokens.is_empty())
+    }
+
+    /// Tokens that no pass has taken yet.
+    fn pending(&self) -> usize {
+        self.active.as_ref().map_or(0, |active| active.job.tokens.len().saturating_sub(self.sequence.len()))
+    }
+}
+
+impl Scheduler {
+    /// Answers go first, in groups that keep the stations busy. Prompts fill what is left, in chunks small enough not
+    /// to stall the answers. The pass is then in flight.
+    pub(super) fn compose(&mut self) -> Option<Batch> {
+        let answers = self.slots.iter().filter(|slot| slot.is_decoding()).count();
+        let Profile { stations, queues_ahead, .. } = *self.executor.profile();
+        // A spare pass keeps the first station busy, at the price of a wait that only prompts can afford.
+        if self.in_flight.len() >= stations + usize::from(queues_ahead && answers == 0) {
+            return None;
+        }
+        let ready = (0..self.slots.len()).filter(|&slot| self.slots[slot].pending() > 0);
+        let (mut decoders, mut prompts): (Vec<_>, Vec<_>) = ready.partition(|&slot| self.slots[slot].is_decoding());
+        let (rows, groups) = (self.capacity.rows, self.pace.rounds(answers).0);
+        let under_way =
+            self.in_flight.iter().filter(|scheduled| scheduled.iter().any(|entry| entry.is_decoding)).count();
+        let room = if prompts.is_empty() { rows } else { rows - rows / 4 };
+        decoders.sort_by_key(|&slot| self.slots[slot].active.as_ref().map(|active| active.last_served));
+        decoders.truncate(if under_way < groups { answers.div_ceil(groups).min(room) } else { 0 });
+        // Turn about, so that a long prompt neither holds up short ones nor starves.
+        let shortest_first = self.passes % 2 == 1;
+        prompts.sort_by_key(|&slot| (shortest_first.then(|| self.slots[slot].pending()), self.slots[slot].admitted));
+
+        let (mut batch, mut scheduled) = (Batch::default(), Vec::new());
+        let mut drafts = if prompts.is_empty() { self.drafts(&decoders) } else { Vec::new() }.into_iter();
+        scheduled.extend(
+            decoders
+                .into_iter()
+                .filter_map(|slot| self.schedule(slot, drafts.next().unwrap_or_default(), rows, &mut batch)),
+        );
+        let most_rows =
+            if answers > 0 { rows.min(batch.rows.len().saturating_add(self.pace.polite_rows())) } else { rows };
+        scheduled.extend(prompts.into_iter().filter_map(|slot| self.schedule(slot, Vec::new(), most_rows, &mut batch)));
+        (!scheduled.is_empty()).then(|| {
+            self.passes += 1;
+            self.in_flight.push_back(scheduled);
+            batch
+        })
+    }
+
+    /// Guesses for these slots, in the rows that the head can take beside theirs at once.
+    fn drafts(&mut self, decoders: &[usize]) -> Vec<Vec<u32>> {
+        let Some(drafter) = &mut self.drafter else { return Vec::new() };
+        let asker = |&slot: &usize| {
+            let (job, pending) = (&self.slots[slot].active.as_ref()?.job, self.slots[slot].pending());
+            let left =
+                (job.progress.limit - job.completion.tokens.len()).min(self.capacity.context + 1 - job.tokens.len());
+            Some(Asker {
+                slot,
+                text: &job.tokens,
+                left,
+                most: (left - 1).min((MAX_DRAFT_TOKENS + 1).saturating_sub(pending)),
+            })
+        };
+        let rows = decoders.iter().map(|&slot| self.slots[slot].pending()).sum();
+        drafter.propose(
+            &mut Vec::from_iter(decoders.iter().filter_map(asker)),
+            rows,
+            self.capacity.output_rows().saturating_sub(rows),
+        )
+    }
+
+    /// Adds a slot's next tokens, as long as the batch stays within `most_rows`. A draft is sure to have room.
+    fn schedule(&mut self, slot: usize, draft: Vec<u32>, most_rows: usize, batch: &mut Batch) -> Option<Scheduled> {
+        let (is_decoding, first_row) = (self.slots[slot].is_decoding(), batch.rows.len());
+        let Slot { sequence, active, admitted } = &mut self.slots[slot];
+        let Active { job, last_served, .. } = active.as_mut().filter(|_| first_row < most_rows)?;
+        if !is_decoding {
+            let skipped = sequence.catch_up(&job.tokens[..job.first_needed()], &mut self.pages);
+            job.completion.cached_tokens += skipped;
+            self.tokens.cached += skipped as u64;
+        }
+        let start = sequence.len();
+        let end = sequence.stop_before(job.tokens.len().min(start + most_rows - first_row));
+        let embeds = matches!(job.goal, Goal::Embed(_));
+        let outputs = if embeds { 0 } else { end.saturating_sub(job.first_needed().max(start)) + draft.len() };
+        sequence.extend(batch, &[&job.tokens[start..end], &draft].concat(), end, &mut self.pages);
+        batch.returns_activations |= embeds;
+        batch.request(outputs, job.wanted());
+        if !is_decoding {
+            self.tokens.read += (end - start) as u64;
+            job.progress.unread.store(job.tokens.len() - end, Relaxed);
+        }
+        self.clock += 1;
+        *last_served = self.clock;
+        Some(Scheduled {
+            slot,
+            admitted: *admitted,
+            rows: first_row..batch.rows.len(),
+            positions: start..end,
+            draft,
+            outputs,
+            is_decoding,
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! A small model that guesses. It follows an answer only while its guesses are wanted, and catches up when they are.
+
+use std::sync::Arc;
+
+use vkinfer_common::{Executor, Profile, Result};
+use vkinfer_model::{Batch, Logits, TopK, Wanted};
+
+use super::Asker;
+use super::ledger::{Guess, Ledger, Odds};
+use crate::replica::pages::Pages;
+use crate::replica::sequence::Sequence;
+
+/// A guess's cue is how many of these its logit is ahead of the next best by.
+const LEADS: [f32; 5] = [0.5, 1.0, 2.0, 3.5, 6.0];
+/// How often it is expected to be right in a new answer. While it rests, its odds drift back to this.
+const PRIOR_ODDS: f64 = 0.7;
+const DRIFT: f64 = 1.0 / 256.0;
+/// Catching up must pay for itself within this many passes.
+const HORIZON: usize = 64;
+/// What a row adds to its pass, as a share of it, until that has been timed.
+const ROW_SHARE: f64 = 0.1;
+
+pub(super) struct DraftModel {
+    executor: Arc<dyn Executor>,
+    /// By slot.
+    sequences: Vec<Sequence>,
+    pages: Pages,
+    /// The main model's.
+    vocabulary: u32,
+    /// Of any guess, before it is made.
+    pub odds: Odds,
+    /// Its pass over the main model's, as planned.
+    planned_share: f64,
+    pass_seconds: Option<f64>,
+    row_seconds: Option<f64>,
+}
+
+impl DraftModel {
+    pub fn new(main: &Profile, executor: Arc<dyn Executor>) -> DraftModel {
+        let (profile, capacity) = (executor.profile(), executor.profile().capacity);
+        let token_seconds = |profile: &Profile| profile.decode_seconds.iter().sum::<f64>();
+        DraftModel {
+            sequences: (0..capacity.sequences).map(|slot| Sequence::new(slot, profile.state, capacity)).collect(),
+            pages: Pages::of(profile),
+            vocabulary: main.vocabulary as u32,
+            odds: Odds::new(PRIOR_ODDS),
+            planned_share: token_seconds(profile) / token_seconds(main),
+            pass_seconds: None,
+            row_seconds: None,
+            executor,
+        }
+    }
+
+    pub fn begin(&mut self, slot: usize, prompt: &[u32]) {
+        let (sequence, known) = (&mut self.sequences[slot], &prompt[..prompt.len() - 1]);
+        sequence.end(&mut self.pages);
+        sequence.resume(known, &[], &mut self.pages);
+        sequence.catch_up(known, &mut self.pages);
+        self.odds = Odds::new(self.odds.chance.midpoint(PRIOR_ODDS));
+    }
+
+    /// With a ledger, it stops where another pass of its own is expected to cost more than it saves.
+    pub fn guess(&mut self, askers: &[Asker], rows: usize, ledger: Option<&Ledger>) -> Result<Vec<Vec<Guess>>> {
+        for asker in askers {
+            self.sequences[asker.slot].rewind(&asker.text[..asker.text.len() - 1], &mut self.pages);
+        }
+        let (mut guesses, mut chances) = (vec![Vec::<Guess>::new(); askers.len()], vec![1.0; askers.len()]);
+        for round in 0.. {
+            let going =
+                Vec::from_iter((0..askers.len()).filter(|&at| guesses[at].len() == round && round < askers[at].most));
+            let expected = going.iter().map(|&at| chances[at] * self.odds.chance).sum();
+            if going.is_empty()
+                || ledger
+                    .is_some_and(|ledger| !self.pays(askers, ledger, rows + round * going.len(), going.len(), expected))
+            {
+                self.odds.chance += if round == 0 { DRIFT * (PRIOR_ODDS - self.odds.chance) } else { 0.0 };
+                break;
+            }
+            let feeds = going.iter().map(|&at| (&askers[at], guesses[at].last().map(|last| last.token)));
+            for (&at, mut list) in going.iter().zip(self.advance(feeds.collect())?) {
+                list.sort_by(|a, b| b.1.total_cmp(&a.1));
+                if let [(token, best), (_, second), ..] = list[..]
+                    && token < self.vocabulary
+                {
+                    let cue = LEADS.partition_point(|&lead| lead <= best - second);
+                    chances[at] *= ledger.map_or(1.0, |ledger| ledger.odds[cue].chance);
+                    guesses[at].push(Guess { token, cue });
+                }
+            }
+        }
+        Ok(guesses)
+    }
+
+    /// Whether `more` rows after `rows`, of which `expected` will be right, are worth a pass of its own.
+    fn pays(&self, askers: &[Asker], ledger: &Ledger, rows: usize, more: usize, expected: f64) -> bool {
+        let [Some(plain), Some(before), Some(after)] =
+            [askers.len(), rows, rows + more].map(|rows| ledger.seconds(rows))
+        else {
+            return false;
+        };
+        let pass = self.pass_seconds.unwrap_or(self.planned_share * plain);
+        let gain = expected * plain / askers.len() as f64 - pass - (after - before).max(0.0);
+        let behind = |asker: &Asker| asker.text.len().saturating_sub(self.sequences[asker.slot].len() + 1);
+        let catching_up =
+            askers.iter().map(behind).sum::<usize>() as f64 * self.row_seconds.unwrap_or(ROW_SHARE * pass);
+        gain * askers.iter().map(|asker| asker.left).fold(0, usize::max).min(HORIZON) as f64 > catching_up
+    }
+
+    /// Feeds each answer its last guess, or else all of its text that is unread. Returns what may follow each.
+    fn advance(&mut self, feeds: Vec<(&Asker, Option<u32>)>) -> Result<Vec<TopK>> {
+        let (room, mut batch, mut lists) = (self.executor.profile().capacity.rows, Batch::default(), Vec::new());
+        for (asker, guess) in feeds {
+            let mut rest =
+                if guess.is_some() { guess.as_slice() } else { &asker.text[self.sequences[asker.slot].len()..] };
+            while !rest.is_empty() {
+                let tokens = rest.split_off(..rest.len().min(room - batch.rows.len())).unwrap_or_default();
+                self.sequences[asker.slot].extend(&mut batch, tokens, asker.text.len(), &mut self.pages);
+                batch.request(rest.is_empty().into(), Wanted::TopK(2));
+                if batch.rows.len() == room {
+                    lists.extend(self.run(std::mem::take(&mut batch))?);
+                }
+            }
+        }
+        if !batch.rows.is_empty() {
+            lists.extend(self.run(batch)?);
+        }
+        Ok(lists)
+    }
+
+    fn run(&mut self, mut batch: Batch) -> Result<Vec<TopK>> {
+        let (vocabulary, more_rows) = (self.executor.profile().vocabulary, batch.rows.len() - batch.sequences.len());
+        // The main model may have a few tokens more.
+        batch.tokens.iter_mut().for_each(|token| *token = (*token).min(vocabulary as u32 - 1));
+        let pass = self.executor.run(batch);
+        if let Some(failure) = pass.failure {
+            return Err(failure);
+        }
+        let (seconds, blend) = (pass.seconds.iter().sum::<f64>(), |old: Option<f64>, new: f64| {
+            old.map_or(new, |old| old.midpoint(new.min(1.3 * old)))
+        });
+        match more_rows {
+            0..=1 => self.pass_seconds = Some(blend(self.pass_seconds, seconds)),
+            16.. => self.row_seconds = Some(blend(self.row_seconds, seconds / more_rows as f64)),
+            _ => {}
+        }
+        Ok(pass
+            .logits
+            .into_iter()
+            .filter_map(|row| if let Logits::Top(top) = row { Some(top) } else { None })
+            .collect())
+    }
+}

@@ -1,0 +1,216 @@
+//! A model's replicas, behind one queue.
+
+mod dispatch;
+mod recovery;
+mod status;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Sender, channel};
+use std::thread::JoinHandle;
+
+use dispatch::{Outlook, Work};
+use parking_lot::Mutex;
+pub use recovery::{Recovered, Recovery};
+pub use status::{Health, Status};
+use vkinfer_common::{Error, Executor, MakeError, Reporter, Result};
+use vkinfer_model::{Capacity, PAGE_TOKENS};
+
+use crate::FinishReason;
+use crate::job::{Job, JobProgress};
+use crate::replica::{Drafting, Notice, Pace, Report, Scheduler, Tokens};
+
+/// The length that an answer is expected to have, until some have been seen.
+const FIRST_GUESS: f64 = 256.0;
+/// For each slot of a replica, this many of its latest prompts are taken to be cached there.
+const REMEMBERED_PROMPTS: usize = 4;
+
+/// Closes its router when it is dropped.
+pub(crate) struct Running {
+    pub router: Arc<Router>,
+}
+
+pub(crate) struct Router {
+    state: Mutex<State>,
+    /// Held while planning again.
+    recovery: Mutex<Recovery>,
+    drafting: Drafting,
+    reporter: Reporter,
+}
+
+struct State {
+    capacity: Capacity,
+    replicas: Vec<Replica>,
+    queue: VecDeque<Job>,
+    threads: Vec<JoinHandle<()>>,
+    /// Why each replica that is being planned again was lost.
+    losses: Vec<Error>,
+    /// Why nothing runs any more.
+    failure: Option<Error>,
+    is_closing: bool,
+    typical_answer: f64,
+    tokens: Tokens,
+}
+
+struct Replica {
+    executor: Arc<dyn Executor>,
+    mail: Sender<Notice>,
+    jobs: Vec<Arc<JobProgress>>,
+    /// [`Job::fingerprints`], newest last.
+    prompts: VecDeque<Arc<[u64]>>,
+    planned_pace: Pace,
+    pace: Pace,
+    pages_in_use: usize,
+}
+
+impl Running {
+    /// There is at least one executor.
+    pub fn start(
+        executors: Vec<Arc<dyn Executor>>,
+        recovery: Recovery,
+        drafting: Drafting,
+        reporter: Reporter,
+    ) -> Result<Running> {
+        let state = State {
+            capacity: executors[0].profile().capacity,
+            replicas: Vec::new(),
+            queue: VecDeque::new(),
+            threads: Vec::new(),
+            losses: Vec::new(),
+            failure: None,
+            is_closing: false,
+            typical_answer: FIRST_GUESS,
+            tokens: Tokens::default(),
+        };
+        let router = Arc::new(Router { state: state.into(), recovery: recovery.into(), drafting, reporter });
+        let running = Running { router };
+        running.router.enlist(executors).map(|()| running)
+    }
+}
+
+impl Drop for Running {
+    /// Waits, so that the memory is free for whatever is loaded next.
+    fn drop(&mut self) {
+        self.router.close();
+    }
+}
+
+impl std::fmt::Debug for Running {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Running").field("capacity", &self.router.capacity()).finish_non_exhaustive()
+    }
+}
+
+impl Router {
+    /// Starts a scheduler for each.
+    fn enlist(self: &Arc<Router>, executors: Vec<Arc<dyn Executor>>) -> Result<()> {
+        let mut state = self.state.lock();
+        for executor in if state.is_closing { Vec::new() } else { executors } {
+            let ((mail, inbox), router, supervised) = (channel(), self.clone(), executor.clone());
+            let scheduler = Scheduler::new(executor.clone(), self.drafting, &self.reporter, mail.clone());
+            let thread = std::thread::Builder::new().name("vkinfer".into());
+            let thread = thread.spawn(move || router.supervise(supervised, scheduler, inbox));
+            state.threads.push(thread.map_err(Error::no_thread)?);
+            state.capacity = executor.profile().capacity;
+            let (pace, (jobs, prompts)) = (Pace::planned(executor.profile()), Default::default());
+            state.replicas.push(Replica { executor, mail, jobs, prompts, planned_pace: pace, pace, pages_in_use: 0 });
+        }
+        Ok(())
+    }
+
+    /// Of each replica. It can shrink when a device is lost.
+    pub fn capacity(&self) -> Capacity {
+        self.state.lock().capacity
+    }
+
+    pub fn submit(&self, job: Job) {
+        let mut state = self.state.lock();
+        state.queue.push_back(job);
+        state.dispatch();
+    }
+
+    fn hear(&self, from: &Arc<dyn Executor>, Report { pace, pages_in_use, tokens }: Report) {
+        let state = &mut *self.state.lock();
+        state.tokens.read += tokens.read;
+        state.tokens.cached += tokens.cached;
+        state.tokens.generated += tokens.generated;
+        if let Some(replica) = state.replicas.iter_mut().find(|replica| Arc::ptr_eq(&replica.executor, from)) {
+            (replica.pace, replica.pages_in_use) = (pace, pages_in_use);
+            let done = replica.jobs.extract_if(.., |job| job.is_done.load(Relaxed));
+            for job in done.filter(|job| !job.reaches_limit && !job.is_cancelled.load(Relaxed)) {
+                state.typical_answer += (job.produced.load(Relaxed) as f64 - state.typical_answer) / 16.0;
+            }
+        }
+        state.dispatch();
+    }
+
+    /// Returns once every device has been closed.
+    fn close(&self) {
+        let mut state = self.state.lock();
+        state.is_closing = true;
+        state.replicas.drain(..).for_each(|replica| drop(replica.mail.send(Notice::Close)));
+        let threads = std::mem::take(&mut state.threads);
+        drop(state);
+        // A panic there has already reached every request as an error.
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl State {
+    /// An answer that has outrun the typical one is expected to go on for half as long again.
+    fn work(&self, job: &JobProgress) -> Work {
+        let (produced, limit) = (job.produced.load(Relaxed) as f64, job.limit as f64);
+        let length = if job.reaches_limit { limit } else { self.typical_answer.max(1.5 * produced).min(limit) };
+        Work { unread: job.unread.load(Relaxed), unwritten: length - produced }
+    }
+
+    /// Starts the queued jobs that are best started now.
+    fn dispatch(&mut self) {
+        let (slots, mut outlooks) = (self.capacity.sequences, None);
+        for job in std::mem::take(&mut self.queue) {
+            if let Some(error) = &self.failure {
+                job.fail(error);
+            } else if job.is_cancelled() {
+                job.finish(Ok(FinishReason::Cancelled));
+            } else if self.replicas.iter().all(|replica| replica.jobs.len() >= slots) {
+                self.queue.push_back(job);
+            } else {
+                let work = self.work(&job.progress);
+                let on = |replica: usize| Work { unread: work.unread - self.replicas[replica].cached(&job), ..work };
+                match dispatch::book(outlooks.get_or_insert_with(|| self.outlooks(slots)), on) {
+                    Some(replica) => self.replicas[replica].start(job, slots),
+                    None => self.queue.push_back(job),
+                }
+            }
+        }
+    }
+
+    /// What was learnt under one load misleads under none, so an idle router goes by its plan.
+    fn outlooks(&self, slots: usize) -> Vec<Outlook> {
+        let is_idle = self.replicas.iter().all(|replica| replica.jobs.is_empty());
+        let outlook = |replica: &Replica| {
+            let running = Vec::from_iter(replica.jobs.iter().map(|job| self.work(job)));
+            Outlook::new(if is_idle { replica.planned_pace } else { replica.pace }, slots, &running)
+        };
+        self.replicas.iter().map(outlook).collect()
+    }
+}
+
+impl Replica {
+    /// The tokens of a prompt that it has probably kept.
+    fn cached(&self, job: &Job) -> usize {
+        let shared = |prompt: &Arc<[u64]>| prompt.iter().zip(&*job.fingerprints).take_while(|(a, b)| a == b).count();
+        PAGE_TOKENS * self.prompts.iter().map(shared).max().unwrap_or(0)
+    }
+
+    fn start(&mut self, job: Job, slots: usize) {
+        job.progress.unread.fetch_sub(self.cached(&job), Relaxed);
+        self.prompts.retain(|prompt| !job.fingerprints.starts_with(prompt));
+        self.prompts.push_back(job.fingerprints.clone());
+        self.prompts.drain(..self.prompts.len().saturating_sub(REMEMBERED_PROMPTS * slots));
+        self.jobs.push(job.progress.clone());
+        // Its scheduler's thread leaves the router before it stops listening.
+        let _ = self.mail.send(Notice::Job(job.into()));
+    }
+}

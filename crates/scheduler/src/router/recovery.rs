@@ -1,0 +1,74 @@
+//! What becomes of a replica whose executor fails.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use vkinfer_common::{Error, ErrorKind, Executor, MakeError, Result};
+
+use super::Router;
+use crate::replica::{Notice, Scheduler};
+
+/// Loads what can take the place of an executor that has failed. It is called once for each, after that was dropped.
+pub type Recovery = Box<dyn FnMut() -> Result<Recovered> + Send>;
+
+pub struct Recovered {
+    /// There may be none, if other replicas still work.
+    pub executors: Vec<Arc<dyn Executor>>,
+    /// Where the model now runs, for people.
+    pub summary: String,
+}
+
+impl Router {
+    /// The whole life of a replica's thread.
+    pub(super) fn supervise(
+        self: Arc<Router>,
+        executor: Arc<dyn Executor>,
+        scheduler: Scheduler,
+        mail: Receiver<Notice>,
+    ) {
+        let dismiss = |error: &Error| self.dismiss(&executor, &mail, error);
+        let served =
+            catch_unwind(AssertUnwindSafe(|| scheduler.serve(&mail, |report| self.hear(&executor, report), dismiss)));
+        let Some(error) = served.unwrap_or_else(|_| Some(Error::engine_stopped()).inspect(dismiss)) else { return };
+        // Its other devices are needed for the new plan.
+        drop(executor);
+        let mut recover = self.recovery.lock();
+        if self.state.lock().is_closing {
+            return;
+        }
+        self.reporter.note(format!("{error}; planning again on the devices that remain"));
+        let outcome = recover().and_then(|Recovered { executors, summary }| self.enlist(executors).map(|()| summary));
+        let mut state = self.state.lock();
+        state.losses.remove(0);
+        let note = match outcome {
+            Ok(summary) => {
+                state.failure = None;
+                format!("the model now runs on {summary}")
+            }
+            Err(cause) => {
+                let error = Error::new(ErrorKind::Device, format!("{error}, and nothing can take its place: {cause}"));
+                state.failure = Some(error.clone()).filter(|_| state.replicas.is_empty() && state.losses.is_empty());
+                error.to_string()
+            }
+        };
+        state.dispatch();
+        if !state.is_closing {
+            drop(state);
+            self.reporter.note(note);
+        }
+    }
+
+    /// Takes a replica out, and puts the jobs that it had not begun back in the queue.
+    fn dismiss(&self, executor: &Arc<dyn Executor>, mail: &Receiver<Notice>, error: &Error) {
+        let mut state = self.state.lock();
+        state.replicas.retain(|replica| !Arc::ptr_eq(&replica.executor, executor));
+        state.losses.push(error.clone());
+        for notice in Vec::from_iter(mail.try_iter()).into_iter().rev() {
+            if let Notice::Job(job) = notice {
+                job.progress.unread.store(job.tokens.len(), std::sync::atomic::Ordering::Relaxed);
+                state.queue.push_front(*job);
+            }
+        }
+    }
+}

@@ -1,0 +1,239 @@
+mod grammar;
+mod sampler;
+mod softmax;
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use vkinfer_common::{Error, MakeError, Result};
+use vkinfer_gguf::Gguf;
+
+pub(crate) use self::grammar::{Grammar, Grammars, check_schema, rebased};
+pub(crate) use self::sampler::{Sampler, check_finite};
+pub(crate) use self::softmax::Softmax;
+
+const PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+const SHARES: RangeInclusive<f32> = 0.0..=1.0;
+const TEMPERATURES: RangeInclusive<f32> = 0.0..=1000.0;
+const OFFSETS: RangeInclusive<f32> = -100.0..=100.0;
+const MAX_ALTERNATIVES: usize = 100;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// How tokens are chosen, and when an answer ends. The filters apply in the order of their methods here.
+///
+/// A filter that is not set has the value that the model's file recommends, or else the default that is given here.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[must_use]
+pub struct Sampling {
+    pub(crate) schema: Option<Arc<serde_json::Value>>,
+    repeat_penalty: Option<f32>,
+    repeat_window: Option<usize>,
+    presence_penalty: f32,
+    frequency_penalty: f32,
+    biases: BTreeMap<u32, f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    temperature: Option<f32>,
+    seed: Option<u64>,
+    pub(crate) max_tokens: Option<usize>,
+    pub(crate) stops: Vec<String>,
+    pub(crate) ignore_eos: bool,
+    pub(crate) logprobs: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Filters {
+    repeat_penalty: f32,
+    top_k: usize,
+    top_p: f32,
+    min_p: f32,
+    temperature: f32,
+}
+
+/// What a model's file says about sampling.
+pub(crate) struct Advice {
+    filters: Filters,
+    /// Tokens that are never chosen, in order.
+    suppressed: Vec<u32>,
+}
+
+impl Advice {
+    pub fn of(file: &Gguf) -> Advice {
+        let listed =
+            file.get("tokenizer.ggml.suppress_tokens").and_then(|tokens| tokens.as_array()).into_iter().flatten();
+        let mut suppressed: Vec<_> = listed.filter_map(|token| token.as_usize()?.try_into().ok()).collect();
+        suppressed.sort_unstable();
+        Advice { filters: Filters::recommended(file), suppressed }
+    }
+}
+
+impl Filters {
+    /// llama.cpp's.
+    const DEFAULT: Filters = Filters { repeat_penalty: 1.0, top_k: 40, top_p: 0.95, min_p: 0.05, temperature: 0.8 };
+
+    /// A recommendation that makes no sense is passed over.
+    fn recommended(file: &Gguf) -> Filters {
+        let number = |name: &str, range: RangeInclusive<f32>| {
+            file.get(&format!("general.sampling.{name}"))?.as_f32().filter(|value| range.contains(value))
+        };
+        let recommended = Sampling {
+            repeat_penalty: number("penalty_repeat", PENALTIES),
+            // A negative number keeps all, as 0 does.
+            top_k: number("top_k", f32::MIN..=f32::MAX).map(|count| count as usize),
+            top_p: number("top_p", SHARES),
+            min_p: number("min_p", SHARES),
+            temperature: number("temp", TEMPERATURES),
+            ..Sampling::default()
+        };
+        recommended.over(Filters::DEFAULT)
+    }
+}
+
+impl Sampling {
+    /// With nothing set.
+    pub fn new() -> Sampling {
+        Sampling::default()
+    }
+
+    /// Always takes the likeliest token.
+    pub fn greedy() -> Sampling {
+        Sampling::new().temperature(0.0).repeat_penalty(1.0)
+    }
+
+    /// Makes the answer JSON that follows this JSON Schema, unless it is cut short. Reasoning stays free.
+    ///
+    /// The schema may be 256 KiB long and 64 levels deep, and may refer only to itself.
+    pub fn json_schema(self, schema: &str) -> Result<Sampling> {
+        let schema = serde_json::from_str(schema);
+        let schema = schema.map_err(|error| Error::invalid(format!("the schema is not JSON: {error}")))?;
+        Ok(Sampling { schema: Some(Arc::new(check_schema(schema)?)), ..self })
+    }
+
+    /// Above 1, makes recent tokens less likely to recur. The default is 1.
+    pub fn repeat_penalty(self, repeat_penalty: f32) -> Sampling {
+        Sampling { repeat_penalty: Some(repeat_penalty), ..self }
+    }
+
+    /// How many tokens count as recent, those of the prompt among them. The default is 64.
+    pub fn repeat_window(self, tokens: usize) -> Sampling {
+        Sampling { repeat_window: Some(tokens), ..self }
+    }
+
+    /// Is taken from the logit of each token that the answer already has. The default is 0.
+    pub fn presence_penalty(self, presence_penalty: f32) -> Sampling {
+        Sampling { presence_penalty, ..self }
+    }
+
+    /// Is taken from a token's logit once for each time that the answer has it. The default is 0.
+    pub fn frequency_penalty(self, frequency_penalty: f32) -> Sampling {
+        Sampling { frequency_penalty, ..self }
+    }
+
+    /// Adds from -100 to 100 to a token's logit. May be given for several tokens.
+    pub fn logit_bias(mut self, token: u32, bias: f32) -> Sampling {
+        self.biases.insert(token, bias);
+        self
+    }
+
+    /// Keeps this many tokens; 0 keeps all. The default is 40.
+    pub fn top_k(self, top_k: usize) -> Sampling {
+        Sampling { top_k: Some(top_k), ..self }
+    }
+
+    /// Keeps the fewest tokens whose probabilities reach this sum. The default is 0.95.
+    pub fn top_p(self, top_p: f32) -> Sampling {
+        Sampling { top_p: Some(top_p), ..self }
+    }
+
+    /// Drops tokens less likely than this share of the likeliest. The default is 0.05.
+    pub fn min_p(self, min_p: f32) -> Sampling {
+        Sampling { min_p: Some(min_p), ..self }
+    }
+
+    /// Flattens the distribution above 1, and sharpens it below. The default is 0.8.
+    pub fn temperature(self, temperature: f32) -> Sampling {
+        Sampling { temperature: Some(temperature), ..self }
+    }
+
+    /// Makes the answer repeatable on the same devices and settings. The default is a random seed.
+    pub fn seed(self, seed: u64) -> Sampling {
+        Sampling { seed: Some(seed), ..self }
+    }
+
+    /// Ends the answer after this many tokens. By default only the context limits it.
+    pub fn max_tokens(self, max_tokens: usize) -> Sampling {
+        Sampling { max_tokens: Some(max_tokens), ..self }
+    }
+
+    /// Ends the answer just before this text. May be given 64 times, with up to 1,024 bytes each.
+    pub fn stop(mut self, text: impl Into<String>) -> Sampling {
+        self.stops.push(text.into());
+        self
+    }
+
+    /// Goes on past the model's end-of-turn tokens, as a benchmark must.
+    pub fn ignore_eos(self, ignore_eos: bool) -> Sampling {
+        Sampling { ignore_eos, ..self }
+    }
+
+    /// Gives each token's [`Logprob`](crate::Logprob), with up to 100 alternatives.
+    pub fn logprobs(self, alternatives: usize) -> Sampling {
+        Sampling { logprobs: Some(alternatives), ..self }
+    }
+
+    fn over(&self, defaults: Filters) -> Filters {
+        Filters {
+            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+        }
+    }
+
+    /// Checks that every value is in range. Generating does so too.
+    pub fn validate(&self) -> Result<()> {
+        let Filters { repeat_penalty, top_p, min_p, temperature, .. } = self.over(Filters::DEFAULT);
+        let ranges = [
+            ("the repeat penalty", repeat_penalty, PENALTIES),
+            ("top-p", top_p, SHARES),
+            ("min-p", min_p, SHARES),
+            ("the temperature", temperature, TEMPERATURES),
+            ("the presence penalty", self.presence_penalty, OFFSETS),
+            ("the frequency penalty", self.frequency_penalty, OFFSETS),
+            ("the number of alternatives", self.logprobs.unwrap_or(0) as f32, 0.0..=MAX_ALTERNATIVES as f32),
+            ("the number of stop strings", self.stops.len() as f32, 0.0..=MAX_STOPS as f32),
+        ];
+        let biases = self.biases.values().map(|&bias| ("a logit bias", bias, OFFSETS));
+        let stops =
+            self.stops.iter().map(|stop| ("a stop string's length", stop.len() as f32, 0.0..=MAX_STOP_BYTES as f32));
+        match ranges.into_iter().chain(biases).chain(stops).find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => {
+                Err(Error::invalid(format!("{name} is {value}, and must be from {} to {}", range.start(), range.end())))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_recommends_what_the_user_leaves_unset() {
+        use vkinfer_gguf::Entry::{Float, Integer};
+        let mut writer = vkinfer_gguf::Writer::default();
+        for (name, entry) in
+            [("top_k", Integer(20)), ("temp", Float(0.6)), ("min_p", Float(0.0)), ("top_p", Float(7.0))]
+        {
+            writer.set(format!("general.sampling.{name}"), entry);
+        }
+        let recommended = Filters::recommended(&Gguf::from_bytes(writer.header().0).unwrap());
+        let expected = Filters { repeat_penalty: 1.0, top_k: 20, top_p: 0.95, min_p: 0.0, temperature: 1.5 };
+        assert_eq!(Sampling::new().temperature(1.5).over(recommended), expected);
+    }
+}

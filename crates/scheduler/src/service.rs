@@ -1,0 +1,167 @@
+//! Turns what a program asks for into jobs: checks it, renders and tokenizes it, and hands it to the router.
+
+use std::sync::Arc;
+
+use vkinfer_common::{Error, Executor, MakeError, Reporter, Result};
+use vkinfer_gguf::Gguf;
+use vkinfer_model::Model;
+use vkinfer_text::{Prompt, Reply, Tokenizer};
+
+use crate::answer::Answer;
+use crate::generation::Watch;
+use crate::job::{Event, Goal, Job};
+use crate::pooling::Pooling;
+use crate::router::Running;
+use crate::sampling::{Advice, Grammar, Grammars, Sampler};
+use crate::{Canceller, ChatOptions, Drafting, Generation, Message, PendingEmbedding, Recovery, Sampling, Status};
+
+/// A template opens the reasoning within this many tokens of the prompt's end, if it does.
+const PROMPT_END_TOKENS: usize = 8;
+/// Tokenizing this much takes some hundredths of a second.
+const FIRST_LOOK_BYTES: usize = 1 << 19;
+
+/// The model stays loaded until this and every job's reader have been dropped. `vkinfer::Engine` documents its methods.
+pub struct Service {
+    running: Arc<Running>,
+    file: Arc<Gguf>,
+    model: Arc<Model>,
+    pub tokenizer: Arc<Tokenizer>,
+    advice: Advice,
+    grammars: Grammars,
+}
+
+fn plain(tokens: &[u32]) -> Prompt {
+    Prompt { tokens: tokens.into(), landmarks: Vec::new() }
+}
+
+impl Service {
+    pub fn start(
+        (file, model, tokenizer): (Arc<Gguf>, Arc<Model>, Tokenizer),
+        (executors, recovery): (Vec<Arc<dyn Executor>>, Recovery),
+        drafting: Drafting,
+        reporter: Reporter,
+    ) -> Result<Service> {
+        let (tokenizer, advice) = (Arc::new(tokenizer), Advice::of(&file));
+        let grammars = Grammars::new(tokenizer.clone(), model.vocabulary);
+        let running = Arc::new(Running::start(executors, recovery, drafting, reporter)?);
+        Ok(Service { running, file, model, tokenizer, advice, grammars })
+    }
+
+    pub fn status(&self) -> Status {
+        self.running.router.status()
+    }
+
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let mut bytes = Vec::new();
+        tokens.iter().for_each(|&token| self.tokenizer.decode(token, &mut bytes));
+        String::from_utf8_lossy(&bytes).into()
+    }
+
+    pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, sampling: &Sampling) -> Result<Generation> {
+        // Templates may drop the reasoning in earlier answers.
+        let mut kept = messages.iter().filter(|message| message.role() != "assistant");
+        kept.try_for_each(|message| self.check_start(message.content()))?;
+        let prompt = self.prompt(messages, options, self.model.state_kinds().is_recurrent)?;
+        let (call, end) = (options.call_schema()?, prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS));
+        let reply = Reply::new(&self.decode(&prompt.tokens[end..]), options.tools.clone(), call.is_some());
+        let may_call_instead = call.is_none() && !options.tools.is_empty();
+        let grammar = call.as_ref().or(sampling.schema.as_deref());
+        let grammar = grammar.map(|schema| self.grammars.compile(schema, may_call_instead)).transpose()?;
+        self.start_generation(prompt, sampling, grammar, Some(reply))
+    }
+
+    pub fn encode_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        Ok(self.prompt(messages, options, false)?.tokens)
+    }
+
+    fn prompt(&self, messages: &[Message], options: &ChatOptions, with_landmarks: bool) -> Result<Prompt> {
+        self.tokenizer.encode_chat(&options.conversation(messages)?, with_landmarks).map_err(Error::text)
+    }
+
+    pub fn complete(&self, text: &str, sampling: &Sampling) -> Result<Generation> {
+        self.check_start(text)?;
+        self.generate(&self.tokenizer.begin(self.tokenizer.encode_raw(text)), sampling)
+    }
+
+    pub fn generate(&self, tokens: &[u32], sampling: &Sampling) -> Result<Generation> {
+        let grammar = sampling.schema.as_ref().map(|schema| self.grammars.compile(schema, false)).transpose()?;
+        self.start_generation(plain(tokens), sampling, grammar, None)
+    }
+
+    pub fn embed(&self, tokens: &[u32]) -> Result<PendingEmbedding> {
+        self.check(tokens)?;
+        let pooling = Pooling::new(&self.file, &self.model, tokens.len())?;
+        Ok(PendingEmbedding(self.submit(plain(tokens), Goal::Embed(pooling))))
+    }
+
+    pub fn logits(&self, tokens: &[u32], each: &mut dyn FnMut(usize, &[f32])) -> Result<()> {
+        self.check(tokens)?;
+        let mut position = 0;
+        // A job for each chunk, so that unread logits cannot pile up.
+        while position < tokens.len() {
+            let end = tokens.len().min(position + self.running.router.capacity().rows);
+            let watch = self.submit(plain(&tokens[..end]), Goal::Logits { from: position });
+            loop {
+                match watch.events.recv_blocking().map_err(|_| Error::engine_stopped())? {
+                    Event::Values(rows) => {
+                        for logits in rows.chunks(self.model.vocabulary) {
+                            each(position, logits);
+                            position += 1;
+                        }
+                    }
+                    Event::Done(outcome) => break outcome.map(drop)?,
+                    Event::Piece(_) => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, tokens: &[u32]) -> Result<()> {
+        let (context, vocabulary) = (self.running.router.capacity().context, self.model.vocabulary);
+        if tokens.is_empty() {
+            return Err(Error::invalid("the prompt is empty"));
+        }
+        if tokens.len() > context {
+            return Err(Error::too_long(tokens.len(), context));
+        }
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(token) => Err(Error::invalid(format!("token {token} is outside the vocabulary of {vocabulary}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses a vast text without tokenizing all of it. What follows a start changes only its last few tokens.
+    fn check_start(&self, text: &str) -> Result<()> {
+        let (context, mut bytes) = (self.running.router.capacity().context, FIRST_LOOK_BYTES);
+        while 2 * bytes < text.len() {
+            let start = (0..=bytes).rev().find_map(|end| text.get(..end)).unwrap_or_default();
+            let sure = self.tokenizer.encode_raw(start).len() * 9 / 10;
+            if sure > context {
+                return Err(Error::too_long(format_args!("over {sure}"), context));
+            }
+            bytes *= 4;
+        }
+        Ok(())
+    }
+
+    fn start_generation(
+        &self,
+        prompt: Prompt,
+        sampling: &Sampling,
+        grammar: Option<Grammar>,
+        reply: Option<Reply>,
+    ) -> Result<Generation> {
+        self.check(&prompt.tokens)?;
+        let sampler = Sampler::new(sampling, &self.advice, self.model.vocabulary)?;
+        let answer = Answer::new(self.tokenizer.clone(), sampler, grammar, reply);
+        Ok(Generation { watch: self.submit(prompt, Goal::Generate(answer.into())), outcome: None })
+    }
+
+    fn submit(&self, prompt: Prompt, goal: Goal) -> Watch {
+        let (job, events) = Job::new(prompt, goal);
+        let canceller = Canceller(job.progress.clone());
+        self.running.router.submit(job);
+        Watch { events, canceller, _running: self.running.clone() }
+    }
+}

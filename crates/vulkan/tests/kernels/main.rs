@@ -1,0 +1,54 @@
+//! Every kernel and format against the scalar reference, on every Vulkan device of this machine, in NaN-filled memory
+//! and under the validation layer. A test that the machine cannot run is reported as ignored.
+
+mod arithmetic;
+mod cases;
+mod setup;
+mod stage;
+
+use cases::{Case, cases};
+use libtest_mimic::{Arguments, Trial};
+use setup::probed;
+use vkinfer_vulkan::kernels::Family;
+use vkinfer_vulkan::{Card, Instance};
+
+fn main() {
+    let cards = Instance::new().and_then(|instance| instance.cards()).unwrap_or_default();
+    let validating = Instance::validating().is_ok();
+    let validating_matrices = Instance::new().is_ok_and(|instance| instance.can_validate_matrices());
+    let mut trials = Vec::new();
+    for index in 0..cards.len().max(1) {
+        let card = cards.get(index).filter(|card| card.unusable.is_none());
+        for Case { name, family, emulated, test } in cases() {
+            let runnable =
+                card.is_some_and(|card| card.features.lacks(emulated.map_or(family, |_| Family::Fp16)).is_none());
+            let run = move || {
+                let cooperates = family == Family::Coopmat && emulated.is_none();
+                let validate = if cooperates { validating_matrices } else { validating };
+                let instance = if validate { Instance::validating() } else { Instance::new() }?;
+                let card = instance.cards()?.swap_remove(index);
+                let card = if cooperates { card } else { card.without("coopmat")? };
+                // An old layer complains of the question whether there are cooperative matrices.
+                instance.take_messages();
+                let card = emulated.into_iter().try_fold(card, Card::emulating)?;
+                test(&if family == Family::Coopmat { probed(card) } else { card });
+                assert_eq!(instance.take_messages(), Vec::<String>::new());
+                Ok(())
+            };
+            trials.push(Trial::test(format!("vk{index}::{name}"), run).with_ignored_flag(!runnable));
+        }
+    }
+    // Without these the tests above are ignored, or check values alone. Under `CI=true` that is a failure.
+    let has_matrices = cards.iter().any(|card| card.features.matrices.is_some());
+    let needs = [
+        ("a_vulkan_driver_loads", cards.iter().any(|card| card.unusable.is_none()), true),
+        ("the_validation_layer_is_on", validating, true),
+        ("the_validation_layer_knows_coopmat", validating_matrices, has_matrices),
+    ];
+    let is_ci = std::env::var("CI").is_ok_and(|value| value == "true");
+    for (name, is_met, is_required) in needs {
+        let check = move || if is_met { Ok(()) } else { Err("CI=true requires it; scripts/test installs it".into()) };
+        trials.push(Trial::test(name, check).with_ignored_flag(!(is_met || is_ci && is_required)));
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}

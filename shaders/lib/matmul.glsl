@@ -1,0 +1,127 @@
+// What every product kernel shares: its arguments, and what becomes of its sums. The build defines FORM, and
+// the kernel OWN_CONSTANTS: how many specialisation constants come before those here.
+
+#include "lib/common.glsl"
+#include "lib/quantized.glsl"
+#include "lib/activation.glsl"
+#include "lib/routes.glsl"
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = OWN_CONSTANTS) const uint ACTIVATION = SILU;
+// Whether the matrix is one for each expert, and the tokens are slots.
+layout(constant_id = OWN_CONSTANTS + 1) const bool ROUTED = false;
+layout(constant_id = OWN_CONSTANTS + 2) const bool SHARES_CODEBOOK = false;
+
+layout(push_constant) uniform Arguments {
+    uint rows;   // of output
+    uint tiles;  // of one expert
+    uint spans;  // in a row
+    uint pitch;  // tokens in the prepared buffer
+    uint stride; // of the output
+    uint column;
+    uint epilogue;
+    uint has_bias;
+    uint codebook_start;
+    uint first_group; // along y, where a long product is cut into several dispatches
+    float added_share;
+    // For matvec alone.
+    uint emit;   // the form in which to prepare the output, or 0
+    uint split_spans; // for each workgroup along z
+    float epsilon;
+    float inverse_columns;
+};
+
+#include "lib/weights.glsl"
+
+const uint STORE = 0, ADD = 1, GATE = 2, GATE_PAIR = 3;
+// FORM decides how weights are unpacked. It is the activations' form too, unless the kernel converts them.
+#ifndef INPUT_FORM
+#define INPUT_FORM FORM
+#endif
+const uint VALUE_VECTORS = 16 / INPUT_FORM, ENTRY_VECTORS = VALUE_VECTORS + 2;
+
+// The rest is there only if ROUTED.
+layout(binding = 0) readonly buffer Count { uint token_count; uint tile_count; Route routes[]; };
+layout(binding = 2) readonly restrict buffer Prepared { uvec4 prepared[]; };
+layout(binding = 3) readonly buffer Bias { float bias[]; };
+layout(binding = 4) restrict buffer Output { float outputs[]; };
+
+uint expert = 0, first_token, end_token;
+
+// Finds the workgroup's tokens, of which there are at most `tokens`. Returns whether it has any.
+bool find_tokens(uint index, uint tokens) {
+    if (!ROUTED) {
+        first_token = index * tokens;
+        end_token = token_count;
+        return first_token < end_token;
+    }
+    // The entry exists even past the count, so its load need not wait for that.
+    expert = routes[index].expert_of_tile;
+    first_token = routes[index].first_of_tile;
+    end_token = routes[index].end_of_tile;
+    return index < tile_count;
+}
+
+// Tiles past the end repeat the last one, and their sums are dropped.
+uint tile_place(uint tile) { return (expert * tiles + min(tile, tiles - 1)) * spans * SPAN_BYTES; }
+
+// Those of a row and of its partner.
+vec2 biases(uint row) {
+    uint depth = epilogue == GATE_PAIR ? 2 : 1, at = expert * depth * rows + row;
+    return vec2(bias[at], bias[at + (depth - 1) * rows]);
+}
+
+uint span_place(uint tile_start, uint step) { return tile_start + step / SPAN_STEPS * SPAN_BYTES; }
+
+// What a token's sums are still to be multiplied by.
+float token_scale(uint token) { return FORM == HALVES ? uintBitsToFloat(prepared[token * ENTRY_VECTORS + VALUE_VECTORS].x) : 1.0; }
+
+bool reads_outputs() { return epilogue == ADD || epilogue == GATE; }
+
+// Finishes four sums that already have their biases. `others` are the old outputs, or for GATE_PAIR the sums of the same
+// lanes in the next tile.
+vec4 combined(vec4 sums, vec4 others) {
+    if (epilogue == STORE) return sums;
+    if (epilogue == ADD) return added_share * sums + others;
+    return activated(ACTIVATION, epilogue == GATE ? others : sums, epilogue == GATE ? sums : others);
+}
+
+// As `combined`, for the outputs at `places`. The loads go out together, ahead of any store.
+vec4 finished(vec4 sums, vec4 partners, uvec4 places) {
+    if (reads_outputs()) partners = vec4(outputs[places.x], outputs[places.y], outputs[places.z], outputs[places.w]);
+    return combined(sums, partners);
+}
+
+// Finishes one of a tile's rows for four rising tokens. A paired matrix keeps its partners in the odd tiles.
+void finish_tokens(uint tile, uint lane, uvec4 tokens, vec4 sums, vec4 partners) {
+    uint row = (epilogue == GATE_PAIR ? tile / 2 : tile) * TILE_ROWS + lane;
+    if (row >= rows || tokens.x >= end_token || epilogue == GATE_PAIR && tile % 2 == 1) return;
+    uvec4 clamped = min(tokens, end_token - 1), places = clamped * stride + column + row;
+    vec4 scales = vec4(token_scale(clamped.x), token_scale(clamped.y), token_scale(clamped.z), token_scale(clamped.w));
+    vec2 both = vec2(0);
+    if (has_bias != 0) both = biases(row);
+    vec4 values = finished(sums * scales + both.x, partners * scales + both.y, places);
+    UNROLL for (uint i = 0; i < 4; i++) {
+        if (tokens[i] < end_token) outputs[places[i]] = values[i];
+    }
+}
+
+// Returns the values of four rows of a token, with zeros for those past the matrix's end.
+vec4 store_rows(uint token, uint row, vec4 values, bool store) {
+    UNROLL for (uint i = 0; i < 4; i++) {
+        if (row + i >= rows) values[i] = 0.0;
+        else if (store) outputs[token * stride + column + row + i] = values[i];
+    }
+    return values;
+}
+
+// Finishes four rows of a token, from `row`, which is in the matrix.
+vec4 finish_rows(uint token, uint row, vec4 sums, vec4 partners, bool store) {
+    uvec4 own = min(row + uvec4(0, 1, 2, 3), rows - 1), places = token * stride + column + own;
+    if (has_bias != 0) {
+        mat2x4 both = transpose(mat4x2(biases(own.x), biases(own.y), biases(own.z), biases(own.w)));
+        sums += both[0];
+        partners += both[1];
+    }
+    return store_rows(token, row, finished(sums, partners, places), store);
+}
