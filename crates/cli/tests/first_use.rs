@@ -1,5 +1,5 @@
 //! Tuning, the check at first use and `doctor`, through the command, on the first Vulkan device.
-//! With no device they are reported as ignored.
+//! With no device they are reported as ignored, or under `CI=true` fail.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -27,11 +27,14 @@ impl Newcomer {
     }
 
     fn run_as_typed(&self, variables: &[(&str, &str)], line: &str) -> Ran {
+        // Rolled loops spare a software driver most of its compiling.
+        let hidden = variables.iter().filter(|(name, _)| *name == "VKINFER_HIDE").map(|&(_, features)| features);
         let output = Command::new(env!("CARGO_BIN_EXE_vkinfer"))
             .args(line.split(' '))
             .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures"))
             .env("XDG_CACHE_HOME", self.0.path())
             .envs(variables.iter().copied())
+            .env("VKINFER_HIDE", Vec::from_iter(hidden.chain(["unrolling"])).join(","))
             .output()
             .unwrap();
         let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
@@ -260,12 +263,13 @@ fn main() {
         ("a_hidden_feature_cannot_be_forced", "", a_hidden_feature_cannot_be_forced),
         ("doctor_names_a_wrong_kernel", "fp16", doctor_names_a_wrong_kernel),
     ];
+    let is_ci = std::env::var("CI").is_ok_and(|value| value == "true");
     let trial = |(name, feature, test): (&str, &str, fn())| {
         let run = move || {
             test();
             Ok(())
         };
-        Trial::test(name, run).with_ignored_flag(!has(feature))
+        Trial::test(name, run).with_ignored_flag(!(has(feature) || is_ci && feature.is_empty()))
     };
     libtest_mimic::run(&Arguments::from_args(), tests.map(trial).into()).exit();
 }

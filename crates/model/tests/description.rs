@@ -31,7 +31,11 @@ fn edited(change: impl Fn(&mut Writer)) -> Result<Model, String> {
 fn what_cannot_run_is_named() {
     let text = |text: &str| Entry::String(text.into());
     let cases = [
-        ("general.architecture", text("mamba"), "\"mamba\" is not supported; supported: gemma3, gemma4, gpt-oss"),
+        (
+            "general.architecture",
+            text("mamba"),
+            "\"mamba\" is not supported; supported: command-r, gemma3, gemma4, gpt-oss",
+        ),
         ("general.architecture", text("clip"), "vision projector"),
         ("general.type", text("adapter"), "LoRA adapter"),
         ("llama.block_count", Entry::Integer(7), "its tensors have more"),

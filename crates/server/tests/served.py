@@ -53,7 +53,8 @@ class Server:
         self.log_path = home / f"{time.monotonic_ns()}.log"
         with self.log_path.open("w") as log:
             command = [PROGRAM, "serve", "--port", "0", "-t", "1", *devices, *arguments]
-            self.process = subprocess.Popen(command, stderr=log, env=own | (env or {}))
+            variables = {name: value for name, value in (own | (env or {})).items() if value is not None}
+            self.process = subprocess.Popen(command, stderr=log, env=variables)
         self.url = until(lambda: re.search(r"http://\S+(?=\n)", self.log()))[0]
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=self.http)

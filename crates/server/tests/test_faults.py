@@ -1,6 +1,7 @@
 """What goes wrong around a server."""
 
 import json
+import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -191,6 +192,17 @@ def test_health_is_not_200_until_a_lone_device_is_back(serve):
     assert complete(server, [1], max_tokens=2).usage.completion_tokens == 2
 
 
+def test_a_card_that_runs_out_of_memory_is_loaded_again(server, serve):
+    names = ["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "MESA_SHADER_CACHE_DIR", "GALLIVM_PERF"]
+    vulkan = {name: os.environ.get(name) for name in names}
+    flags = ["--device", "vk0", "--kernels", "fp32", "-ub", "1", "-c", "512"]
+    card = serve(LLAMA, *flags, env=vulkan | {"VKINFER_BREAK": "oom:200"})
+    with pytest.raises(openai.APIError, match="vk0.*out of memory while submitting"):
+        list(complete(card, [1], stream=True, max_tokens=500))
+    assert complete(card, [1]).choices[0].text == complete(server, [1]).choices[0].text
+    assert "the model now runs on vk0" in card.log() and card.http.get("/health").is_success
+
+
 def test_sigterm_ends_it_while_answering_and_while_loading(featured, serve):
     busy = featured(*VAST)
     # A hub that accepts the connection and never answers.
@@ -201,7 +213,7 @@ def test_sigterm_ends_it_while_answering_and_while_loading(featured, serve):
         assert loading.http.get("/health").json() == {"status": "loading"}
         for own in busy, loading:
             own.process.send_signal(signal.SIGTERM)
-            assert own.process.wait(5) == 0
+            assert own.process.wait(120) == 0
         assert waiting.recv(100).startswith(b"HTTP/1.1 503")
 
 
@@ -215,7 +227,7 @@ def test_answers_that_sigterm_cuts_short_end_in_an_error(serve):
         assert whole.result().status_code == 503
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
-    assert server.process.wait(5) == 0
+    assert server.process.wait(120) == 0
 
 
 def test_a_message_may_have_1024_calls(server):

@@ -241,7 +241,11 @@ fn uploaded_weights_leave_host_memory(device: &str) {
 fn main() {
     let cache = tempfile::tempdir().unwrap();
     // SAFETY: no other thread has started yet.
-    unsafe { std::env::set_var("XDG_CACHE_HOME", cache.path()) };
+    unsafe {
+        std::env::set_var("XDG_CACHE_HOME", cache.path());
+        // Rolled loops spare a software driver most of its compiling.
+        std::env::set_var("VKINFER_HIDE", std::env::var("VKINFER_HIDE").unwrap_or("unrolling".into()));
+    }
     let machine = Machine::detect();
     let cards: Vec<_> = machine.devices().iter().filter(|device| device.id.starts_with("vk")).collect();
     let runs = |id: &str, kernels| {
@@ -357,6 +361,9 @@ fn main() {
             );
         }
     }
+    // Otherwise a driver that does not load would leave the cards' tests ignored, and CI green.
+    let (has_card, is_ci) = (!cards.is_empty(), std::env::var("CI").is_ok_and(|value| value == "true"));
+    add("a_vulkan_driver_loads".into(), has_card || is_ci, Box::new(move || assert!(has_card, "CI=true requires one")));
     let mixed: Vec<_> = cards.iter().take(7).map(|card| card.id.clone()).chain(["cpu".into()]).collect();
     let members = mixed.clone();
     let test = move || tensor_groups_match(&Vec::from_iter(members.iter().map(String::as_str)), "linear");

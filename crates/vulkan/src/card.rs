@@ -18,7 +18,7 @@ type Hide = fn(&mut Card);
 
 /// What can be hidden, to rehearse another card or to avoid a driver's bug. Hiding that a driver is software gives it a
 /// card's tile sizes.
-const OPTIONAL: [(&str, Hide); 10] = [
+const OPTIONAL: [(&str, Hide); 11] = [
     ("int8", |card| card.extensions.khr_shader_integer_dot_product = false),
     ("fp16", |card| card.extensions.khr_shader_float16_int8 = false),
     ("coopmat", |card| card.extensions.khr_cooperative_matrix = false),
@@ -28,6 +28,7 @@ const OPTIONAL: [(&str, Hide); 10] = [
     ("timeline", |card| card.extensions.khr_timeline_semaphore = false),
     ("single-pass", |card| card.features.single_pass = false),
     ("timestamps", |card| card.clock = None),
+    ("unrolling", |card| card.unrolls = false),
     ("software", |card| card.features.software = false),
 ];
 
@@ -64,6 +65,9 @@ pub struct Card {
     /// Changes whenever the driver's compiler does.
     pub compiler: [u8; 16],
     pub rehearsal: Option<Rehearsal>,
+    /// Without it, prefill and attention keep their loops rolled. They compute the same more slowly, and a software driver
+    /// compiles them several times sooner.
+    pub unrolls: bool,
     /// Why vkinfer cannot run on it.
     pub unusable: Option<String>,
     pub(crate) physical: Arc<PhysicalDevice>,
@@ -152,6 +156,7 @@ impl Card {
             features: features::query(&physical, &extensions, basic_features),
             compiler: properties.pipeline_cache_uuid,
             rehearsal: None,
+            unrolls: true,
             unusable,
             queue_family: queue_family.unwrap_or(0),
             clock: timestamp_bits.map(|bits| (properties.timestamp_period, bits)),

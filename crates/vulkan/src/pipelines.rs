@@ -118,7 +118,11 @@ impl Pipelines {
         let missing = || Fault::Internal(format!("there is no kernel {name}"));
         let mut code = Module::named(name).ok_or_else(missing)?.code();
         if matches!(&self.device.card.rehearsal, Some(Rehearsal::WrongKernels(start)) if name.starts_with(start)) {
-            subtract_instead_of_adding(&mut code);
+            edit_instructions(&mut code, subtract_instead_of_adding);
+        }
+        // The matrix-vector kernels take longer to compile with rolled loops.
+        if !self.device.card.unrolls && !name.starts_with("matvec") {
+            edit_instructions(&mut code, keep_loop_rolled);
         }
         // SAFETY: the code is valid SPIR-V from the build, and needs no feature that the device was opened without.
         // The checked call refuses every subgroup operation under Vulkan 1.1.
@@ -152,16 +156,30 @@ impl Pipelines {
     }
 }
 
-/// Spoils a module's floats, and leaves its addresses alone.
-fn subtract_instead_of_adding(code: &mut [u32]) {
+/// Calls `edit` with each instruction's opcode and words.
+fn edit_instructions(code: &mut [u32], edit: impl Fn(u32, &mut [u32])) {
     const HEADER_WORDS: usize = 5;
+    let mut rest = &mut code[HEADER_WORDS..];
+    while let Some(words) = rest.first().copied().and_then(|first| rest.split_off_mut(..(first >> 16) as usize)) {
+        edit(words[0] & 0xffff, words);
+    }
+}
+
+/// Spoils a module's floats, and leaves its addresses alone.
+fn subtract_instead_of_adding(opcode: u32, words: &mut [u32]) {
     const OP_F_ADD: u32 = 129;
     const OP_F_SUB: u32 = 131;
-    let mut at = HEADER_WORDS;
-    while let Some(word) = code.get_mut(at) {
-        if *word & 0xffff == OP_F_ADD {
-            *word += OP_F_SUB - OP_F_ADD;
-        }
-        at += (*word >> 16) as usize;
+    if opcode == OP_F_ADD {
+        words[0] += OP_F_SUB - OP_F_ADD;
+    }
+}
+
+/// Turns the hint to unroll a loop into the hint not to.
+fn keep_loop_rolled(opcode: u32, words: &mut [u32]) {
+    const OP_LOOP_MERGE: u32 = 246;
+    const UNROLL: u32 = 1;
+    const DONT_UNROLL: u32 = 2;
+    if let (OP_LOOP_MERGE, [_, _, _, control @ UNROLL]) = (opcode, words) {
+        *control = DONT_UNROLL;
     }
 }

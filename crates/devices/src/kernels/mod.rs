@@ -63,8 +63,8 @@ impl TunedCard {
 
     /// Differs wherever measured speeds would. The variants are left out, since they differ a little for every model.
     pub fn identity(&self) -> String {
-        let Card { pci_address, driver, features, .. } = &self.card;
-        format!("{pci_address:?} {driver} {features:?} {:?} {}", self.forced, self.is_timed)
+        let Card { pci_address, driver, features, unrolls, .. } = &self.card;
+        format!("{pci_address:?} {driver} {features:?} {unrolls} {:?} {}", self.forced, self.is_timed)
     }
 
     fn name(&self) -> String {

@@ -12,9 +12,13 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use vkinfer_common::Reporter;
 use vkinfer_hub::write_atomically;
+use vkinfer_vulkan::kernels::Kernel;
 use vkinfer_vulkan::{CacheData, Card};
 
 use vkinfer_common::files::read_bounded;
+
+/// Bounds the number of lock files.
+const TURNS: u64 = 32;
 
 /// Seconds for each multiply-add, by variant. One that has not been tried is left out.
 pub(super) type Times = BTreeMap<String, f64>;
@@ -56,9 +60,16 @@ impl RecordFile {
         RecordFile::open(card, "proofs", card.pci_address.as_deref())
     }
 
+    /// Openings that would check the same kernels take turns, so that the later ones find them proven. Others go on at
+    /// the same time.
+    pub fn turn_to_check(card: &Card, kernels: &BTreeSet<Kernel>) -> RecordFile {
+        RecordFile::open(card, &format!("turn{}", hash(kernels) % TURNS), card.pci_address.as_deref())
+    }
+
     fn open(card: &Card, purpose: &str, address: Option<&str>) -> RecordFile {
         let folder = vkinfer_hub::cache_folder().join("kernels");
-        let name = hash((&card.name, card.product, address, format!("{:?}", card.features), &card.rehearsal));
+        let name =
+            hash((&card.name, card.product, address, format!("{:?}", card.features), &card.rehearsal, card.unrolls));
         let path = folder.join(format!("{purpose}-{name:016x}.bin"));
         // Where nothing can be written, there is nothing to guard either.
         let lock = std::fs::create_dir_all(&folder).and_then(|()| File::create(path.with_extension("lock")));

@@ -30,11 +30,15 @@ impl TunedCard {
         // A card that streams multiplies for other layers too.
         let layers = 0..program.segments.last().map_or(0, |last| last.blocks.end).max(2 * blueprint.model.layers.len());
         let wider = blueprint.streams.then(|| blueprint.program(&[layers])).transpose().map_err(unbuildable)?;
-        let file = RecordFile::of_card(&self.card);
-        let (mut record, mut wrong) = (file.read(), Vec::new());
+        let program = wider.as_ref().unwrap_or(program);
+        let _turn = RecordFile::turn_to_check(&self.card, &kernels::needed(program, &self.tuning));
+        let (mut record, mut wrong) = (RecordFile::of_card(&self.card).read(), Vec::new());
         let known = record.proven.len();
-        let passed = self.search(blueprint, wider.as_ref().unwrap_or(program), &mut record, &mut wrong, reporter)?;
+        let passed = self.search(blueprint, program, &mut record, &mut wrong, reporter)?;
         if record.proven.len() > known {
+            // Another opening may have proven others meanwhile.
+            let file = RecordFile::of_card(&self.card);
+            record.proven.extend(file.read().proven);
             file.write(&record, reporter);
         }
         self.pipelines = record.pipelines;

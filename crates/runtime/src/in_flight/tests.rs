@@ -160,7 +160,7 @@ fn failing(failed: usize, frames: usize, fault: fn() -> Fault) -> (String, Blame
 
 #[test]
 fn a_lost_device_is_named_and_nothing_hangs() {
-    for (lost, name) in ["card (card)", "card#2 (card)", "cpu (host)"].into_iter().enumerate() {
+    for (lost, name) in ["card (card)", "card#2 (card)", "cpu (cpu)"].into_iter().enumerate() {
         for frames in [1, 2] {
             assert_eq!(
                 failing(lost, frames, || Fault::Device("lost".into())),

@@ -37,7 +37,7 @@ impl Router {
         if self.state.lock().is_closing {
             return;
         }
-        self.reporter.note(format!("{error}; planning again on the devices that remain"));
+        self.reporter.note(format!("{error}; planning again"));
         let outcome = recover().and_then(|Recovered { executors, summary }| self.enlist(executors).map(|()| summary));
         let mut state = self.state.lock();
         state.losses.remove(0);

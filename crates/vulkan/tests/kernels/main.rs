@@ -10,7 +10,7 @@ use cases::{Case, cases};
 use libtest_mimic::{Arguments, Trial};
 use setup::probed;
 use vkinfer_vulkan::kernels::Family;
-use vkinfer_vulkan::{Card, Instance};
+use vkinfer_vulkan::{Card, CardKind, Instance};
 
 fn main() {
     let cards = Instance::new().and_then(|instance| instance.cards()).unwrap_or_default();
@@ -22,12 +22,17 @@ fn main() {
         for Case { name, family, emulated, test } in cases() {
             let runnable =
                 card.is_some_and(|card| card.features.lacks(emulated.map_or(family, |_| Family::Fp16)).is_none());
+            // Compiling is nearly all of a software driver's time. The formats' cases run the lanes' matmuls as
+            // they are shipped.
+            let rolls_loops = !name.starts_with("format::") || family == Family::Coopmat;
             let run = move || {
                 let cooperates = family == Family::Coopmat && emulated.is_none();
                 let validate = if cooperates { validating_matrices } else { validating };
                 let instance = if validate { Instance::validating() } else { Instance::new() }?;
                 let card = instance.cards()?.swap_remove(index);
                 let card = if cooperates { card } else { card.without("coopmat")? };
+                let card =
+                    if rolls_loops && card.kind == CardKind::Software { card.without("unrolling")? } else { card };
                 // An old layer complains of the question whether there are cooperative matrices.
                 instance.take_messages();
                 let card = emulated.into_iter().try_fold(card, Card::emulating)?;
