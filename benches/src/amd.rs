@@ -31,7 +31,7 @@ pub fn driver() -> Option<&'static str> {
     names.into_iter().find(|name| Path::new(name).exists())
 }
 
-/// This program again, where the driver pretends to have `chip`. It reads the variable only once in a process.
+/// A command that reruns this program with RADV pretending to have `chip`. RADV reads that variable once per process.
 /// `manifest` is that of another RADV than the system's.
 pub fn again_for(chip: &str, manifest: Option<&str>) -> Result<Command> {
     let driver = manifest.or(driver()).context("RADV is not installed (the package is mesa-vulkan-drivers)")?;
@@ -59,7 +59,7 @@ pub fn tunings(features: &Features) -> Result<Vec<Tuning>> {
     Ok(lists.iter().flat_map(|variants| variants.cover(&base)).collect())
 }
 
-/// The kernels of those tunings for every format, batch size and cache, the heads of published models, and every
+/// The kernels of those tunings for every format, batch size and KV cache, the heads of published models, and every
 /// family's features in the formats that it is mostly published in. Unless it is to be `exhaustive`, the less common
 /// formats and the heads get the first tuning and take the others in turn.
 pub fn choosable_kernels(card: &Card, exhaustive: bool) -> Result<BTreeSet<Kernel>> {

@@ -35,8 +35,8 @@ pub fn hot_loop(assembly: &str) -> Option<HotLoop> {
         Some(count(&lines[start..=start + lines[start..].iter().rposition(is_back)?]))
     });
     loops
-        .filter(|own| own.multiplying > 0)
-        .max_by_key(|own| (own.dots, own.multiplying, std::cmp::Reverse(own.instructions)))
+        .filter(|counts| counts.multiplying > 0)
+        .max_by_key(|counts| (counts.dots, counts.multiplying, std::cmp::Reverse(counts.instructions)))
 }
 
 #[cfg(test)]

@@ -33,7 +33,7 @@ pub fn square_product(card: &Card, format: Format, rows: usize) -> Result<Dispat
     Bucket::holding(&program, &tuning, rows, false).dispatches(&program.segments[0].layers).pop().context("no product")
 }
 
-/// All but the products.
+/// All but the matmuls.
 pub fn other_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
     let mut all = BTreeSet::new();
     for cache in [CacheFormat::F16, CacheFormat::Q8_0] {
@@ -43,12 +43,12 @@ pub fn other_kernels(card: &Card) -> Result<BTreeSet<Kernel>> {
     Ok(all)
 }
 
-/// Of a product, whose first constant is the size of its workgroups.
+/// Of a matmul, whose first constant is the size of its workgroups.
 pub fn subgroups(card: &Card, dispatch: &Dispatch) -> u32 {
     dispatch.groups.iter().product::<u32>() * dispatch.kernel.constants[0].div_ceil(card.subgroup_size)
 }
 
-/// For an integer product of one token, where a dot is four weights. The third constant is the tokens.
+/// For an integer matmul of one token, where a dot is four weights. The third constant is the tokens.
 pub fn instructions_per_weight(kernel: &Kernel, hot: HotLoop) -> Option<f64> {
     (hot.dots > 0 && kernel.constants[2] == 1).then(|| hot.instructions as f64 / (4 * hot.dots) as f64)
 }

@@ -11,16 +11,17 @@ const FILES: [&str; 4] = ["config.json", "tokenizer.json", "tokenizer_config.jso
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&choice, content)) = bytes.split_first() else { return };
     for (index, name) in FILES.into_iter().enumerate() {
-        let mut own = fs::read(fixture("llama3-checkpoint").join(name)).unwrap();
+        let mut file_bytes = fs::read(fixture("llama3-checkpoint").join(name)).unwrap();
         match index == usize::from(choice) % FILES.len() {
-            true if name.ends_with(".json") => own = content.into(),
+            true if name.ends_with(".json") => file_bytes = content.into(),
             true => {
-                let end = 8 + u64::from_le_bytes(*own.first_chunk().unwrap()) as usize;
-                own.splice(..end, (content.len() as u64).to_le_bytes().into_iter().chain(content.iter().copied()));
+                let end = 8 + u64::from_le_bytes(*file_bytes.first_chunk().unwrap()) as usize;
+                file_bytes
+                    .splice(..end, (content.len() as u64).to_le_bytes().into_iter().chain(content.iter().copied()));
             }
             false => {}
         }
-        fs::write(scratch().join(name), own).unwrap();
+        fs::write(scratch().join(name), file_bytes).unwrap();
     }
     let out = scratch().join("out.gguf");
     if vkinfer_hub::convert(scratch(), &out, Format::Q4_0, &|_| ()).is_ok() {

@@ -19,7 +19,8 @@ fn round_trip(tokenizer: &Tokenizer, text: &str) -> Vec<u8> {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Some(tokenizer) = Gguf::from_header(bytes.into(), 1 << 40).ok().and_then(|own| Tokenizer::read(&own).ok()) {
+    if let Some(tokenizer) = Gguf::from_header(bytes.into(), 1 << 40).ok().and_then(|file| Tokenizer::read(&file).ok())
+    {
         let text = "the  World's 12 né\u{2581}☃\n\t<|im_end|></s><think>";
         round_trip(&tokenizer, text);
         (0..tokenizer.token_count() as u32).for_each(|token| tokenizer.decode(token, &mut Vec::new()));

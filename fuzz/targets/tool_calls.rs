@@ -13,10 +13,10 @@ fn read(text: &str, switches: u8, step: usize) -> Parts {
     let characters = Vec::from_iter(text.chars());
     let mut pieces = Vec::from_iter(characters.chunks(step).map(|piece| reply.push(&String::from_iter(piece))));
     pieces.push(reply.finish());
-    pieces.into_iter().fold(Parts::default(), |all, own| Parts {
-        reasoning: all.reasoning + &own.reasoning,
-        answer: all.answer + &own.answer,
-        calls: [all.calls, own.calls].concat(),
+    pieces.into_iter().fold(Parts::default(), |all, piece| Parts {
+        reasoning: all.reasoning + &piece.reasoning,
+        answer: all.answer + &piece.answer,
+        calls: [all.calls, piece.calls].concat(),
     })
 }
 

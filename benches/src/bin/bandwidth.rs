@@ -1,4 +1,4 @@
-//! How fast the processor reads memory: the ceiling for decoding.
+//! How fast the CPU reads memory: the ceiling for decoding.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -16,7 +16,7 @@ struct Arguments {
     threads: Option<usize>,
 }
 
-/// Takes a word of each line, going through so many parts side by side.
+/// Reads one word of each cache line, going through several parts of the buffer side by side.
 fn read(lines: &[[u64; 8]], streams: usize) -> u64 {
     let len = lines.len() / streams;
     (0..len).flat_map(|line| (0..streams).map(move |stream| lines[stream * len + line][0])).fold(0, u64::wrapping_add)

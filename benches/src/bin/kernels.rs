@@ -1,4 +1,4 @@
-//! Times every variant of the products and of attention by the device's own clock, against its measured ceilings.
+//! Times every variant of the matmuls and of attention by the device's own clock, against its measured ceilings.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -31,7 +31,7 @@ struct Bench {
     base: Tuning,
     candidates: Candidates,
     shape: Shape,
-    /// Of a prefill, and of the cache that attention reads.
+    /// Of a prefill, and of the KV cache that attention reads.
     rows: usize,
     depth: usize,
     only: Vec<String>,
@@ -59,8 +59,8 @@ fn seconds(stage: &mut VulkanStage, kind: &str, segment: usize, positions: Range
     Ok(least)
 }
 
-/// The weights of a segment's products, and their bytes.
-fn products(stage: &VulkanStage, segment: usize) -> (f64, f64) {
+/// The weights of a segment's matmuls, and their bytes.
+fn matmuls(stage: &VulkanStage, segment: usize) -> (f64, f64) {
     let ops = stage.program().segments[segment].layers.iter();
     let matrices = ops.filter_map(|op| if let Op::Matmul(op) = op { Some(&op.matrix) } else { None });
     matrices.fold((0.0, 0.0), |(weights, bytes), matrix| {
@@ -130,7 +130,8 @@ impl Bench {
     }
 
     fn report_computing(&self, name: &str, of: impl std::fmt::Debug, family: Family, rate: f64) {
-        let ceiling = self.ceilings.iter().find(|(own, _)| *own == family).map_or(f64::NAN, |(_, ceiling)| *ceiling);
+        let ceiling =
+            self.ceilings.iter().find(|(measured, _)| *measured == family).map_or(f64::NAN, |(_, ceiling)| *ceiling);
         println!(
             "| {name} | {of:?} | {} | {:.3} TFLOP/s | {:.0}% |",
             self.rows,
@@ -139,20 +140,20 @@ impl Bench {
         );
     }
 
-    fn products(&self, format: Format) -> Result<()> {
+    fn matmuls(&self, format: Format) -> Result<()> {
         let mut stage = self.open(format, CacheFormat::F16, self.rows)?;
         let takes_format = |variant: &&Variant| !format.is_float() || variant.family() == Family::Fp32;
         for (job, rows) in [(Job::Decode, 1), (Job::SmallBatch, 4), (Job::LargeBatch, 16)] {
             for &variant in self.candidates[job].iter().filter(takes_format) {
                 let Some(name) = self.take(&mut stage, "matvec", job, variant) else { continue };
-                let rate = products(&stage, 2).1 / seconds(&mut stage, "matvec", 2, 0..rows)?;
+                let rate = matmuls(&stage, 2).1 / seconds(&mut stage, "matvec", 2, 0..rows)?;
                 self.report_reading(&name, format, rows, rate);
             }
         }
         let job = if format.is_float() { Job::FloatPrefill } else { Job::Prefill };
         for &variant in &self.candidates[job] {
             let Some(name) = self.take(&mut stage, "matmul", job, variant) else { continue };
-            let rate = self.rows as f64 * products(&stage, 1).0 / seconds(&mut stage, "matmul", 1, 0..self.rows)?;
+            let rate = self.rows as f64 * matmuls(&stage, 1).0 / seconds(&mut stage, "matmul", 1, 0..self.rows)?;
             self.report_computing(&name, format, variant.family(), rate);
         }
         Ok(())
@@ -192,6 +193,6 @@ fn main() -> Result<()> {
         card.name, card.driver
     );
     let bench = Bench::new(card, only)?;
-    formats.into_iter().try_for_each(|format| bench.products(format))?;
+    formats.into_iter().try_for_each(|format| bench.matmuls(format))?;
     [CacheFormat::F16, CacheFormat::Q8_0].into_iter().try_for_each(|cache| bench.attention(cache))
 }

@@ -27,7 +27,7 @@ fn print_pass(pass: &Value, events: &[Value]) {
     let is_inside = |event: &&Value| event["pid"] == pass["pid"] && (start..start + whole).contains(&interval(event).0);
     for event in events.iter().filter(|event| event["cat"] == "kernel" || event["cat"] == "transfer").filter(is_inside)
     {
-        // The CPU's products have their layer's number.
+        // The CPU's matmuls have their layer's number.
         let parts: Vec<_> = name(event).split('.').filter(|part| part.parse::<u32>().is_err()).collect();
         let (count, time) = sums.entry(parts.join(".")).or_default();
         (*count, *time) = (*count + 1, *time + interval(event).1);

@@ -102,7 +102,7 @@ fn take_if(words: &mut VecDeque<OsString>, is_wanted: impl Fn(&str) -> bool) -> 
 fn rewrite(word: OsString, rest: &mut VecDeque<OsString>, command: &Command) -> Result<Rewritten, Usage> {
     let Some(text) = word.to_str() else { return Ok(Rewritten::Words(vec![word])) };
     let (name, attached) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
-    let name = SPELLINGS.iter().find(|(other, _)| name == *other).map_or(name, |(_, own)| own);
+    let name = SPELLINGS.iter().find(|(other, _)| name == *other).map_or(name, |(_, spelling)| spelling);
     let passed_over = PASSED_OVER.iter().find(|(flag, _)| *flag == name);
     let long = flag(command, name).and_then(Arg::get_long).unwrap_or_default();
     let is_automatic = |value: &str| AUTOMATIC.contains(&(long, value));
@@ -130,7 +130,7 @@ fn rewrite(word: OsString, rest: &mut VecDeque<OsString>, command: &Command) -> 
             vec![name.into(), take_if(rest, is_value).unwrap_or("on".into())]
         }
         // Free text. It may start with a dash, but a whole long flag means that the text was left out.
-        (_, Some(own), _) if own.is_allow_hyphen_values_set() => {
+        (_, Some(argument), _) if argument.is_allow_hyphen_values_set() => {
             let text = take_if(rest, |next| !next.starts_with("--") || flag(command, next).is_none());
             vec![name.into(), text.ok_or_else(|| no_value(name))?]
         }

@@ -17,7 +17,7 @@ fn end_mpirun() {
     std::thread::sleep(std::time::Duration::from_secs(1));
     let parent = std::os::unix::process::parent_id();
     let name = std::fs::read_to_string(format!("/proc/{parent}/comm")).unwrap_or_default();
-    if NAMES.iter().any(|own| name.starts_with(own)) {
+    if NAMES.iter().any(|launcher| name.starts_with(launcher)) {
         // SAFETY: it takes no pointer.
         unsafe { libc::kill(parent as i32, libc::SIGKILL) };
     }

@@ -108,11 +108,11 @@ impl Command {
     /// For the commands that several ranks run together. Under mpirun each rank runs any other by itself.
     fn shared_models(&self) -> Option<(&Placement, &[PathBuf])> {
         let (placement, model) = match self {
-            Command::Serve(own) => return Some((&own.placement, &own.models)),
-            Command::Run(own) => (&own.placement, &own.model),
-            Command::Plan(own) => (&own.placement, &own.model),
-            Command::Bench(own) => (&own.placement, &own.model),
-            Command::Eval(own) => (&own.placement, &own.model),
+            Command::Serve(command) => return Some((&command.placement, &command.models)),
+            Command::Run(command) => (&command.placement, &command.model),
+            Command::Plan(command) => (&command.placement, &command.model),
+            Command::Bench(command) => (&command.placement, &command.model),
+            Command::Eval(command) => (&command.placement, &command.model),
             _ => return None,
         };
         Some((placement, std::slice::from_ref(&model.model)))

@@ -21,11 +21,11 @@ pub enum ErrorKind {
     NotFound,
     /// A file is damaged, incomplete, or not of the kind that was expected.
     BadFile,
-    /// A model is sound, but vkinfer lacks its architecture, format or tokenizer.
+    /// The model's file is valid, but vkinfer does not support its architecture, format or tokenizer.
     Unsupported,
-    /// The model has no chat template, or that failed or refused the messages.
+    /// The model has no chat template, or the template failed or refused the messages.
     Template,
-    /// The hub could not be reached, or refused.
+    /// The Hugging Face hub could not be reached, or refused the request.
     Network,
     /// Reading or writing a file failed.
     Io,

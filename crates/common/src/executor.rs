@@ -7,11 +7,11 @@ use vkinfer_model::{Batch, Capacity, Logits, StateKinds};
 
 use crate::Error;
 
-/// One replica of a model. Batches take effect in the order in which they were given.
+/// One replica of a model. Batches take effect in the order in which they were submitted.
 pub trait Executor: Send + Sync {
     fn profile(&self) -> &Profile;
 
-    /// Runs a batch on this thread, so that its hops wake no other. No batch may be in flight.
+    /// Runs a batch on this thread, so that moving between stages wakes no other thread. No batch may be in flight.
     fn run(&self, batch: Batch) -> Finished;
 
     /// With [`Profile::queues_ahead`] it returns at once, and `deliver` is called from another thread.
@@ -32,9 +32,9 @@ pub struct Profile {
     pub state: StateKinds,
     /// Whether some of the KV cache is in host memory, which is taken only once it is written.
     pub has_cache_on_host: bool,
-    /// The stretches of the pipeline that can each work on another batch at the same time.
-    pub stations: usize,
-    /// Whether it gains by being given a further batch while every station is busy.
+    /// How many sections the pipeline has. Each can work on a different batch at the same time.
+    pub sections: usize,
+    /// Whether it gains from being given another batch while every section is busy.
     pub queues_ahead: bool,
     /// As planned: what one token takes in each stage, and what a token of a prompt adds to a batch in all of them.
     pub decode_seconds: Vec<f64>,
@@ -47,7 +47,7 @@ pub struct Finished {
     pub activations: Vec<f32>,
     /// One for each of the batch's output rows.
     pub logits: Vec<Logits>,
-    /// What it took at each station.
+    /// The seconds that it took in each section of the pipeline.
     pub seconds: Vec<f64>,
     /// Once a batch has failed, so does every later one. The executor has to be replaced.
     pub failure: Option<Error>,

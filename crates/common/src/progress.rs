@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
-/// What slow work reports as it goes. Counts are in bytes.
+/// A progress report from downloading, converting or loading a model. Counts are in bytes.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Progress<'a> {
-    /// A file is arriving from the hub.
+    /// A file is being downloaded from the Hugging Face hub.
     #[non_exhaustive]
     Download { file: &'a str, done: u64, total: u64 },
     /// Safetensors are being converted.
@@ -14,7 +14,7 @@ pub enum Progress<'a> {
     /// Weights are being copied to the cards.
     #[non_exhaustive]
     Load { done: u64, total: u64 },
-    /// Something that a person should be told, such as why layers are on the CPU.
+    /// A message for the user, such as why some layers are on the CPU.
     Note(&'a str),
 }
 

@@ -71,7 +71,7 @@ impl Backend {
         })
     }
 
-    /// Differs wherever measured speeds would.
+    /// A key for cached speeds: it differs whenever they would.
     pub(crate) fn identity(&self) -> String {
         match self {
             Backend::Cpu { threads } => format!("{} {threads}", Isa::chosen().map_or("", Isa::name)),
@@ -81,7 +81,7 @@ impl Backend {
 }
 
 impl Opened {
-    /// The card as one that multiplies for the CPU.
+    /// The card as one that runs the prefill matmuls of the CPU's layers.
     pub fn matmul_offload(&self, file: &Arc<Gguf>) -> Option<Arc<dyn MatmulOffload>> {
         let Opened::Vulkan(stage) = self else { return None };
         Some(Arc::new(Streamer { stage: stage.clone(), file: file.clone() }))

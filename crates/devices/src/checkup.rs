@@ -10,18 +10,18 @@ use vkinfer_common::Result;
 use crate::DeviceInfo;
 use crate::backend::Backend;
 use crate::benchmark::SpeedReport;
-use crate::kernels::{Finding, examine_processor};
+use crate::kernels::{Finding, check_cpu};
 
-/// What [`Machine::check`](crate::Machine::check) found. It displays as a report that is fit to paste into a bug.
+/// The result of [`Machine::check`](crate::Machine::check). It displays as a report to paste into a bug report.
 #[derive(Debug)]
 pub struct Checkup {
-    devices: Vec<Examined>,
+    devices: Vec<CheckedDevice>,
     unchecked: Vec<DeviceInfo>,
     vulkan_problem: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
-struct Examined {
+struct CheckedDevice {
     #[serde(flatten)]
     info: DeviceInfo,
     checks: Vec<Finding>,
@@ -31,7 +31,7 @@ struct Examined {
     speed: Option<SpeedReport>,
 }
 
-impl Examined {
+impl CheckedDevice {
     fn is_right(&self) -> bool {
         self.failure.is_none() && self.checks.iter().all(|finding| finding.right)
     }
@@ -48,16 +48,16 @@ impl Checkup {
         vulkan_problem: Option<String>,
         reporter: &Reporter,
     ) -> Checkup {
-        let examine = |(info, backend): (DeviceInfo, Backend)| {
+        let check_kernels = |(info, backend): (DeviceInfo, Backend)| {
             reporter.note(format!("checking {} ({})", info.id, info.name));
             let mut checks = Vec::new();
             let outcome = match backend {
-                Backend::Cpu { threads } => examine_processor(threads, &mut checks),
-                Backend::Vulkan(card) => card.examine(&mut checks),
+                Backend::Cpu { threads } => check_cpu(threads, &mut checks),
+                Backend::Vulkan(card) => card.check_kernels(&mut checks),
             };
-            Examined { info, checks, failure: outcome.err().map(|fault| fault.to_string()), speed: None }
+            CheckedDevice { info, checks, failure: outcome.err().map(|fault| fault.to_string()), speed: None }
         };
-        Checkup { devices: devices.into_iter().map(examine).collect(), unchecked, vulkan_problem }
+        Checkup { devices: devices.into_iter().map(check_kernels).collect(), unchecked, vulkan_problem }
     }
 
     pub(crate) fn has(&self, id: &str) -> bool {
@@ -92,7 +92,7 @@ impl Checkup {
     }
 }
 
-impl Display for Examined {
+impl Display for CheckedDevice {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let info = &self.info;
         writeln!(f, "{}: {} ({})", info.id, info.name, info.kind)?;

@@ -1,6 +1,6 @@
 //! What users are told of a device.
 
-/// What sort of device a [`DeviceInfo`] describes.
+/// The kind of device that a [`DeviceInfo`] describes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -9,9 +9,9 @@ pub enum DeviceKind {
     Discrete,
     /// A GPU that shares the host's memory.
     Integrated,
-    /// A Vulkan driver that runs on the processor.
+    /// A Vulkan driver that runs on the CPU.
     Software,
-    /// The processor.
+    /// The CPU.
     #[default]
     Cpu,
     /// A card that Vulkan cannot see.
@@ -24,7 +24,7 @@ impl std::fmt::Display for DeviceKind {
     }
 }
 
-/// A GPU or the processor, whether or not vkinfer can use it.
+/// A GPU or the CPU, whether or not vkinfer can use it.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
@@ -32,27 +32,27 @@ pub struct DeviceInfo {
     pub id: String,
     /// What its driver calls it.
     pub name: String,
-    /// What sort it is.
+    /// What kind of device it is.
     pub kind: DeviceKind,
     /// The driver's name and version.
     pub driver: Option<String>,
-    /// As `0000:03:00.0`.
+    /// Its PCI address, such as `0000:03:00.0`.
     pub pci_address: Option<String>,
-    /// As `PCIe 3.0 x16`: the narrowest link between the card and the processor.
+    /// The narrowest link between the card and the CPU, such as `PCIe 3.0 x16`.
     pub link: Option<String>,
     /// Whether a screen is connected to it.
     pub display: bool,
     /// Its memory, in bytes.
     pub memory_bytes: Option<u64>,
-    /// How much of that is free, where the driver says.
+    /// Its free memory in bytes, if the driver reports that.
     pub free_bytes: Option<u64>,
-    /// What it offers that kernels depend on.
+    /// The optional features that it has and that kernels can use.
     pub features: Vec<String>,
     /// Whether the planner considers it when no devices are named.
     pub used: bool,
-    /// Why not, and how to change that.
+    /// Why it is not used by default, and how to change that.
     pub reason: Option<String>,
-    /// Set by [`Machine::measure`](crate::Machine::measure).
+    /// Its speeds, once [`Machine::measure`](crate::Machine::measure) has run.
     pub measured: Option<Measured>,
 }
 
@@ -60,16 +60,16 @@ pub struct DeviceInfo {
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Measured {
-    /// Streaming Q4_K weights while decoding, in GB/s.
+    /// Memory bandwidth reading Q4_K weights while decoding, in GB/s.
     pub weights_gbs: f64,
-    /// Reading the attention cache, in GB/s.
+    /// Memory bandwidth reading the KV cache, in GB/s.
     pub cache_gbs: f64,
-    /// Matrix products in prefill.
+    /// Matmul throughput in prefill.
     pub prefill_tflops: f64,
-    /// Starting one kernel, in microseconds.
+    /// The overhead of dispatching one kernel, in microseconds.
     pub dispatch_us: f64,
-    /// Handing it a token and getting the result, in microseconds.
+    /// The round trip of handing it a token and getting the result, in microseconds.
     pub hop_us: f64,
-    /// Carrying activations to it and back, in GB/s.
+    /// The bandwidth of copying activations to it and back, in GB/s.
     pub link_gbs: f64,
 }

@@ -92,7 +92,7 @@ impl AllReduce {
         self.publish(progress, 0);
     }
 
-    /// The first so many planes after the last round.
+    /// The first planes of the activations, after the last round.
     pub fn activations(&self, planes: usize) -> Vec<f32> {
         let progress = self.progress.lock();
         [&progress.residual[..], &progress.kept_input][..planes].concat()

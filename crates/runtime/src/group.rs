@@ -14,7 +14,7 @@ use crate::open_stage::OpenStage;
 pub(crate) type StageFault = (usize, Fault);
 
 pub(crate) struct Group {
-    /// Among the pipeline's, by rank.
+    /// Its stages' indices in the pipeline, by rank.
     pub stages: Range<usize>,
     all_reduce: Arc<AllReduce>,
     hidden: usize,

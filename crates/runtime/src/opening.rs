@@ -135,7 +135,7 @@ mod tests {
         let styles = [Style::Llama, Style::Qwen35, Style::Gemma4, Style::GptOss, Style::Parallel];
         let formats = [(Format::Q4_K, INT8_TOLERANCE), (Format::Q4_0, INT8_TOLERANCE), (Format::F32, EXACT_TOLERANCE)];
         for (seed, (style, (format, tolerance))) in
-            (0..).zip(styles.into_iter().flat_map(|style| formats.map(|own| (style, own))))
+            (0..).zip(styles.into_iter().flat_map(|style| formats.map(|format| (style, format))))
         {
             let (mut rng, heads) = (fastrand::Rng::with_seed(seed), Heads { query: 8, kv: 4, size: 128 });
             let experts = (style != Style::Llama && format.is_float()).then_some((4, 2));
@@ -150,16 +150,16 @@ mod tests {
                 ..Shape::awkward(format)
             };
             let (file, model) = Shape { biases: style == Style::GptOss, ..shape }.build(seed).unwrap();
-            let (file, model, members) = (&Arc::new(file), &Arc::new(model), rng.usize(2..5));
+            let (file, model, ranks) = (&Arc::new(file), &Arc::new(model), rng.usize(2..5));
             let placement =
-                Placement::Cards { shares: Some((0..members).map(|_| 1.0 + rng.f64()).collect()), layers: None };
+                Placement::Cards { shares: Some((0..ranks).map(|_| 1.0 + rng.f64()).collect()), layers: None };
             let request = Request { placement, grouping: Grouping::Always, context: Some(64), ..Request::default() };
-            let plan = Planner::new(model, &vec![host[0].clone(); members], &request).unwrap().plan().unwrap();
+            let plan = Planner::new(model, &vec![host[0].clone(); ranks], &request).unwrap().plan().unwrap();
             let held: u64 = plan.stages.iter().map(StagePlan::weight_bytes).sum();
             assert!((1.0..1.05).contains(&(held as f64 / model.weight_bytes() as f64)), "{style:?} {format}");
 
             let situation = &mut Situation::described(Vec::new(), request);
-            situation.backends = vec![Backend::Cpu { threads: 1 }; members];
+            situation.backends = vec![Backend::Cpu { threads: 1 }; ranks];
             let pipelines =
                 Opener { file, model, situation, trace: None, reporter: &Reporter::default() }.open(&[&plan]).unwrap();
             let mut batch = Batch::default();

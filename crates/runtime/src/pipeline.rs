@@ -14,22 +14,22 @@ use crate::open_stage::{Held, OpenStage, Submitted};
 
 /// One segment on one stage, or on the tensor-parallel group that starts with that stage.
 #[derive(Clone, Copy)]
-pub(crate) struct Leg {
+pub(crate) struct Visit {
     pub stage: usize,
     pub segment: usize,
-    station: usize,
+    section: usize,
 }
 
 pub(crate) struct Pipeline {
     pub plan: Plan,
     pub model: Arc<Model>,
-    /// One for each of the plan's.
+    /// One for each of the plan's stages.
     pub stages: Vec<OpenStage>,
     groups: Vec<Group>,
     file: Arc<Gguf>,
-    /// The way that a batch takes. A card that only streams is not on it. Each leg is a station of its own, which can
-    /// work on another batch than the others, unless the way comes back to a stage.
-    legs: Vec<Leg>,
+    /// A batch's route. A card that only streams is not on it. Each visit is a section of the pipeline, which can work
+    /// on a different batch from the others, unless the route comes back to a stage.
+    visits: Vec<Visit>,
     failure: Arc<OnceLock<Failure>>,
 }
 
@@ -51,7 +51,7 @@ pub(crate) enum Blame {
 
 /// A batch that a stage is working on.
 struct Running<'a> {
-    leg: Leg,
+    visit: Visit,
     stage: Held<'a>,
     submitted: Submitted,
 }
@@ -61,18 +61,18 @@ impl Pipeline {
         let is_later_rank =
             |stage: usize| groups.iter().any(|group| group.stages.start < stage && stage < group.stages.end);
         let firsts = plan.stages.iter().enumerate().filter(|&(stage, _)| !is_later_rank(stage));
-        let legs = firsts
-            .flat_map(|(stage, plan)| (0..plan.ranges.len()).map(move |segment| Leg { stage, segment, station: 0 }));
-        let mut legs = Vec::from_iter(legs);
-        legs.sort_by_key(|leg| plan.stages[leg.stage].ranges[leg.segment].start);
-        if legs.iter().all(|leg| leg.segment == 0) {
-            legs.iter_mut().enumerate().for_each(|(station, leg)| leg.station = station);
+        let visits = firsts
+            .flat_map(|(stage, plan)| (0..plan.ranges.len()).map(move |segment| Visit { stage, segment, section: 0 }));
+        let mut visits = Vec::from_iter(visits);
+        visits.sort_by_key(|visit| plan.stages[visit.stage].ranges[visit.segment].start);
+        if visits.iter().all(|visit| visit.segment == 0) {
+            visits.iter_mut().enumerate().for_each(|(section, visit)| visit.section = section);
         }
-        Pipeline { plan, model, stages, groups, file, legs, failure: Arc::default() }
+        Pipeline { plan, model, stages, groups, file, visits, failure: Arc::default() }
     }
 
-    pub fn stations(&self) -> usize {
-        self.legs.last().map_or(0, |leg| leg.station + 1)
+    pub fn sections(&self) -> usize {
+        self.visits.last().map_or(0, |visit| visit.section + 1)
     }
 
     /// Set by its first fault, and readable after the pipeline is gone.
@@ -80,24 +80,24 @@ impl Pipeline {
         &self.failure
     }
 
-    /// The station's one leg, if its stage takes a batch while it works on another.
-    pub fn queueing_leg(&self, station: usize) -> Option<Leg> {
-        let is_alone = self.stations() == self.legs.len();
-        Some(self.legs[station]).filter(|leg| is_alone && self.stages[leg.stage].frames > 1)
+    /// The section's one visit, if its stage takes a batch while it works on another.
+    pub fn queueing_visit(&self, section: usize) -> Option<Visit> {
+        let is_alone = self.sections() == self.visits.len();
+        Some(self.visits[section]).filter(|visit| is_alone && self.stages[visit.stage].frames > 1)
     }
 
     /// Looks up the batch's embeddings.
     pub fn begin(&self, mut batch: Batch) -> Finished {
-        let (activations, seconds) = (self.model.embed(&self.file, &mut batch), vec![0.0; self.stations()]);
+        let (activations, seconds) = (self.model.embed(&self.file, &mut batch), vec![0.0; self.sections()]);
         Finished { batch: Arc::new(batch), activations, logits: Vec::new(), seconds, failure: None }
     }
 
-    /// Takes a batch through some stations, on this thread.
-    pub fn carry(&self, stations: Range<usize>, pass: &mut Finished) {
+    /// Takes a batch through some sections, on this thread.
+    pub fn carry(&self, sections: Range<usize>, pass: &mut Finished) {
         if self.is_working(pass) {
-            let legs = self.legs.iter().copied().filter(|leg| stations.contains(&leg.station));
-            let outcome = self.take_legs(legs, pass);
-            self.leave(stations.end - 1, pass, outcome);
+            let visits = self.visits.iter().copied().filter(|visit| sections.contains(&visit.section));
+            let outcome = self.run_visits(visits, pass);
+            self.leave(sections.end - 1, pass, outcome);
         }
     }
 
@@ -107,13 +107,13 @@ impl Pipeline {
         pass.failure.is_none()
     }
 
-    /// Ends a batch's time at a station.
-    pub fn leave(&self, station: usize, pass: &mut Finished, outcome: Result<(), StageFault>) {
+    /// Ends a batch's time at a section.
+    pub fn leave(&self, section: usize, pass: &mut Finished, outcome: Result<(), StageFault>) {
         match outcome {
             Err((stage, fault)) => {
                 pass.failure = Some(self.failure.get_or_init(|| self.blame(stage, &fault)).error.clone())
             }
-            Ok(()) if station + 1 == self.stations() => {
+            Ok(()) if section + 1 == self.sections() => {
                 pass.logits.iter_mut().for_each(|row| self.model.output_layer.scale_and_cap(row));
             }
             Ok(()) => {}
@@ -123,7 +123,7 @@ impl Pipeline {
     /// Waits for a stage, and copies its output to the pass.
     pub fn collect(
         &self,
-        leg: Leg,
+        visit: Visit,
         stage: &mut Held,
         submitted: Submitted,
         pass: &mut Finished,
@@ -132,43 +132,49 @@ impl Pipeline {
             activations.clone_into(&mut pass.activations);
             pass.logits = logits;
         };
-        pass.seconds[leg.station] += stage.wait(submitted, keep).map_err(|fault| (leg.stage, fault))?.1;
+        pass.seconds[visit.section] += stage.wait(submitted, keep).map_err(|fault| (visit.stage, fault))?.1;
         Ok(())
     }
 
-    fn take_legs(&self, legs: impl Iterator<Item = Leg>, pass: &mut Finished) -> Result<(), StageFault> {
+    fn run_visits(&self, visits: impl Iterator<Item = Visit>, pass: &mut Finished) -> Result<(), StageFault> {
         let mut running: Option<Running> = None;
-        for leg in legs {
-            let group = self.groups.iter().find(|group| group.stages.start == leg.stage);
-            if let Some(mut earlier) = running.take_if(|earlier| group.is_some() || earlier.leg.stage == leg.stage) {
-                self.collect(earlier.leg, &mut earlier.stage, earlier.submitted, pass)?;
+        for visit in visits {
+            let group = self.groups.iter().find(|group| group.stages.start == visit.stage);
+            if let Some(mut earlier) = running.take_if(|earlier| group.is_some() || earlier.visit.stage == visit.stage)
+            {
+                self.collect(earlier.visit, &mut earlier.stage, earlier.submitted, pass)?;
             }
             match (group, running.take()) {
                 (Some(group), _) => {
                     let start = Instant::now();
                     pass.logits = group.run(&self.stages, &pass.batch, &mut pass.activations)?;
-                    pass.seconds[leg.station] += start.elapsed().as_secs_f64();
+                    pass.seconds[visit.section] += start.elapsed().as_secs_f64();
                 }
-                (None, Some(earlier)) => running = Some(self.hop(earlier, leg, pass)?),
-                (None, None) => running = Some(self.start(leg, &pass.batch, &pass.activations)?),
+                (None, Some(earlier)) => running = Some(self.hop(earlier, visit, pass)?),
+                (None, None) => running = Some(self.start(visit, &pass.batch, &pass.activations)?),
             }
         }
-        running.map_or(Ok(()), |mut last| self.collect(last.leg, &mut last.stage, last.submitted, pass))
+        running.map_or(Ok(()), |mut last| self.collect(last.visit, &mut last.stage, last.submitted, pass))
     }
 
-    fn start(&self, leg: Leg, batch: &Arc<Batch>, activations: &[f32]) -> Result<Running<'_>, StageFault> {
-        let mut stage = self.stages[leg.stage].hold();
-        let submitted = stage.submit(leg.segment, batch, activations).map_err(|fault| (leg.stage, fault))?;
-        Ok(Running { leg, stage, submitted })
+    fn start(&self, visit: Visit, batch: &Arc<Batch>, activations: &[f32]) -> Result<Running<'_>, StageFault> {
+        let mut stage = self.stages[visit.stage].hold();
+        let submitted = stage.submit(visit.segment, batch, activations).map_err(|fault| (visit.stage, fault))?;
+        Ok(Running { visit, stage, submitted })
     }
 
     /// Prepares the next stage while the earlier one works. The activations then go straight from the memory of the one
     /// to that of the other.
-    fn hop<'a>(&'a self, mut earlier: Running<'a>, leg: Leg, pass: &mut Finished) -> Result<Running<'a>, StageFault> {
-        self.stages[leg.stage].hold().prepare(leg.segment, &pass.batch).map_err(|fault| (leg.stage, fault))?;
-        let waited = earlier.stage.wait(earlier.submitted, |output| self.start(leg, &pass.batch, output.activations));
-        let (next, seconds) = waited.map_err(|fault| (earlier.leg.stage, fault))?;
-        pass.seconds[earlier.leg.station] += seconds;
+    fn hop<'a>(
+        &'a self,
+        mut earlier: Running<'a>,
+        visit: Visit,
+        pass: &mut Finished,
+    ) -> Result<Running<'a>, StageFault> {
+        self.stages[visit.stage].hold().prepare(visit.segment, &pass.batch).map_err(|fault| (visit.stage, fault))?;
+        let waited = earlier.stage.wait(earlier.submitted, |output| self.start(visit, &pass.batch, output.activations));
+        let (next, seconds) = waited.map_err(|fault| (earlier.visit.stage, fault))?;
+        pass.seconds[earlier.visit.section] += seconds;
         next
     }
 

@@ -37,7 +37,7 @@ impl Replica {
 
     fn without_queue(pipeline: Pipeline) -> Replica {
         let Pipeline { plan, model, .. } = &pipeline;
-        let (capacity, stations) = (plan.layout.capacity, pipeline.stations());
+        let (capacity, sections) = (plan.layout.capacity, pipeline.sections());
         let chunk_seconds: f64 = plan.places().map(|stage| stage.prefill_seconds).sum();
         let profile = Profile {
             capacity,
@@ -48,8 +48,8 @@ impl Replica {
                 .stages
                 .iter()
                 .any(|stage| stage.device.target == Target::Host && stage.cache_bytes > 0),
-            stations,
-            queues_ahead: stations > 1 || pipeline.queueing_leg(0).is_some(),
+            sections,
+            queues_ahead: sections > 1 || pipeline.queueing_visit(0).is_some(),
             decode_seconds: plan.places().map(|stage| stage.decode_seconds).collect(),
             prefill_seconds: chunk_seconds / capacity.rows.min(plan.prompt) as f64,
         };
@@ -73,7 +73,7 @@ impl Executor for Replica {
 
     fn run(&self, batch: Batch) -> Finished {
         let mut pass = self.pipeline.begin(batch);
-        self.pipeline.carry(0..self.profile.stations, &mut pass);
+        self.pipeline.carry(0..self.profile.sections, &mut pass);
         pass
     }
 

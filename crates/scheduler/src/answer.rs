@@ -104,11 +104,11 @@ impl Answer {
         let token = self.sampler.sample(logits, history, mask.as_ref());
         let logprob =
             |(token, logprob), alternatives| Logprob { token, bytes: self.bytes(token), logprob, alternatives };
-        let own = softmax.map(|(softmax, count)| {
+        let token_logprob = softmax.map(|(softmax, count)| {
             let alternatives = softmax.likeliest(count).map(|other| logprob(other, Vec::new())).collect();
             logprob((token, softmax.logprob(token)), alternatives)
         });
-        Ok((token, own))
+        Ok((token, token_logprob))
     }
 
     /// A grammar leaves the reasoning free.
@@ -136,7 +136,7 @@ impl Answer {
     fn piece(&mut self, text: String) -> Piece {
         let parts = self.reply.as_mut().map(|reply| reply.push(&text));
         let (reasoning, answer) =
-            parts.map_or_else(|| (String::new(), text.clone()), |own| (own.reasoning, own.answer));
+            parts.map_or_else(|| (String::new(), text.clone()), |parts| (parts.reasoning, parts.answer));
         Piece { text, reasoning, answer, ..Piece::default() }
     }
 }

@@ -5,17 +5,17 @@ use vkinfer_text::Conversation;
 use crate::sampling::{check_schema, rebased};
 use crate::{Completion, ToolCall};
 
-/// A quarter of a million tokens.
+/// In bytes: about a quarter of a million tokens.
 const MAX_TOOLS_BYTES: usize = 1 << 20;
 /// Messages and tools together. Some templates look at all the others for each.
 const MAX_MESSAGES: usize = 1 << 14;
 
-/// One turn of a conversation. Its text stays text, even where it spells one of the model's control tokens.
+/// One message of a conversation. Text that spells one of the model's control tokens is still tokenized as text.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Message(Json);
 
-/// What a chat template is told apart from the messages.
+/// Options for the chat template besides the messages: tools and reasoning.
 ///
 /// ```
 /// let clock = r#"[{"type": "function", "function": {"name": "now", "description": "The time", "parameters": {}}}]"#;
@@ -33,27 +33,27 @@ pub struct ChatOptions {
 }
 
 impl Message {
-    /// With any role that the model's template knows.
+    /// A message with any role that the model's template knows.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
         Message(json!({"role": role.into(), "content": content.into()}))
     }
 
-    /// Instructions for the whole conversation.
+    /// A system message: instructions for the whole conversation.
     pub fn system(content: impl Into<String>) -> Message {
         Message::new("system", content)
     }
 
-    /// What the person says.
+    /// A message from the user.
     pub fn user(content: impl Into<String>) -> Message {
         Message::new("user", content)
     }
 
-    /// An earlier answer. [`Completion::to_message`] also keeps its reasoning apart.
+    /// An earlier answer from the assistant. [`Completion::to_message`] also keeps its reasoning apart.
     pub fn assistant(content: impl Into<String>) -> Message {
         Message::new("assistant", content)
     }
 
-    /// The result of the call with this id.
+    /// The result of the tool call with this id.
     pub fn tool(call_id: &str, content: impl Into<String>) -> Message {
         let mut message = Message::new("tool", content);
         message.0["tool_call_id"] = call_id.into();
@@ -67,7 +67,7 @@ impl Message {
         self
     }
 
-    /// Adds a call to an earlier answer. `arguments` is a JSON object.
+    /// Adds a tool call to an earlier answer. `arguments` is a JSON object.
     pub fn with_tool_call(mut self, id: &str, name: &str, arguments: &str) -> Result<Message> {
         let arguments = serde_json::from_str(arguments)
             .map_err(|error| Error::invalid(format!("a call's arguments are not a JSON object: {error}")))?;
@@ -84,12 +84,12 @@ impl Message {
         }
     }
 
-    /// Who speaks.
+    /// Its role, such as `user`.
     pub fn role(&self) -> &str {
         self.0["role"].as_str().unwrap_or_default()
     }
 
-    /// What they say.
+    /// Its text.
     pub fn content(&self) -> &str {
         self.0["content"].as_str().unwrap_or_default()
     }
@@ -110,7 +110,7 @@ impl Completion {
 }
 
 impl ChatOptions {
-    /// No tools, and thinking as the template has it.
+    /// No tools, and the template's default for thinking.
     pub fn new() -> ChatOptions {
         ChatOptions::default()
     }
@@ -135,7 +135,7 @@ impl ChatOptions {
         }
     }
 
-    /// Makes the answer a call, to the named tool or to any, with arguments that follow the tool's schema.
+    /// Requires a tool call, to the named tool or to any, with arguments that follow the tool's schema.
     pub fn require_call(self, name: Option<&str>) -> ChatOptions {
         ChatOptions { required: Some(name.map(Into::into)), ..self }
     }

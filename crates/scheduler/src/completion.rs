@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-/// What has become certain since the last piece. Any of its fields may be empty.
+/// One streamed part of an answer: what is new since the last piece. Any of its fields may be empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Piece {
-    /// As the model wrote it, with the marks around reasoning and calls.
+    /// The raw text, including the markers around reasoning and tool calls.
     pub text: String,
-    /// In a chat, what it thinks before it answers.
+    /// In a chat, the model's reasoning before it answers.
     pub reasoning: String,
-    /// The text without reasoning and calls.
+    /// The text without reasoning and tool calls.
     pub answer: String,
-    /// They come whole, in the last piece.
+    /// Tool calls. They come whole, in the last piece.
     pub tool_calls: Vec<ToolCall>,
     /// One for each token, with [`Sampling::logprobs`](crate::Sampling::logprobs).
     pub logprobs: Vec<Logprob>,
@@ -22,21 +22,21 @@ pub struct Piece {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// For [`Message::tool`](crate::Message::tool).
+    /// The call's id, to pass to [`Message::tool`](crate::Message::tool).
     pub id: String,
     /// The function's name.
     pub name: String,
-    /// A JSON object.
+    /// The arguments, as a JSON object.
     pub arguments: String,
 }
 
-/// How likely the model found a token, before any penalty, filter or schema.
+/// A token's log probability, before any penalty, filter or schema.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Logprob {
-    /// Its id.
+    /// The token's id.
     pub token: u32,
-    /// Its text, which may be part of a character.
+    /// The token's bytes, which may be part of a UTF-8 character.
     pub bytes: Vec<u8>,
     /// The natural logarithm of its probability.
     pub logprob: f32,
@@ -54,21 +54,21 @@ pub struct Completion {
     pub reasoning: String,
     /// Every [`Piece::answer`], joined.
     pub answer: String,
-    /// The calls that the model made.
+    /// The tool calls that the model made.
     pub tool_calls: Vec<ToolCall>,
     /// One for each token, with [`Sampling::logprobs`](crate::Sampling::logprobs).
     pub logprobs: Vec<Logprob>,
-    /// What was generated, without the token that ended the turn.
+    /// The generated tokens, without the end-of-turn token.
     pub tokens: Vec<u32>,
     /// Why it ended.
     pub finish_reason: FinishReason,
-    /// The length of the prompt.
+    /// The length of the prompt, in tokens.
     pub prompt_tokens: usize,
-    /// How much of the prompt was already in the cache.
+    /// How many of the prompt's tokens were already in the KV cache.
     pub cached_tokens: usize,
-    /// How many tokens a draft guessed for the model to check.
+    /// How many draft tokens the model checked, in speculative decoding.
     pub drafted_tokens: usize,
-    /// How many of those were right.
+    /// How many of those it accepted.
     pub accepted_tokens: usize,
     /// From the start of work on the prompt to the first token.
     pub prefill_time: Duration,
@@ -120,7 +120,7 @@ impl Completion {
         self.logprobs.extend_from_slice(&piece.logprobs);
     }
 
-    /// Prompt tokens read per second, not counting cached ones. Zero if the prompt was not finished.
+    /// Prompt tokens processed per second, not counting cached ones. Zero if the prompt was not finished.
     pub fn prefill_tps(&self) -> f64 {
         rate(self.prompt_tokens - self.cached_tokens, self.prefill_time)
     }

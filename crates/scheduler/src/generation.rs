@@ -27,13 +27,13 @@ pub(crate) struct Watch {
     pub _running: Arc<Running>,
 }
 
-/// An embedding in progress. Several that are started together share passes. Dropping one cancels it.
+/// An embedding in progress. Several that are started together share batches. Dropping one cancels it.
 #[derive(Debug)]
 #[must_use]
 pub struct PendingEmbedding(pub(crate) Watch);
 
 impl PendingEmbedding {
-    /// Waits for the vector, whose length is 1.
+    /// Waits for the vector, which is normalised to length 1.
     pub fn wait(self) -> Result<Vec<f32>> {
         vector(self.0.events.recv_blocking().ok())
     }
@@ -57,7 +57,7 @@ fn vector(event: Option<Event>) -> Result<Vec<f32>> {
 pub struct Canceller(pub(crate) Arc<JobProgress>);
 
 impl Canceller {
-    /// The answer ends within a pass, with [`FinishReason::Cancelled`](crate::FinishReason::Cancelled).
+    /// The answer ends within a forward pass, with [`FinishReason::Cancelled`](crate::FinishReason::Cancelled).
     pub fn cancel(&self) {
         self.0.is_cancelled.store(true, Ordering::Relaxed);
     }

@@ -72,7 +72,7 @@ impl Job {
         (Job { tokens, landmarks, fingerprints, goal, progress, completion, events }, inbox)
     }
 
-    /// The first position whose result it needs, and which so cannot come from the cache.
+    /// The first position whose result it needs, and which so cannot come from the KV cache.
     pub fn first_needed(&self) -> usize {
         match &self.goal {
             Goal::Generate(_) => self.tokens.len() - 1,

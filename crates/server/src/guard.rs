@@ -1,4 +1,4 @@
-//! Who may ask. A page on another site can make a browser send requests here, directly or by pointing its own name at
+//! Access control. A page on another site can make a browser send requests here, directly or by pointing its name at
 //! this address, so both `Origin` and `Host` are checked.
 
 use std::net::IpAddr;
@@ -96,7 +96,7 @@ fn check_host(settings: &Settings, headers: &HeaderMap) -> Result<()> {
 
 fn check_origin(settings: &Settings, headers: &HeaderMap) -> Result<()> {
     let Some(origin) = text(headers, header::ORIGIN) else { return Ok(()) };
-    let is_own = origin.split_once("://").is_some_and(|(scheme, host)| {
+    let is_same_origin = origin.split_once("://").is_some_and(|(scheme, host)| {
         APP_SCHEMES.contains(&scheme)
             || is_loopback(without_port(host))
             || text(headers, header::HOST).as_deref() == Some(host)
@@ -104,7 +104,7 @@ fn check_origin(settings: &Settings, headers: &HeaderMap) -> Result<()> {
     let refusal = || {
         Failure::new(StatusCode::FORBIDDEN, format!("the origin {origin:?} is not allowed; --allow-origin allows it"))
     };
-    (is_own || is_listed(&settings.allowed_origins, &origin)).then_some(()).ok_or_else(refusal)
+    (is_same_origin || is_listed(&settings.allowed_origins, &origin)).then_some(()).ok_or_else(refusal)
 }
 
 fn has_key(settings: &Settings, headers: &HeaderMap) -> bool {

@@ -16,7 +16,7 @@ const FILES: [(&str, &str, &str); 3] = [
 const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 pub(crate) fn has(path: &str) -> bool {
-    FILES.iter().any(|(own, ..)| *own == path)
+    FILES.iter().any(|(route, ..)| *route == path)
 }
 
 pub(crate) fn routes() -> Router<Arc<App>> {

@@ -55,7 +55,7 @@ async fn discard(request: Request) {
     while let Some(Ok(_)) = futures_util::StreamExt::next(&mut chunks).await {}
 }
 
-/// By the mark before each, without building any.
+/// Counts JSON values by the punctuation before each, without parsing them.
 fn count_values(json: &[u8]) -> usize {
     let (mut bytes, mut is_in_string, mut count) = (json.iter(), false, 0);
     while let Some(byte) = bytes.next() {

@@ -30,10 +30,10 @@ impl Role {
     }
 }
 
-pub(crate) fn logprob(own: &Logprob) -> Json {
-    let plain = |own: &Logprob| json!({"token": String::from_utf8_lossy(&own.bytes), "logprob": own.logprob, "bytes": own.bytes});
-    let mut fields = plain(own);
-    fields["top_logprobs"] = own.alternatives.iter().map(plain).collect();
+pub(crate) fn logprob(token: &Logprob) -> Json {
+    let plain = |token: &Logprob| json!({"token": String::from_utf8_lossy(&token.bytes), "logprob": token.logprob, "bytes": token.bytes});
+    let mut fields = plain(token);
+    fields["top_logprobs"] = token.alternatives.iter().map(plain).collect();
     fields
 }
 

@@ -1,4 +1,4 @@
-//! Streams a two-turn chat. The second turn finds the first in the cache.
+//! Streams a two-turn chat. The second turn finds the first in the KV cache.
 //!
 //! `cargo run --release -p vkinfer --example chat -- hf:HuggingFaceTB/SmolLM2-135M-Instruct`
 

@@ -1,4 +1,4 @@
-//! Answers several questions in the same passes, from async code. The engine has its own threads, so any runtime will do.
+//! Answers several questions at once, from async code. The engine has its own threads, so any runtime will do.
 //!
 //! `cargo run --release -p vkinfer --example concurrent -- hf:HuggingFaceTB/SmolLM2-135M-Instruct`
 

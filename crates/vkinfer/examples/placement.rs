@@ -1,4 +1,4 @@
-//! Compares the planner's own placement with a tensor group of the named devices, and runs the faster.
+//! Compares the planner's own placement with tensor parallelism over the named devices, and runs the faster.
 //!
 //! `cargo run --release -p vkinfer --example placement -- hf:HuggingFaceTB/SmolLM2-135M-Instruct vk0 vk1`
 

@@ -1,4 +1,4 @@
-//! Answers from several threads in the same passes, and cancels one answer early.
+//! Answers from several threads in the same batches, and cancels one answer early.
 //!
 //! `cargo run --release -p vkinfer --example threads -- hf:HuggingFaceTB/SmolLM2-135M-Instruct`
 

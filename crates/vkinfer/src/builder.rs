@@ -10,10 +10,10 @@ use vkinfer_scheduler::MAX_DRAFT_TOKENS;
 
 use crate::{CacheFormat, Kernels, ModelFile, Objective, Plan, SplitMode};
 
-/// The sequences of each replica when the objective is throughput, unless the user says.
+/// The slots of each replica when the objective is throughput, unless the user sets them.
 const BUSY_SEQUENCES: usize = 8;
 
-/// What guesses an answer's next tokens.
+/// Where draft tokens come from.
 #[derive(Clone, Debug)]
 pub(crate) enum Draft {
     Context,
@@ -71,49 +71,49 @@ impl EngineBuilder {
         }
     }
 
-    /// The most bytes to allocate on the first devices, in order. Nothing further is held back on those, and any
-    /// others keep their usual limits.
+    /// The most bytes to allocate on each of the first devices, in order. No margin is subtracted from these, and any
+    /// further devices keep their usual limits.
     pub fn vram(self, bytes: impl IntoIterator<Item = u64>) -> Self {
         EngineBuilder { devices: DeviceSettings { vram: bytes.into_iter().collect(), ..self.devices }, ..self }
     }
 
-    /// Exact layer counts for the devices, in order. The output head follows the last layer.
+    /// Exact layer counts for the devices, in order. The output layer goes with the last layer.
     pub fn split(self, layers: impl IntoIterator<Item = usize>) -> Self {
         EngineBuilder { split: Some(layers.into_iter().collect()), ..self }
     }
 
-    /// Shares the layers among the cards in these proportions, or with [`SplitMode::Tensor`] each layer.
+    /// The cards' shares of the layers, or with [`SplitMode::Tensor`] of each layer (llama.cpp's `--tensor-split`).
     pub fn tensor_split(self, shares: impl IntoIterator<Item = f64>) -> Self {
         EngineBuilder { tensor_split: Some(shares.into_iter().collect()), ..self }
     }
 
-    /// Puts this many of the last layers on cards, and the rest on the CPU.
+    /// Puts this many of the last layers on cards, and the rest on the CPU (llama.cpp's `-ngl`).
     pub fn gpu_layers(self, layers: usize) -> Self {
         EngineBuilder { gpu_layers: Some(layers), ..self }
     }
 
-    /// Keeps the experts of this many of the first layers on the CPU, wherever their attention is.
+    /// Keeps the experts of this many of the first layers on the CPU, wherever their attention is (`--n-cpu-moe`).
     pub fn cpu_expert_layers(self, layers: usize) -> Self {
         EngineBuilder { cpu_expert_layers: Some(layers), ..self }
     }
 
-    /// Limits how the model is divided.
+    /// Limits how the model is split across devices.
     pub fn split_mode(self, split_mode: SplitMode) -> Self {
         EngineBuilder { split_mode, ..self }
     }
 
-    /// Has a smaller model with the same vocabulary guess the next tokens, whenever that proves faster. The planner
+    /// Speculative decoding with a smaller draft model of the same vocabulary, whenever that proves faster. The planner
     /// places it. Answers are those that the model would give without it.
     pub fn draft(self, model: impl AsRef<Path>) -> Self {
         EngineBuilder { draft: Some(Draft::Model(model.as_ref().into())), ..self }
     }
 
-    /// As [`EngineBuilder::draft`], but guesses that the prompt and the answer will repeat themselves.
+    /// As [`EngineBuilder::draft`], but with no draft model: drafts come from n-grams of the prompt and the answer.
     pub fn draft_ngram(self) -> Self {
         EngineBuilder { draft: Some(Draft::Context), ..self }
     }
 
-    /// Guesses this many tokens at a time, from 1 to 7, whether or not that pays.
+    /// Always drafts this many tokens at a time, from 1 to 7, whether or not that is faster.
     pub fn draft_tokens(self, tokens: usize) -> Self {
         EngineBuilder { draft_tokens: Some(tokens), ..self }
     }
@@ -128,7 +128,7 @@ impl EngineBuilder {
         EngineBuilder { replicas: Some(replicas), ..self }
     }
 
-    /// Leaves these other models their memory, whether they are loaded or only planned, and prefers cards that they do
+    /// Leaves room for these other models, whether they are loaded or only planned, and prefers cards that they do
     /// not use. Predictions are then for when they are busy.
     pub fn beside<'a>(self, plans: impl IntoIterator<Item = &'a Plan>) -> Self {
         EngineBuilder { neighbours: plans.into_iter().flat_map(Plan::as_neighbours).collect(), ..self }
@@ -144,22 +144,23 @@ impl EngineBuilder {
         EngineBuilder { devices: DeviceSettings { rig: Some(path.as_ref().into()), ..self.devices }, ..self }
     }
 
-    /// Tokens in each sequence.
+    /// The context length of each sequence, in tokens (llama.cpp's `-c`, but per slot).
     pub fn context(self, tokens: usize) -> Self {
         EngineBuilder { context: Some(tokens), ..self }
     }
 
-    /// Tokens in one pass.
+    /// The most tokens in one forward pass (llama.cpp's `-ub`).
     pub fn ubatch_size(self, tokens: usize) -> Self {
         EngineBuilder { ubatch_size: Some(tokens), ..self }
     }
 
-    /// Requests that run at once on each replica, each with a context of cache. The default is 1, or 8 for throughput.
+    /// Slots: requests that run at once on each replica, each with a full context of KV cache. The default is 1, or 8
+    /// when the objective is throughput.
     pub fn parallel(self, sequences: usize) -> Self {
         EngineBuilder { parallel: Some(sequences), ..self }
     }
 
-    /// How the cache holds keys and values.
+    /// The format of keys and values in the KV cache.
     pub fn cache_format(self, format: CacheFormat) -> Self {
         EngineBuilder { cache_format: Some(format), ..self }
     }
@@ -184,12 +185,12 @@ impl EngineBuilder {
         EngineBuilder { chat_template: Some(source.into()), ..self }
     }
 
-    /// Keeps a timeline for [`Engine::save_trace`](crate::Engine::save_trace).
+    /// Records a timeline for [`Engine::save_trace`](crate::Engine::save_trace).
     pub fn trace(self, trace: bool) -> Self {
         EngineBuilder { trace, ..self }
     }
 
-    /// Is told of downloads, loading and notes, perhaps from several threads.
+    /// Sets a callback for downloads, loading and notes. It may be called from several threads.
     pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         EngineBuilder { devices: DeviceSettings { reporter: Reporter(Arc::new(report)), ..self.devices }, ..self }
     }

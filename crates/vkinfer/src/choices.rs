@@ -4,10 +4,10 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Objective {
-    /// The speed of one answer.
+    /// Decode speed for a single request.
     #[default]
     Latency,
-    /// The speed of reading a prompt.
+    /// Prefill speed (prompt processing).
     Prefill,
     /// Tokens per second in all, under many requests. The planner may then load several replicas.
     Throughput,
@@ -15,7 +15,7 @@ pub enum Objective {
     Context,
 }
 
-/// How a model may be divided.
+/// How a model may be split across devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SplitMode {
@@ -24,19 +24,19 @@ pub enum SplitMode {
     Auto,
     /// Over at most one card, and the CPU.
     None,
-    /// By layers only.
+    /// By layers only (pipeline parallelism).
     Layer,
-    /// As one tensor group, whose devices each hold a share of every layer.
+    /// Tensor parallelism: one group, whose devices each hold a share of every layer.
     Tensor,
 }
 
-/// How the cache holds keys and values.
+/// The format of keys and values in the KV cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CacheFormat {
     /// Half-precision floats.
     #[default]
     F16,
-    /// Bytes with a scale for every 32: 53% of the memory, for a little accuracy.
+    /// 8-bit values with a scale for every 32: 53% of the memory, at a small cost in accuracy.
     Q8_0,
 }

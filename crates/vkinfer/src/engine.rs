@@ -14,7 +14,7 @@ use crate::{ChatOptions, EngineBuilder, Generation, Message, PendingEmbedding, P
 
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Generation`] are dropped.
 ///
-/// On each replica up to [`EngineBuilder::parallel`] requests run in the same passes. Others wait their turn.
+/// Each replica batches up to [`EngineBuilder::parallel`] requests together. Others wait in a queue.
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
 
@@ -52,7 +52,10 @@ impl Engine {
         plan.notes().iter().for_each(|note| reporter.note(note));
         let plan = Arc::new(Mutex::new(Arc::new(plan)));
         let recovery = {
-            let (loader, current, name, model) = (loader.clone(), plan.clone(), builder.model.clone(), model.clone());
+            let loader = loader.clone();
+            let current = plan.clone();
+            let name = builder.model.clone();
+            let model = model.clone();
             move || {
                 let Deployment { situation, replicas, executors } = loader.recover()?;
                 if !replicas.is_empty() {
@@ -75,7 +78,7 @@ impl Engine {
         self.0.service.status()
     }
 
-    /// How many logits each position has. Every token is below this.
+    /// The size of the vocabulary: the number of logits at each position. Every token id is below it.
     pub fn vocabulary_size(&self) -> usize {
         self.0.vocabulary
     }
@@ -85,7 +88,7 @@ impl Engine {
         self.0.service.tokenizer.template.is_some()
     }
 
-    /// The tokens of a text that starts a sequence: with a BOS if the model takes one, and no other control token.
+    /// Tokenizes a text that starts a sequence: with a BOS if the model takes one, and no other control token.
     pub fn encode(&self, text: &str) -> Vec<u32> {
         self.0.service.tokenizer.begin(self.0.service.tokenizer.encode(text))
     }
@@ -100,7 +103,7 @@ impl Engine {
         self.0.service.tokenizer.enclose(self.0.service.tokenizer.encode(text))
     }
 
-    /// The text of tokens. Those that only give a chat its structure have none.
+    /// Detokenizes. Control tokens that only give a chat its structure produce no text.
     pub fn decode(&self, tokens: &[u32]) -> String {
         self.0.service.decode(tokens)
     }
@@ -139,8 +142,8 @@ impl Engine {
         self.0.service.generate(tokens, sampling)
     }
 
-    /// One vector for all the tokens: the mean of their last activations, unless the model's file asks for the first or
-    /// the last token's.
+    /// One embedding for the tokens: the mean of their final hidden states, unless the model's file asks for the first
+    /// or the last token's.
     pub fn embed(&self, tokens: &[u32]) -> Result<PendingEmbedding> {
         self.0.service.embed(tokens)
     }

@@ -10,7 +10,7 @@
 //! # Ok::<(), vkinfer::Error>(())
 //! ```
 //!
-//! An [`Engine`] is cheap to clone and can be used from several threads. It remembers what it has read, so a chat that
+//! An [`Engine`] is cheap to clone and can be used from several threads. Prompts stay in its KV cache, so a chat that
 //! sends its whole history each turn pays only for the new part. [`EngineBuilder`] chooses devices and sizes, and
 //! gives a [`Plan`] without loading anything.
 //!

@@ -55,7 +55,7 @@ impl EngineBuilder {
     }
 }
 
-/// Refuses a model whose tokens stand for other text, since it would never guess right.
+/// Refuses a draft model whose tokens stand for other text, since its drafts would never be accepted.
 fn open_draft(name: &Path, main: &ModelFile, report: &dyn Fn(Progress)) -> Result<Arc<Gguf>> {
     let draft = ModelFile::with_weights(name, report)?;
     let [ours, theirs] =

@@ -59,7 +59,7 @@ impl ModelFile {
         Ok(self.kept_tokenizer()?.encode(text))
     }
 
-    /// The source of the Jinja template that chats with it use, if it has one.
+    /// The source of its Jinja chat template, if it has one.
     pub fn chat_template(&self) -> Result<Option<&str>> {
         Ok(self.kept_tokenizer()?.template.as_deref())
     }
@@ -151,7 +151,7 @@ pub fn fetch(model: impl AsRef<Path>, on_progress: impl Fn(Progress)) -> Result<
 pub struct LocalModel {
     /// What Ollama or the hub calls it.
     pub name: String,
-    /// What to load.
+    /// What to pass to [`Engine::load`](crate::Engine::load).
     pub path: PathBuf,
 }
 

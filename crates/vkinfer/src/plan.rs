@@ -12,7 +12,7 @@ use vkinfer_common::files::write_text_file;
 use vkinfer_devices::{Neighbour, Situation};
 use vkinfer_runtime::Placed;
 
-/// Which device holds what, in how much memory, and how fast that should be. Displays as a table.
+/// Which device holds which layers, in how much memory, and the predicted speed. Displays as a table.
 pub struct Plan {
     /// At least one. All have the same capacity.
     pub(crate) replicas: Vec<vkinfer_plan::Plan>,
@@ -24,7 +24,7 @@ pub struct Plan {
     draft_stages: Vec<Stage>,
 }
 
-/// One opened device.
+/// One opened device, and its part of the model.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Stage {
@@ -34,28 +34,28 @@ pub struct Stage {
     pub name: String,
     /// Which copy of the model it belongs to, from 0.
     pub replica: usize,
-    /// Its place in the pipeline. The members of a tensor group have the same.
+    /// Its place in the pipeline. The ranks of a tensor-parallel group share one.
     pub group: usize,
     /// How many layers' attention it holds, or has a share of.
     pub layers: usize,
-    /// What it holds.
+    /// The parts of the model that it holds.
     pub parts: Vec<Part>,
-    /// The same for people, as `0-11, 12 attention`. The wording may change.
+    /// Those parts as text, such as `0-11, 12 attention`. The wording may change.
     pub holdings: String,
-    /// Whether it also multiplies for the host's layers in prefill.
+    /// Whether it also runs the prefill matmuls of the CPU's layers, whose weights are streamed to it.
     pub streams: bool,
-    /// Everything that it allocates: weights, cache, scratch and its buffer in host memory.
+    /// All the bytes that it allocates: weights, KV cache, scratch and its buffer in host memory.
     pub planned_bytes: u64,
-    /// How much of that is the cache.
+    /// How much of that is the KV cache.
     pub cache_bytes: u64,
-    /// The most that it was allowed to allocate.
+    /// The most bytes that it was allowed to allocate.
     pub budget_bytes: u64,
-    /// Counted at the allocation calls, once the model is loaded.
+    /// The bytes that it really allocated, once the model is loaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocated_bytes: Option<u64>,
 }
 
-/// The pieces that a model is divided into.
+/// The kinds of block that a model is divided into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -67,19 +67,19 @@ pub enum PartKind {
     FeedForward,
     /// A feed-forward that has experts.
     Experts,
-    /// The output head.
+    /// The output layer.
     Head,
 }
 
-/// One kind of piece from a range of layers.
+/// One kind of block from a range of layers.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Part {
-    /// Which piece of those layers it is.
+    /// Which block of those layers it is.
     pub kind: PartKind,
-    /// The first layer, and the one after the last. The head counts as one more layer.
+    /// The first layer, and the one after the last. The output layer counts as one more layer.
     pub layers: [usize; 2],
-    /// How much of them it holds: 1, or in a tensor group the mean over these layers.
+    /// The share of them that it holds: 1, or in a tensor-parallel group the mean over these layers.
     pub share: f64,
 }
 
@@ -89,7 +89,7 @@ pub struct Part {
 pub struct Card {
     /// As in [`Stage::device`].
     pub device: String,
-    /// The most that may be allocated on it.
+    /// The most bytes that may be allocated on it.
     pub budget_bytes: u64,
 }
 
@@ -97,9 +97,9 @@ pub struct Card {
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Prediction {
-    /// For one answer.
+    /// Decode speed for a single request.
     pub decode_tps: f64,
-    /// For one prompt.
+    /// Prefill speed for a single prompt.
     pub prefill_tps: f64,
 }
 
@@ -148,20 +148,20 @@ impl Plan {
     }
 
     pub(crate) fn of(name: &Path, model: &Arc<Model>, situation: Situation, replicas: Vec<Placed>) -> Result<Plan> {
-        let (mut own, mut draft_stages) = (Vec::new(), Vec::new());
+        let (mut main_stages, mut draft_stages) = (Vec::new(), Vec::new());
         for (index, Placed { plan, allocated }) in replicas.iter().enumerate() {
             let (allocated, by_draft) = allocated.as_ref().map(|bytes| bytes.split_at(plan.stages.len())).unzip();
-            own.extend(stages(index, plan, allocated));
+            main_stages.extend(stages(index, plan, allocated));
             draft_stages.extend(plan.draft.iter().flat_map(|draft| stages(index, draft, by_draft)));
         }
         let replicas = Vec::from_iter(replicas.into_iter().map(|replica| replica.plan));
         let explanation =
             Planner::new(model, &situation.devices, &situation.request).map_err(Error::plan)?.explain(&replicas);
         let title = name.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Plan { replicas, situation, explanation, model: model.clone(), title, stages: own, draft_stages })
+        Ok(Plan { replicas, situation, explanation, model: model.clone(), title, stages: main_stages, draft_stages })
     }
 
-    /// What another model must leave it.
+    /// The memory that another model must leave for it.
     pub(crate) fn as_neighbours(&self) -> impl Iterator<Item = Neighbour> {
         self.stages.iter().chain(&self.draft_stages).map(|stage| Neighbour {
             device: stage.device.clone(),
@@ -174,12 +174,12 @@ impl Plan {
         self.replicas[0].layout.capacity
     }
 
-    /// As `vk0 (20 layers), cpu (12 layers)`, with a plus within a tensor group and a semicolon between replicas.
+    /// As `vk0 (20 layers), cpu (12 layers)`, with a plus between ranks and a semicolon between replicas.
     pub fn summary(&self) -> String {
-        let stage = |members: &[Stage]| {
+        let stage = |ranks: &[Stage]| {
             let (stage, devices) = (
-                members.iter().max_by_key(|own| own.layers).unwrap_or(&members[0]),
-                Vec::from_iter(members.iter().map(|own| &*own.device)),
+                ranks.iter().max_by_key(|rank| rank.layers).unwrap_or(&ranks[0]),
+                Vec::from_iter(ranks.iter().map(|rank| &*rank.device)),
             );
             let parts = stage.parts.iter().filter(|part| part.kind == PartKind::Experts);
             let (prefix, layers) = match (stage.layers, parts.map(|part| part.layers[1] - part.layers[0]).sum()) {
@@ -193,7 +193,7 @@ impl Plan {
         Vec::from_iter(self.stages.chunk_by(|a, b| a.replica == b.replica).map(replica)).join("; ")
     }
 
-    /// What someone who did not ask for the table should still be told.
+    /// Notes to show even to a user who did not ask for the table.
     pub(crate) fn notes(&self) -> Vec<String> {
         let (mut notes, plan) = (self.situation.notes.clone(), &self.replicas[0]);
         let host = plan.stages.iter().find(|stage| stage.device.is_host() && self.replicas.len() == 1);
@@ -220,27 +220,27 @@ impl Plan {
         notes
     }
 
-    /// Tokens in each sequence.
+    /// The context length of each sequence, in tokens.
     pub fn context(&self) -> usize {
         self.capacity().context
     }
 
-    /// Tokens in one pass.
+    /// The most tokens in one forward pass.
     pub fn ubatch_size(&self) -> usize {
         self.capacity().rows
     }
 
-    /// Requests that run at once on each replica.
+    /// Slots: requests that run at once on each replica.
     pub fn parallel(&self) -> usize {
         self.capacity().sequences
     }
 
-    /// Replica by replica, in order of first use.
+    /// Every stage, replica by replica, in order of first use.
     pub fn stages(&self) -> &[Stage] {
         &self.stages
     }
 
-    /// Where the model that drafts runs, for each replica that has one.
+    /// Where the draft model runs, for each replica that has one.
     pub fn draft_stages(&self) -> &[Stage] {
         &self.draft_stages
     }
@@ -253,7 +253,7 @@ impl Plan {
 
     /// Speeds for a prompt of `prompt_tokens` after `depth` cached ones, on the fastest replica.
     ///
-    /// Loading measures no speeds where they would decide nothing, and this is then `None`.
+    /// `None` after a load that measured no speeds, because they would not have changed the plan.
     pub fn predict(&self, depth: usize, prompt_tokens: usize) -> Option<Prediction> {
         let request = Request { depth, prompt: prompt_tokens, ..self.situation.request.clone() };
         let planner =
@@ -275,9 +275,10 @@ impl Plan {
             "kv": format!("{:?}", self.capacity().cache).to_lowercase(),
             "stages": self.stages,
             "draft_stages": self.draft_stages,
-            "tensor": groups.as_ref().filter(|_| has_speeds).map(|own| json!({
-                "members": own.members, "grouped": prediction(own.grouped), "by_layers": own.by_layers.map(prediction),
-                "exchange_us": own.exchange_us, "break_even_us": own.break_even_us,
+            "tensor": groups.as_ref().filter(|_| has_speeds).map(|group| json!({
+                "members": group.members, "grouped": prediction(group.grouped),
+                "by_layers": group.by_layers.map(prediction),
+                "exchange_us": group.exchange_us, "break_even_us": group.break_even_us,
             })),
             "predicted": self.predict(depth, prompt),
             "loaded_tps": has_speeds.then(|| self.replicas.iter().map(|replica| replica.loaded_tps).sum::<f64>()),

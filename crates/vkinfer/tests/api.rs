@@ -47,28 +47,28 @@ fn fields(fields: &Fields, all: bool) -> Vec<String> {
 /// The name that an item belongs to, and what it lets a program do.
 fn describe(item: &Item) -> Option<(String, Vec<String>)> {
     Some(match item {
-        Item::Fn(own) if is_public(&own.vis) => (text(&own.sig.ident), vec![text(&own.sig)]),
-        Item::Type(own) if is_public(&own.vis) => {
-            (text(&own.ident), vec![format!("{} = {}", text(&own.generics), text(&own.ty))])
+        Item::Fn(item) if is_public(&item.vis) => (text(&item.sig.ident), vec![text(&item.sig)]),
+        Item::Type(item) if is_public(&item.vis) => {
+            (text(&item.ident), vec![format!("{} = {}", text(&item.generics), text(&item.ty))])
         }
-        Item::Struct(own) if is_public(&own.vis) => {
-            (text(&own.ident), [promises(&own.attrs), fields(&own.fields, false)].concat())
+        Item::Struct(item) if is_public(&item.vis) => {
+            (text(&item.ident), [promises(&item.attrs), fields(&item.fields, false)].concat())
         }
-        Item::Enum(own) if is_public(&own.vis) => {
-            let variants = own.variants.iter().flat_map(|variant| {
+        Item::Enum(item) if is_public(&item.vis) => {
+            let variants = item.variants.iter().flat_map(|variant| {
                 let details = [vec![String::new()], promises(&variant.attrs), fields(&variant.fields, true)].concat();
                 details.into_iter().map(|detail| format!("::{} {detail}", variant.ident).trim().to_owned())
             });
-            (text(&own.ident), variants.chain(promises(&own.attrs)).collect())
+            (text(&item.ident), variants.chain(promises(&item.attrs)).collect())
         }
-        Item::Impl(own) => {
-            let members = own.items.iter().filter_map(|member| match member {
+        Item::Impl(item) => {
+            let members = item.items.iter().filter_map(|member| match member {
                 ImplItem::Fn(method) if is_public(&method.vis) => Some(text(&method.sig)),
                 ImplItem::Type(kind) => Some(text(kind)),
                 _ => None,
             });
             let name = |(_, path, _): &(_, syn::Path, _)| format!("impl {}", text(path.segments.last()));
-            (text(&own.self_ty), members.chain(own.trait_.as_ref().map(name)).collect())
+            (text(&item.self_ty), members.chain(item.trait_.as_ref().map(name)).collect())
         }
         _ => return None,
     })

@@ -17,11 +17,11 @@ fn builder(name: &str) -> EngineBuilder {
 fn answers(builder: EngineBuilder) -> Vec<Completion> {
     let (engine, mut all) = (builder.load().unwrap(), Vec::<Completion>::new());
     let samplings = [Sampling::greedy(), Sampling::new().temperature(0.3).seed(4).frequency_penalty(0.05)]
-        .map(|own| own.ignore_eos(true));
+        .map(|sampling| sampling.ignore_eos(true));
     let mut prompts = [7, 11].map(|period| Vec::from_iter((0..50).map(|index| 40 + index % period)));
     for limit in [90, 1000] {
         let start = |at: usize| engine.generate(&prompts[at], &samplings[at].clone().max_tokens(limit)).unwrap();
-        let both = [start(0), start(1)].map(|own| own.wait().unwrap());
+        let both = [start(0), start(1)].map(|generation| generation.wait().unwrap());
         prompts.iter_mut().zip(&both).for_each(|(prompt, answer)| prompt.extend(answer.tokens.iter().chain(&[5])));
         all.extend(both);
     }
@@ -29,7 +29,7 @@ fn answers(builder: EngineBuilder) -> Vec<Completion> {
     all
 }
 
-/// Returns how many guesses were right, and how many wrong.
+/// Returns how many draft tokens were accepted, and how many rejected.
 fn assert_unchanged(name: &str, drafted: EngineBuilder) -> [usize; 2] {
     let (expected, found) = (answers(builder(name)), answers(drafted));
     assert!(
@@ -37,15 +37,15 @@ fn assert_unchanged(name: &str, drafted: EngineBuilder) -> [usize; 2] {
         "{name}"
     );
     [
-        found.iter().map(|own| own.accepted_tokens).sum(),
-        found.iter().map(|own| own.drafted_tokens - own.accepted_tokens).sum(),
+        found.iter().map(|completion| completion.accepted_tokens).sum(),
+        found.iter().map(|completion| completion.drafted_tokens - completion.accepted_tokens).sum(),
     ]
 }
 
 #[test]
 fn pages_windows_and_recurrent_state_are_all_taken_back() {
     for name in ["llama", "gemma3", "gemma4-e", "gpt-oss", "qwen35", "qwen35moe-fused"] {
-        // A model guesses its own greedy answer, and not always its sampled one.
+        // A model drafts its own greedy answer, and not always its sampled one.
         let [right, wrong] = assert_unchanged(name, builder(name).draft(fixture(name)).draft_tokens(3));
         assert!(right > 150 && wrong > 10, "{name}: {right} {wrong}");
         assert!(assert_unchanged(name, builder(name).draft_ngram().draft_tokens(7)) != [0, 0], "{name}");
@@ -58,7 +58,7 @@ fn another_model_drafts_for_a_pipeline() {
     let split = builder("llama").devices(["cpu", "cpu"]).split([4, 4]).draft(fixture("llama3"));
     assert!(assert_unchanged("llama", split.clone().draft_tokens(2))[1] > 100);
     let plan = split.load().unwrap().plan();
-    assert!(matches!(plan.draft_stages(), [own] if own.allocated_bytes == Some(own.planned_bytes)));
+    assert!(matches!(plan.draft_stages(), [stage] if stage.allocated_bytes == Some(stage.planned_bytes)));
     assert_unchanged("llama", split);
 }
 
@@ -74,7 +74,7 @@ fn sampling_keeps_the_distribution_that_the_logits_give() {
             .unwrap();
         Vec::from_iter(weights.iter().map(|weight| weight / weights.iter().sum::<f64>()))
     };
-    // The second token is the first that is guessed.
+    // The second token is the first that is drafted.
     let (mut expected, mut counts, mut accepted) = (vec![0.0; 288], vec![0.0; 288], 0);
     for (first, chance) in (0..).zip(chances(&prompt)) {
         let seconds = chances(&[&prompt[..], &[first]].concat());

@@ -1,4 +1,4 @@
-//! The faults of memory, numbers and requests, for every family, alone, in a tensor group and with each kind of draft.
+//! Faults of memory, numbers and requests, for every family: alone, with tensor parallelism and with each draft.
 
 use std::path::{Path, PathBuf};
 
@@ -94,7 +94,7 @@ fn huge_activations_give_finite_logits_or_an_error() {
 fn every_form_of_a_file_gives_the_same_answer() {
     let answers = |path: &Path| {
         arrangements(path)
-            .map(|own| answer(&own.load().unwrap(), &[1, 70, 90], &endless().max_tokens(20)).unwrap().tokens)
+            .map(|settings| answer(&settings.load().unwrap(), &[1, 70, 90], &endless().max_tokens(20)).unwrap().tokens)
     };
     let clean = answers(&fixture("forms/clean.gguf"));
     for form in std::fs::read_dir(fixture("forms")).unwrap() {

@@ -87,8 +87,8 @@ fn a_split_matches(device: &str, name: &str) {
 /// Uneven shares over two, three and four devices, so that some get no head or no columns.
 fn tensor_groups_match(devices: &[&str], name: &str) {
     for (shares, rows) in [(&[1.0, 1.0][..], 1), (&[3.0, 1.0, 2.0], 40), (&[2.0, 3.0, 2.0, 3.0], 1)] {
-        let members = devices.iter().copied().cycle().take(shares.len());
-        let settings = builder(name).devices(members).threads(1).context(128).ubatch_size(rows).parallel(2);
+        let ranks = devices.iter().copied().cycle().take(shares.len());
+        let settings = builder(name).devices(ranks).threads(1).context(128).ubatch_size(rows).parallel(2);
         let settings = settings.split_mode(SplitMode::Tensor).tensor_split(shares.iter().copied());
         assert_matches(name, &logits(settings.clone()));
         if rows > 1 && entry(name)["q8_0_cache_tolerance"].is_number() {
@@ -97,14 +97,14 @@ fn tensor_groups_match(devices: &[&str], name: &str) {
     }
 }
 
-/// Shortlists, prompts of several chunks, embeddings and saved plans, none of which `logits` exercises.
+/// Top-k, prompts of several chunks, embeddings and saved plans, none of which `logits` exercises.
 fn a_pipeline_of_groups_answers_alike(device: &str) {
     let (plain, file) =
         (builder("llama").threads(1).context(256).ubatch_size(16), tempfile::NamedTempFile::new().unwrap());
     let grouped =
         load(plain.clone().devices([device, "cpu", "cpu", device]).split_mode(SplitMode::Tensor).split([5, 3]));
     assert_eq!(
-        Vec::from_iter(grouped.plan().stages().iter().map(|own| (own.group, own.layers))),
+        Vec::from_iter(grouped.plan().stages().iter().map(|stage| (stage.group, stage.layers))),
         [(0, 5), (0, 5), (1, 3), (1, 3)]
     );
     grouped.plan().save(file.path()).unwrap();
@@ -158,14 +158,14 @@ fn overlapped_prefill_changes_nothing(device: &str) {
 }
 
 /// A software driver never pays as a streaming card, so a saved plan makes it one.
-fn streaming_matches(device: &str, name: &str, kernels: Kernels, host_units: usize) {
+fn streaming_matches(device: &str, name: &str, kernels: Kernels, host_blocks: usize) {
     let file = tempfile::NamedTempFile::new().unwrap();
     load(builder(name).devices([device]).context(128).ubatch_size(70)).plan().save(file.path()).unwrap();
     let mut plan: Json = serde_json::from_slice(&std::fs::read(file.path()).unwrap()).unwrap();
     let mut card = plan["stages"][0].take();
-    let units = if card["units"][1] == host_units { json!([0, 0]) } else { json!([host_units, card["units"][1]]) };
-    (card["units"], card["streams_from_rows"]) = (units, json!(16));
-    plan["stages"] = json!([{"device": "cpu", "name": "", "units": [0, host_units]}, card]);
+    let blocks = if card["units"][1] == host_blocks { json!([0, 0]) } else { json!([host_blocks, card["units"][1]]) };
+    (card["units"], card["streams_from_rows"]) = (blocks, json!(16));
+    plan["stages"] = json!([{"device": "cpu", "name": "", "units": [0, host_blocks]}, card]);
     std::fs::write(file.path(), plan.to_string()).unwrap();
 
     let streaming = || builder(name).saved_plan(file.path()).kernels(kernels);
@@ -365,8 +365,8 @@ fn main() {
     let (has_card, is_ci) = (!cards.is_empty(), std::env::var("CI").is_ok_and(|value| value == "true"));
     add("a_vulkan_driver_loads".into(), has_card || is_ci, Box::new(move || assert!(has_card, "CI=true requires one")));
     let mixed: Vec<_> = cards.iter().take(7).map(|card| card.id.clone()).chain(["cpu".into()]).collect();
-    let members = mixed.clone();
-    let test = move || tensor_groups_match(&Vec::from_iter(members.iter().map(String::as_str)), "linear");
+    let ranks = mixed.clone();
+    let test = move || tensor_groups_match(&Vec::from_iter(ranks.iter().map(String::as_str)), "linear");
     add("a_tensor_group_of_every_driver_matches".into(), !cards.is_empty(), Box::new(test));
     let test = move || {
         let layers: Vec<_> = (0..mixed.len()).map(|index| (8 + index) / mixed.len()).collect();

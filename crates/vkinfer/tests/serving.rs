@@ -36,7 +36,8 @@ fn prompts_that_start_alike_are_read_once_even_when_they_come_together() {
 
 #[test]
 fn replicas_and_pipelines_give_the_same_answers_and_every_stage_works() {
-    let prompts = Vec::from_iter((0..24).map(|own| (0..20 + 5 * own).map(|index| index * (own + 2) % 280).collect()));
+    let prompts =
+        Vec::from_iter((0..24).map(|request| (0..20 + 5 * request).map(|index| index * (request + 2) % 280).collect()));
     let (expected, two) =
         (tokens(answers(&builder().load().unwrap(), &prompts)), builder().devices(["cpu", "cpu"]).parallel(4));
     for placed in [two.clone().replicas(2), two.split([4, 4])] {

@@ -39,13 +39,13 @@ pub(crate) const BINDINGS: usize = 8;
 pub enum CardKind {
     Discrete,
     Integrated,
-    /// A driver that computes on the processor.
+    /// A driver that computes on the CPU.
     Software,
 }
 
 #[derive(Clone)]
 pub struct Card {
-    /// The place in the loader's list.
+    /// Its index in the Vulkan loader's list.
     pub index: usize,
     pub name: String,
     pub kind: CardKind,
@@ -79,7 +79,7 @@ pub struct Card {
     pub(crate) extensions: DeviceExtensions,
 }
 
-/// A fault that a card is made to have, so that what follows from it can be tried.
+/// An injected fault, for testing what follows from it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Rehearsal {
     /// Kernels whose names start with this are compiled to give wrong results.

@@ -26,13 +26,13 @@ pub(crate) fn repack(file: &Gguf, matrix: &Matrix, pieces: Range<usize>, out: &m
             let mut whole = None;
             for run in runs {
                 let rest = run.get(skipped..).unwrap_or_default();
-                let own = &rest[..rest.len().min(span.bytes - len)];
-                if own.len() == span.bytes {
-                    whole = Some(own);
+                let bytes = &rest[..rest.len().min(span.bytes - len)];
+                if bytes.len() == span.bytes {
+                    whole = Some(bytes);
                     break;
                 }
-                padded.get_or_insert([0; MAX_SPAN_BYTES])[len..][..own.len()].copy_from_slice(own);
-                (skipped, len) = (skipped.saturating_sub(run.len()), len + own.len());
+                padded.get_or_insert([0; MAX_SPAN_BYTES])[len..][..bytes.len()].copy_from_slice(bytes);
+                (skipped, len) = (skipped.saturating_sub(run.len()), len + bytes.len());
             }
             // Zero bytes are zero scales, so padding adds nothing to a sum.
             let bytes = whole.unwrap_or_else(|| &padded.get_or_insert([0; MAX_SPAN_BYTES])[..span.bytes]);

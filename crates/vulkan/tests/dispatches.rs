@@ -44,8 +44,8 @@ fn a_layer_decodes_in_five_dispatches_and_one_for_each_further_format() {
         for rows in 1..=8 {
             let dispatches = Bucket::holding(&program, &tuning, rows, false).dispatches(ops);
             assert_eq!(dispatches.len(), 1 + 4 * expected, "a range starts with one more");
-            let mut products = dispatches.iter().filter(|dispatch| dispatch.matrix_name.is_some());
-            assert!(products.all(|dispatch| dispatch.groups[1] == 1), "{rows} rows read the weights once");
+            let mut matmuls = dispatches.iter().filter(|dispatch| dispatch.matrix_name.is_some());
+            assert!(matmuls.all(|dispatch| dispatch.groups[1] == 1), "{rows} rows read the weights once");
         }
     }
 }
@@ -148,7 +148,7 @@ fn grids_follow_the_compute_units() {
 }
 
 #[test]
-fn a_slow_card_gets_its_products_in_pieces() {
+fn a_slow_card_gets_its_matmuls_in_pieces() {
     let (program, usual) = (program(|_| Format::Q4_K), Tuning::untimed(PASCAL, None).unwrap());
     let work = |submit_work| {
         let tuning = Tuning { submit_work, ..usual.clone() };

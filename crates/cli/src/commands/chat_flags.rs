@@ -82,7 +82,7 @@ impl ChatFlags {
             ("--reasoning-effort", self.reasoning_effort.is_some(), given().reasoning_effort(other_effort)),
         ];
         for (flag, _, opposite) in opposites.iter().filter(|(_, is_given, _)| *is_given) {
-            if prompt(options).is_some_and(|own| Some(own) == prompt(opposite)) {
+            if prompt(options).is_some_and(|rendered| Some(rendered) == prompt(opposite)) {
                 console::note(format_args!("{flag} does nothing, because the chat template has no place for it"));
             }
         }

@@ -47,11 +47,11 @@ fn no_crate_reaches_past_its_layer() {
         Command::new(env!("CARGO")).args(["metadata", "--no-deps", "--offline", "--format-version=1"]).output();
     let metadata: Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
     for package in metadata["packages"].as_array().unwrap().iter().filter(|package| package["publish"].is_null()) {
-        let (own, allowed) = ALLOWED.into_iter().find(|(name, _)| *name == short(package)).unwrap();
+        let (this_crate, allowed) = ALLOWED.into_iter().find(|(name, _)| *name == short(package)).unwrap();
         for other in package["dependencies"].as_array().unwrap().iter().filter(|other| other["kind"] != "dev") {
-            let is_anothers = OWNERS.iter().any(|&(name, owner)| name == short(other) && owner != own);
+            let is_anothers = OWNERS.iter().any(|&(name, owner)| name == short(other) && owner != this_crate);
             let is_allowed = if other["path"].is_string() { allowed.contains(&short(other)) } else { !is_anothers };
-            assert!(is_allowed, "{own} depends on {}", short(other));
+            assert!(is_allowed, "{this_crate} depends on {}", short(other));
         }
     }
 }

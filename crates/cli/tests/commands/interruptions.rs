@@ -47,7 +47,7 @@ fn hub() -> String {
         json!([{"type": "file", "path": "b.gguf", "size": model.len(), "oid": "0".repeat(40), "lfs": {"oid": hash}}]);
     let answer = move |mut stream: std::net::TcpStream| {
         let head =
-            Vec::from_iter(BufReader::new(&stream).lines().map_while(Result::ok).take_while(|own| !own.is_empty()));
+            Vec::from_iter(BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()));
         let from = head.iter().find_map(|line| line.split_once("bytes=")?.1.split('-').next()?.parse::<usize>().ok());
         let body = match () {
             () if head[0].contains("/revision/") => json!({"sha": "1".repeat(40)}).to_string().into_bytes(),

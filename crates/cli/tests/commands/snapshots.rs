@@ -15,7 +15,7 @@ fn shape(path: &str, value: &Value, lines: &mut BTreeSet<String>) {
     let kind = match value {
         Value::Object(_) if OPEN_OBJECTS.iter().any(|end| path.ends_with(end)) => "object",
         Value::Object(fields) => {
-            return fields.iter().for_each(|(key, own)| shape(&format!("{path}.{key}"), own, lines));
+            return fields.iter().for_each(|(key, field)| shape(&format!("{path}.{key}"), field, lines));
         }
         Value::Array(items) => {
             items.iter().for_each(|item| shape(&format!("{path}[]"), item, lines));
@@ -70,7 +70,7 @@ fn json_has_the_released_shapes() {
                 .get_mut(list)
                 .and_then(Value::as_array_mut)
                 .into_iter()
-                .for_each(|all| all.retain(|own| own["id"] == "cpu"));
+                .for_each(|all| all.retain(|device| device["id"] == "cpu"));
         }
         shape(line.split(' ').next().unwrap(), &report, &mut lines);
     }

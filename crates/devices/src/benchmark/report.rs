@@ -53,7 +53,7 @@ pub(super) struct KernelShare {
     pub kernel: String,
     pub us_per_layer: f64,
     pub share_of_time: f64,
-    /// Only products and attention have one.
+    /// Only matmuls and attention have one.
     pub rate: Option<f64>,
     pub unit: &'static str,
     pub share_of_ceiling: Option<f64>,

@@ -13,21 +13,21 @@ use super::unbuildable;
 
 /// One pass through one of the segments of [`conformance::ranges`].
 #[derive(Clone, Copy)]
-pub(super) struct Question {
+pub(super) struct Check {
     pub segment: usize,
     pub pass: Pass,
 }
 
-pub(super) struct Answer {
+pub(super) struct Outcome {
     /// Infinite if a kernel did not compile.
     pub error: f64,
     pub tolerance: f64,
-    /// What was asked, or what the driver said.
+    /// Which segment and batch size were checked, or the driver's error.
     pub place: String,
     pub kernels: BTreeSet<Kernel>,
 }
 
-impl Answer {
+impl Outcome {
     pub fn is_right(&self) -> bool {
         self.error <= self.tolerance
     }
@@ -38,23 +38,23 @@ pub(super) fn program(target: Target, model: &Model, capacity: Capacity) -> Resu
 }
 
 /// Every segment with every pass that fits it.
-pub(super) fn questions(capacity: Capacity, passes: &[Pass]) -> Vec<Question> {
-    let all = passes.iter().flat_map(|&pass| (0..SEGMENTS.len()).map(move |segment| Question { segment, pass }));
-    all.filter(|question| question.rows() <= if question.is_head() { capacity.output_rows() } else { capacity.rows })
+pub(super) fn checks(capacity: Capacity, passes: &[Pass]) -> Vec<Check> {
+    let all = passes.iter().flat_map(|&pass| (0..SEGMENTS.len()).map(move |segment| Check { segment, pass }));
+    all.filter(|check| check.rows() <= if check.is_output_layer() { capacity.output_rows() } else { capacity.rows })
         .collect()
 }
 
-impl Question {
+impl Check {
     pub fn rows(self) -> usize {
         self.pass.iter().sum()
     }
 
-    fn is_head(self) -> bool {
+    fn is_output_layer(self) -> bool {
         self.segment == SEGMENTS.len() - 1
     }
 
     pub fn kernels(self, program: &Program, tuning: &Tuning) -> BTreeSet<Kernel> {
-        Bucket::holding(program, tuning, self.rows(), self.is_head()).kernels(&program.segments[self.segment])
+        Bucket::holding(program, tuning, self.rows(), self.is_output_layer()).kernels(&program.segments[self.segment])
     }
 }
 
@@ -69,33 +69,33 @@ pub(super) fn open(
     VulkanStage::new(card, file, program, Options { poison: true, pipeline_cache, ..Options::new(tuning.clone()) })
 }
 
-/// Stops after the first wrong answer, since that may have spoiled the cache for the rest.
-pub(super) fn ask(
+/// Stops after the first wrong outcome, since that may have spoiled the KV cache for the rest.
+pub(super) fn run_checks(
     stage: &mut VulkanStage,
     file: &Gguf,
     model: &Model,
-    questions: &[Question],
-) -> Result<Vec<Answer>, Fault> {
+    checks: &[Check],
+) -> Result<Vec<Outcome>, Fault> {
     let capacity = stage.program().capacity;
-    let (mut exam, mut answers) = (Comparison::new(file, model, capacity), Vec::<Answer>::new());
+    let (mut comparison, mut outcomes) = (Comparison::new(file, model, capacity), Vec::<Outcome>::new());
     // Keys and values keep the rounding of the pass that made them.
     let mut tolerances =
         [if capacity.cache == CacheFormat::Q8_0 { INT8_TOLERANCE } else { EXACT_TOLERANCE }; SEGMENTS.len()];
-    for &question in questions {
-        let kernels = question.kernels(stage.program(), stage.tuning());
-        let tolerance = &mut tolerances[question.segment];
+    for &check in checks {
+        let kernels = check.kernels(stage.program(), stage.tuning());
+        let tolerance = &mut tolerances[check.segment];
         *tolerance = kernels.iter().map(tolerance_of).fold(*tolerance, f64::max);
-        let (error, place) = match exam.error(stage, question.segment, question.pass) {
-            Ok(error) => (error, format!("{}, in a batch of {}", SEGMENTS[question.segment], question.rows())),
+        let (error, place) = match comparison.error(stage, check.segment, check.pass) {
+            Ok(error) => (error, format!("{}, in a batch of {}", SEGMENTS[check.segment], check.rows())),
             Err(fault @ Fault::Compile(_)) => (f64::INFINITY, fault.to_string()),
             Err(fault) => return Err(fault),
         };
-        answers.push(Answer { error, tolerance: *tolerance, place, kernels });
-        if !answers.iter().all(Answer::is_right) {
+        outcomes.push(Outcome { error, tolerance: *tolerance, place, kernels });
+        if !outcomes.iter().all(Outcome::is_right) {
             break;
         }
     }
-    Ok(answers)
+    Ok(outcomes)
 }
 
 fn tolerance_of(kernel: &Kernel) -> f64 {

@@ -1,4 +1,4 @@
-//! Which small random models, and which passes through them, meet the kernels of a real one.
+//! Which test models, and which passes through them, cover the kernels of a real model.
 
 use std::collections::BTreeSet;
 
@@ -7,38 +7,36 @@ use vkinfer_model::synthetic::TestModel;
 use vkinfer_model::{Capacity, Fault, PAGE_TOKENS};
 use vkinfer_vulkan::kernels::{Job, Kernel, Tuning};
 
-use super::compare::{self, Question};
+use super::compare::{self, Check};
 use super::unbuildable;
 
 /// Larger batches have the kernels of a smaller one with the same remainder.
 const LARGEST_TILE: usize = 128;
 
-/// The fewest rows of each bucket, largest first, so that later passes find pages in the cache.
+/// The fewest rows of each bucket, largest first, so that later passes find pages in the KV cache.
 fn passes(capacity: Capacity) -> Vec<[usize; 2]> {
     (0..=capacity.rows.next_power_of_two().ilog2()).rev().map(|power| [(1 << power) / 2 + 1, 0]).collect()
 }
 
-/// Those that bring a kernel from `unproven`, which loses what they bring.
-fn useful_questions(program: &Program, tuning: &Tuning, unproven: &mut BTreeSet<Kernel>) -> Vec<Question> {
-    let mut questions = compare::questions(program.capacity, &passes(program.capacity));
-    questions.retain(|question| {
-        question.kernels(program, tuning).iter().filter(|kernel| unproven.remove(kernel)).count() > 0
-    });
-    with_cached_pages(questions, program, tuning)
+/// The checks that run a kernel in `unproven`. Those kernels are removed from it.
+fn useful_checks(program: &Program, tuning: &Tuning, unproven: &mut BTreeSet<Kernel>) -> Vec<Check> {
+    let mut checks = compare::checks(program.capacity, &passes(program.capacity));
+    checks.retain(|check| check.kernels(program, tuning).iter().filter(|kernel| unproven.remove(kernel)).count() > 0);
+    with_cached_pages(checks, program, tuning)
 }
 
-/// Puts passes before any question with attention that would otherwise find less than a page in the cache.
-fn with_cached_pages(questions: Vec<Question>, program: &Program, tuning: &Tuning) -> Vec<Question> {
-    let (mut all, filling) = (Vec::<Question>::new(), passes(program.capacity)[0]);
-    for question in questions {
-        let attends = question.kernels(program, tuning).iter().any(|kernel| kernel.module.starts_with("attend"));
-        let cached = |all: &[Question]| {
-            all.iter().filter(|other| other.segment == question.segment).map(|other| other.rows()).sum::<usize>()
+/// Adds passes before any check of attention that would otherwise find less than a page in the KV cache.
+fn with_cached_pages(checks: Vec<Check>, program: &Program, tuning: &Tuning) -> Vec<Check> {
+    let (mut all, filling) = (Vec::<Check>::new(), passes(program.capacity)[0]);
+    for check in checks {
+        let attends = check.kernels(program, tuning).iter().any(|kernel| kernel.module.starts_with("attend"));
+        let cached = |all: &[Check]| {
+            all.iter().filter(|other| other.segment == check.segment).map(|other| other.rows()).sum::<usize>()
         };
         while attends && cached(&all) <= PAGE_TOKENS {
-            all.push(Question { pass: filling, ..question });
+            all.push(Check { pass: filling, ..check });
         }
-        all.push(question);
+        all.push(check);
     }
     all
 }
@@ -48,10 +46,10 @@ pub(super) struct Round<'a> {
     pub test_model: TestModel<'a>,
     pub capacity: Capacity,
     pub tuning: Tuning,
-    pub questions: Vec<Question>,
+    pub checks: Vec<Check>,
 }
 
-/// What to run so as to meet every kernel of `unproven`, which is left with any that cannot be met.
+/// The rounds that cover the kernels in `unproven`. Those that no round can reach stay in it.
 pub(super) fn rounds<'a>(
     blueprint: Blueprint<'a>,
     tuning: &Tuning,
@@ -73,8 +71,8 @@ pub(super) fn rounds<'a>(
         let (hidden, feed_forward) = if tuning.features.software { (256, 512) } else { (768, 4352) };
         let (test_model, tuning) = (TestModel { model, layer, hidden, feed_forward }, tuning.clone());
         let outline = test_model.outline().map_err(unbuildable)?;
-        let questions = useful_questions(&compare::program(blueprint.target, &outline, capacity)?, &tuning, unproven);
-        rounds.extend((!questions.is_empty()).then_some(Round { test_model, capacity, tuning, questions }));
+        let checks = useful_checks(&compare::program(blueprint.target, &outline, capacity)?, &tuning, unproven);
+        rounds.extend((!checks.is_empty()).then_some(Round { test_model, capacity, tuning, checks }));
     }
     Ok(rounds)
 }

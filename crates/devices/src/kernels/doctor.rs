@@ -1,5 +1,5 @@
 //! What `doctor` tries: every format in every family, every variant at every batch size, attention for every kind of
-//! head and cache, and every family of model's features.
+//! head and KV cache, and every family of model's features.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{CacheFormat, Capacity, Fault, Heads};
 use vkinfer_vulkan::kernels::{Candidates, Exercise, Family, Job, Tuning};
 
-use super::compare::Question;
+use super::compare::Check;
 use super::{TunedCard, compare, unbuildable};
 
 /// A software driver takes seconds to compile some kernels, so only the variants get every batch size.
@@ -48,7 +48,7 @@ struct Case {
     reach: Reach,
 }
 
-/// Which segments a card takes a case's passes through.
+/// Which segments a case's passes go through on a card.
 enum Reach {
     Every,
     /// As in [`FORMAT_PASSES`].
@@ -111,10 +111,10 @@ fn card_cases(base: &Tuning, family: Family) -> Result<Vec<(Case, Tuning)>, Stri
     let exact = Tuning::untimed(base.features, Some(Family::Fp32))?;
     for job in Job::ALL {
         for &variant in candidates[job].iter().filter(|variant| variant.family() == family) {
-            let Exercise { shape, capacity, unit, passes, tunings } = Exercise::new(&exact, job, variant);
+            let Exercise { shape, capacity, block, passes, tunings } = Exercise::new(&exact, job, variant);
             cases.extend(tunings.into_iter().zip(["", ", wide"]).map(|(tuning, class)| {
                 let name = format!("{job}: {variant}{class}");
-                (Case { name, shape: shape.clone(), capacity, passes, reach: Reach::Segment(unit) }, tuning)
+                (Case { name, shape: shape.clone(), capacity, passes, reach: Reach::Segment(block) }, tuning)
             }));
         }
     }
@@ -132,7 +132,7 @@ fn card_cases(base: &Tuning, family: Family) -> Result<Vec<(Case, Tuning)>, Stri
 
 impl TunedCard {
     /// Stops early only if the device fails.
-    pub(crate) fn examine(&self, findings: &mut Vec<Finding>) -> Result<(), Fault> {
+    pub(crate) fn check_kernels(&self, findings: &mut Vec<Finding>) -> Result<(), Fault> {
         let runs = |&family: &Family| {
             self.forced.map_or(self.card.features.lacks(family).is_none(), |forced| forced == family)
         };
@@ -148,23 +148,23 @@ impl TunedCard {
                     &tuning,
                     None,
                 )?;
-                let brief = FORMAT_PASSES.iter().take(passes.len()).map(|&(segment, pass)| Question { segment, pass });
-                let questions = match reach {
-                    Reach::Every => compare::questions(capacity, passes),
+                let brief = FORMAT_PASSES.iter().take(passes.len()).map(|&(segment, pass)| Check { segment, pass });
+                let checks = match reach {
+                    Reach::Every => compare::checks(capacity, passes),
                     Reach::Brief => brief.collect(),
-                    Reach::Segment(segment) => passes.iter().map(|&pass| Question { segment, pass }).collect(),
+                    Reach::Segment(segment) => passes.iter().map(|&pass| Check { segment, pass }).collect(),
                 };
-                let answers = compare::ask(&mut stage, &file, &model, &questions)?;
+                let outcomes = compare::run_checks(&mut stage, &file, &model, &checks)?;
                 let worst =
-                    answers.into_iter().max_by(|a, b| (a.error / a.tolerance).total_cmp(&(b.error / b.tolerance)));
-                findings.extend(worst.map(|answer| Finding {
+                    outcomes.into_iter().max_by(|a, b| (a.error / a.tolerance).total_cmp(&(b.error / b.tolerance)));
+                findings.extend(worst.map(|outcome| Finding {
                     family: family.to_string(),
                     case: name,
-                    right: answer.is_right(),
-                    error: answer.error,
-                    tolerance: answer.tolerance,
-                    place: answer.place,
-                    kernels: answer.kernels.iter().map(ToString::to_string).collect(),
+                    right: outcome.is_right(),
+                    error: outcome.error,
+                    tolerance: outcome.tolerance,
+                    place: outcome.place,
+                    kernels: outcome.kernels.iter().map(ToString::to_string).collect(),
                 }));
             }
         }
@@ -172,8 +172,8 @@ impl TunedCard {
     }
 }
 
-/// With every instruction set that the processor has.
-pub(crate) fn examine_processor(threads: usize, findings: &mut Vec<Finding>) -> Result<(), Fault> {
+/// With every instruction set that the CPU has.
+pub(crate) fn check_cpu(threads: usize, findings: &mut Vec<Finding>) -> Result<(), Fault> {
     Isa::chosen()?;
     for isa in Isa::available() {
         for Case { name, shape, capacity, passes, .. } in

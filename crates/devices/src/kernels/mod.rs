@@ -3,22 +3,22 @@
 mod compare;
 mod coverage;
 mod doctor;
+mod job_timer;
 mod probe;
-mod race;
 mod record;
 mod self_test;
 mod timing;
-mod tracks;
 mod trial;
+mod workloads;
 
-pub(crate) use doctor::{Finding, examine_processor};
+pub(crate) use doctor::{Finding, check_cpu};
 pub(crate) use timing::{Effort, usual_model};
 pub(crate) use trial::Trial;
 use vkinfer_model::Fault;
 use vkinfer_vulkan::kernels::{Family, Tuning};
 use vkinfer_vulkan::{CacheData, Card};
 
-/// The arithmetic of Vulkan devices' products. A family that is named is used wherever it has a kernel.
+/// The arithmetic that Vulkan devices use for matmuls. A family that is forced is used wherever it has a kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Kernels {
@@ -31,7 +31,7 @@ pub enum Kernels {
     Int8,
     /// Packed half-precision floats, for quantised weights in prefill.
     Fp16,
-    /// Cooperative matrices (tensor cores), for products and attention in prefill.
+    /// Cooperative matrices (tensor cores), for matmuls and attention in prefill.
     Coopmat,
 }
 
@@ -61,7 +61,7 @@ impl TunedCard {
         Ok(TunedCard { card, forced, tuning, is_timed: false, pipelines: CacheData::default() })
     }
 
-    /// Differs wherever measured speeds would. The variants are left out, since they differ a little for every model.
+    /// A key for cached speeds. It leaves out the variants, since they differ a little for every model.
     pub fn identity(&self) -> String {
         let Card { pci_address, driver, features, unrolls, .. } = &self.card;
         format!("{pci_address:?} {driver} {features:?} {unrolls} {:?} {}", self.forced, self.is_timed)
@@ -72,7 +72,7 @@ impl TunedCard {
     }
 }
 
-/// For a random model of our own making.
+/// For a test model.
 pub(crate) fn unbuildable(error: vkinfer_model::Error) -> Fault {
     Fault::Device(format!("it could not be tested: {error}"))
 }

@@ -8,7 +8,7 @@ use vkinfer_model::Fault;
 use vkinfer_model::program::{Blueprint, Program};
 use vkinfer_vulkan::kernels::{self, Kernel, Tuning};
 
-use super::compare::{self, Answer};
+use super::compare::{self, Outcome};
 use super::coverage::{Round, rounds};
 use super::record::{Record, RecordFile};
 use super::{TunedCard, unbuildable};
@@ -27,7 +27,7 @@ impl TunedCard {
     /// Checks what the cache does not list as proven. Wrong kernels are replaced by plainer ones, with a note.
     /// `blueprint` is of the whole model, even if the program is a tensor-parallel rank's.
     pub fn self_test(&mut self, blueprint: Blueprint, program: &Program, reporter: &Reporter) -> Result<(), Fault> {
-        // A card that streams multiplies for other layers too.
+        // A card that streams also runs matmuls for other layers.
         let layers = 0..program.segments.last().map_or(0, |last| last.blocks.end).max(2 * blueprint.model.layers.len());
         let wider = blueprint.streams.then(|| blueprint.program(&[layers])).transpose().map_err(unbuildable)?;
         let program = wider.as_ref().unwrap_or(program);
@@ -43,7 +43,7 @@ impl TunedCard {
         }
         self.pipelines = record.pipelines;
 
-        let (name, place) = (self.name(), wrong.first().map_or("", |answer: &Answer| &answer.place));
+        let (name, place) = (self.name(), wrong.first().map_or("", |outcome: &Outcome| &outcome.place));
         let report = format!("`vkinfer doctor --device vk{}` writes a report for a bug", self.card.index);
         let Some(Passed { tuning, unreached }) = passed else {
             return Err(Fault::Device(format!(
@@ -73,14 +73,14 @@ impl TunedCard {
         blueprint: Blueprint,
         program: &Program,
         record: &mut Record,
-        wrong: &mut Vec<Answer>,
+        wrong: &mut Vec<Outcome>,
         reporter: &Reporter,
     ) -> Result<Option<Passed>, Fault> {
         let mut out_of_reach = BTreeSet::new();
         for must_reach_all in [true, false] {
             for tuning in self.tuning.and_plainer(program) {
                 let needed = kernels::needed(program, &tuning);
-                let is_suspect = wrong.iter().any(|answer| answer.kernels.is_subset(&needed));
+                let is_suspect = wrong.iter().any(|outcome| outcome.kernels.is_subset(&needed));
                 if is_suspect || must_reach_all && !needed.is_disjoint(&out_of_reach) {
                     continue;
                 }
@@ -96,23 +96,23 @@ impl TunedCard {
                     reporter.note(format!("checking {count} kernels on {}; the result is kept", self.name()));
                 }
                 let failed = rounds.iter().find_map(|round| self.run_round(round, record).transpose()).transpose()?;
-                let Some(mut answer) = failed else { return Ok(Some(Passed { tuning, unreached })) };
+                let Some(mut outcome) = failed else { return Ok(Some(Passed { tuning, unreached })) };
                 // What is left are the suspects. The test model may also have run kernels that the real one does not.
-                answer.kernels.retain(|kernel| needed.contains(kernel) && is_unproven(kernel, record));
-                wrong.push(answer);
+                outcome.kernels.retain(|kernel| needed.contains(kernel) && is_unproven(kernel, record));
+                wrong.push(outcome);
             }
         }
         Ok(None)
     }
 
-    /// Records what proves right, and returns the first answer that does not.
-    fn run_round(&self, round: &Round, record: &mut Record) -> Result<Option<Answer>, Fault> {
+    /// Records the kernels that prove right, and returns the first wrong outcome.
+    fn run_round(&self, round: &Round, record: &mut Record) -> Result<Option<Outcome>, Fault> {
         let (file, model) = round.test_model.build().map_err(unbuildable)?;
         let program = compare::program(self.card.target(), &model, round.capacity)?;
         let mut stage = compare::open(&self.card, &file, program, &round.tuning, Some(&record.pipelines))?;
-        let mut answers = compare::ask(&mut stage, &file, &model, &round.questions)?;
-        let wrong = answers.pop_if(|answer| !answer.is_right());
-        record.proven.extend(answers.iter().flat_map(|answer| &answer.kernels).map(Kernel::to_string));
+        let mut outcomes = compare::run_checks(&mut stage, &file, &model, &round.checks)?;
+        let wrong = outcomes.pop_if(|outcome| !outcome.is_right());
+        record.proven.extend(outcomes.iter().flat_map(|outcome| &outcome.kernels).map(Kernel::to_string));
         record.pipelines = stage.pipeline_cache();
         Ok(wrong)
     }

@@ -9,9 +9,9 @@ use vkinfer_model::{CacheFormat, Fault, Heads, Model};
 use vkinfer_vulkan::kernels::{Candidates, Job, Variant};
 use vkinfer_vulkan::{Options, VulkanStage};
 
-use super::race::Race;
+use super::job_timer::JobTimer;
 use super::record::{NEVER, Record, RecordFile, Times, hash};
-use super::tracks::Track;
+use super::workloads::Workload;
 use super::{Trial, TunedCard, unbuildable};
 
 /// Twice the largest cache of any card, so that weights, keys and values come from memory as in a real pass.
@@ -70,8 +70,8 @@ fn remaining(candidates: &[Variant], times: &Times) -> Vec<Variant> {
 /// The multiply-adds of one submit, at the pace of the slowest prefill job that was timed.
 fn submit_work(seconds_each: impl Fn(Job) -> Option<f64>) -> Option<u64> {
     // Beside quantised weights the float ones are only routers, which are too small to show the card's pace.
-    let products = [Job::Prefill, Job::ExpertPrefill].into_iter().filter_map(&seconds_each).reduce(f64::max);
-    let slowest = products.or(seconds_each(Job::FloatPrefill))?.max(seconds_each(Job::PrefillAttention).unwrap_or(0.0));
+    let matmuls = [Job::Prefill, Job::ExpertPrefill].into_iter().filter_map(&seconds_each).reduce(f64::max);
+    let slowest = matmuls.or(seconds_each(Job::FloatPrefill))?.max(seconds_each(Job::PrefillAttention).unwrap_or(0.0));
     Some(((SUBMIT_SECONDS / slowest) as u64).max(1 << 28))
 }
 
@@ -103,16 +103,16 @@ impl TunedCard {
         }
         let untimed =
             Job::ALL.map(|job| remaining(&candidates[job], record.times.get(&key(job)).unwrap_or(&Times::new())));
-        let mut tracks = Track::all(&outline, cache, is_software, bytes);
-        for track in &mut tracks {
-            track.trials.retain(|&(job, _)| !untimed[job as usize].is_empty());
-            track.fit(&outline, self.card.target(), room);
+        let mut workloads = Workload::all(&outline, cache, is_software, bytes);
+        for workload in &mut workloads {
+            workload.trials.retain(|&(job, _)| !untimed[job as usize].is_empty());
+            workload.fit(&outline, self.card.target(), room);
         }
-        if tracks.iter().any(|track| !track.trials.is_empty()) {
+        if workloads.iter().any(|workload| !workload.trials.is_empty()) {
             reporter.note(format!("tuning {} for layers of this shape; the result is kept", self.name()));
             let (weights, sample) = sample.build().map_err(unbuildable)?;
             let deadline = (effort == Effort::Quick && !is_software).then_some(start + TIME_LIMIT);
-            self.race_all((&weights, &sample), &tracks, &untimed, deadline, |job, times| {
+            self.time_all((&weights, &sample), &workloads, &untimed, deadline, |job, times| {
                 record.times.entry(key(job)).or_default().extend(times);
             })?;
             file.write(&record, reporter);
@@ -140,33 +140,34 @@ impl TunedCard {
     }
 
     /// Jobs share the time that is left by their numbers of candidates. `candidates` is by job.
-    fn race_all(
+    fn time_all(
         &self,
         (weights, sample): (&Gguf, &Model),
-        tracks: &[Track],
+        workloads: &[Workload],
         candidates: &[Vec<Variant>],
         deadline: Option<Instant>,
         mut keep: impl FnMut(Job, Times),
     ) -> Result<(), Fault> {
-        for (index, track) in tracks.iter().enumerate().filter(|(_, track)| !track.trials.is_empty()) {
+        for (index, workload) in workloads.iter().enumerate().filter(|(_, workload)| !workload.trials.is_empty()) {
             let options = Options { trace: true, ..Options::new(self.tuning.clone()) };
             let mut stage =
-                match VulkanStage::new(&self.card, weights, track.program(sample, self.card.target())?, options) {
+                match VulkanStage::new(&self.card, weights, workload.program(sample, self.card.target())?, options) {
                     Err(Fault::OutOfMemory(_)) => continue,
                     opened => opened?,
                 };
             let count = |(job, _): &(Job, Trial)| candidates[*job as usize].len();
-            let is_done = |&&(job, trial): &&(Job, Trial)| Race::new(&mut stage, &self.tuning, job, trial).is_some();
-            let later = tracks[index + 1..].iter().flat_map(|track| &track.trials);
-            let mut candidates_left: usize = track.trials.iter().filter(is_done).chain(later).map(count).sum();
-            for &(job, trial) in &track.trials {
-                let Some(race) = Race::new(&mut stage, &self.tuning, job, trial) else {
+            let is_done =
+                |&&(job, trial): &&(Job, Trial)| JobTimer::new(&mut stage, &self.tuning, job, trial).is_some();
+            let later = workloads[index + 1..].iter().flat_map(|workload| &workload.trials);
+            let mut candidates_left: usize = workload.trials.iter().filter(is_done).chain(later).map(count).sum();
+            for &(job, trial) in &workload.trials {
+                let Some(timer) = JobTimer::new(&mut stage, &self.tuning, job, trial) else {
                     keep(job, candidates[job as usize].iter().map(|variant| (variant.to_string(), NEVER)).collect());
                     continue;
                 };
                 let (now, share) = (Instant::now(), candidates[job as usize].len() as f64 / candidates_left as f64);
                 let deadline = deadline.map(|end| now + end.saturating_duration_since(now).mul_f64(share));
-                keep(job, race.run(&candidates[job as usize], deadline)?);
+                keep(job, timer.run(&candidates[job as usize], deadline)?);
                 candidates_left -= candidates[job as usize].len();
             }
         }

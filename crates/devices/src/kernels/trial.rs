@@ -5,7 +5,7 @@ use std::time::Instant;
 use vkinfer_model::{Activity, Batch, Fault, PAGE_TOKENS, STATE_SLOTS, Stage, Wanted};
 use vkinfer_vulkan::VulkanStage;
 
-/// Each of some sequences adds `tokens` after `depth` cached ones. What the cache holds does not change the time, so
+/// Each of some sequences adds `tokens` after `depth` cached ones. The KV cache's content does not change the time, so
 /// it need not have been filled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Trial {
@@ -26,7 +26,7 @@ impl Trial {
         self.sequences * self.tokens
     }
 
-    /// Of token 0 throughout. With `top`, each sequence's last row is picked.
+    /// Every token is 0. With `top`, each sequence's last row is an output row.
     pub fn batch(self, stage: &VulkanStage, top: Option<usize>) -> Batch {
         let (mut batch, pages) = (Batch::default(), stage.program().capacity.context.div_ceil(PAGE_TOKENS) as u32);
         for sequence in 0..self.sequences as u32 {

@@ -44,7 +44,7 @@ impl Machine {
         Ok(Backend::Vulkan(Box::new(untimed)))
     }
 
-    /// The cards that Vulkan sees, then the processor, with each one's index among the infos.
+    /// The cards that Vulkan sees, then the CPU, with each one's index among the infos.
     pub(crate) fn present(&self) -> (Vec<Device>, Vec<usize>) {
         let indices: Vec<_> = (0..self.cards.len()).chain([self.host_index()]).collect();
         let mut devices: Vec<_> = indices.iter().map(|&index| self.device(index)).collect();
@@ -52,7 +52,7 @@ impl Machine {
         (devices, indices)
     }
 
-    /// What to say when the default devices are the processor alone, or leave out a card that needs a fix.
+    /// What to say when the default devices are the CPU alone, or leave out a card that needs a fix.
     pub(crate) fn default_notes(&self) -> Vec<String> {
         let hidden = self.infos.iter().filter(|info| info.kind == super::DeviceKind::Hidden);
         let mut notes: Vec<_> = hidden

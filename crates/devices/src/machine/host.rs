@@ -26,8 +26,8 @@ fn cores_in_affinity(root: &Path) -> Option<usize> {
 
 /// With few ranks, mpirun ties each to one core unless it is told not to.
 pub fn binding_note() -> Option<String> {
-    let (all, own) = (System::physical_core_count()?, default_threads());
-    (own < all).then(|| format!("rank 0 may use only {own} of {all} cores; `mpirun --bind-to none` gives it all"))
+    let (all, usable) = (System::physical_core_count()?, default_threads());
+    (usable < all).then(|| format!("rank 0 may use only {usable} of {all} cores; `mpirun --bind-to none` gives it all"))
 }
 
 pub(super) fn describe() -> DeviceInfo {

@@ -25,7 +25,7 @@ use vkinfer_common::files::write_text_file;
 
 /// The devices of the machine that this runs on.
 pub struct Machine {
-    /// One for each of `cards`, then the cards that Vulkan cannot see, then the processor.
+    /// One for each of `cards`, then the cards that Vulkan cannot see, then the CPU.
     pub(crate) infos: Vec<DeviceInfo>,
     cards: Vec<Card>,
     vulkan_problem: Option<String>,
@@ -49,7 +49,7 @@ fn as_rehearsed(mut card: Card) -> Card {
 }
 
 impl Machine {
-    /// Looks for devices. A machine with no Vulkan still has its processor.
+    /// Finds this machine's devices. Without Vulkan, there is only the CPU.
     pub fn detect() -> Machine {
         let found = Instance::new().and_then(|instance| instance.cards());
         let (vulkan_problem, cards) = (found.as_ref().err().map(ToString::to_string), found.unwrap_or_default());
@@ -62,12 +62,12 @@ impl Machine {
         Machine { infos, cards, vulkan_problem }
     }
 
-    /// Without starting any driver.
-    pub(crate) fn processor_only() -> Machine {
+    /// The CPU alone, without starting any driver.
+    pub(crate) fn cpu_only() -> Machine {
         Machine { infos: vec![host::describe()], cards: Vec::new(), vulkan_problem: None }
     }
 
-    /// Every card, then the processor.
+    /// Every card, then the CPU.
     pub fn devices(&self) -> &[DeviceInfo] {
         &self.infos
     }
@@ -77,7 +77,7 @@ impl Machine {
         self.vulkan_problem.as_deref()
     }
 
-    /// Tunes and times every device that can run, for a few seconds each, and replaces what was cached of both.
+    /// Tunes and benchmarks every usable device, for a few seconds each, and replaces the cached results.
     pub fn measure(&mut self, on_progress: impl Fn(Progress) + Send + Sync + 'static) -> Result<()> {
         let reporter = Reporter(std::sync::Arc::new(on_progress));
         for index in self.runnable().collect::<Vec<_>>() {
@@ -90,7 +90,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Writes a rig file of the processor and the cards that are used, measuring any that have not been.
+    /// Writes a rig file of the CPU and the cards that are used, measuring any that have not been.
     ///
     /// Software drivers are included only if there is no such card.
     pub fn save_rig(
@@ -109,7 +109,7 @@ impl Machine {
 
     /// Checks every kernel against the reference, on the named devices.
     ///
-    /// With no names, those are the processor and the cards that are used, or software drivers if there is no such card.
+    /// With no names, those are the CPU and the cards that are used, or software drivers if there is no such card.
     pub fn check(
         &self,
         devices: impl IntoIterator<Item = impl Into<String>>,
@@ -121,13 +121,13 @@ impl Machine {
         let mut chosen: Vec<_> =
             selection::find_all(&names, &present, Some(self))?.into_iter().map(|at| indices[at]).collect();
         chosen.extend(self.worth_reporting().filter(|_| names.is_empty()));
-        let patient =
+        let with_backend =
             |&index: &usize| Ok((self.infos[index].clone(), self.backend(index, kernels, host::default_threads())?));
-        let patients = chosen.iter().map(patient).collect::<Result<Vec<_>>>()?;
+        let devices_to_check = chosen.iter().map(with_backend).collect::<Result<Vec<_>>>()?;
         let others =
             (0..self.infos.len()).filter(|index| !chosen.contains(index)).map(|index| self.infos[index].clone());
         Ok(Checkup::of(
-            patients,
+            devices_to_check,
             others.collect(),
             self.vulkan_problem.clone(),
             &Reporter(std::sync::Arc::new(on_progress)),
@@ -160,7 +160,7 @@ impl Machine {
         Ok(checkup)
     }
 
-    /// The processor and the cards that are used. Software drivers count only if there is no such card.
+    /// The CPU and the cards that are used. Software drivers count only if there is no such card.
     fn worth_reporting(&self) -> impl Iterator<Item = usize> {
         let any_card = self.infos[..self.cards.len()].iter().any(|info| info.used);
         self.runnable().filter(move |&index| self.infos[index].used || !any_card)

@@ -32,12 +32,12 @@ impl Opening<'_> {
         ![DeviceKind::Software, DeviceKind::Cpu].contains(&self.info.kind)
     }
 
-    /// Itself among them. A card that is named twice, and whatever computes on the processor, gain nothing by working
+    /// Itself among them. A card that is named twice, and whatever computes on the CPU, gain nothing by working
     /// at once.
     fn rivals<'a>(&self, openings: &'a [Opening]) -> impl Iterator<Item = &'a Opening<'a>> {
         let silicon = |opening: &Opening| opening.is_real_card().then_some(opening.index);
-        let own = silicon(self);
-        openings.iter().filter(move |other| silicon(other) == own)
+        let this_silicon = silicon(self);
+        openings.iter().filter(move |other| silicon(other) == this_silicon)
     }
 
     fn bytes_in_use(&self) -> u64 {
@@ -74,7 +74,7 @@ impl DeviceSettings {
 
     fn here(&self, model: &Model, request: Request, saved: Option<&SavedPlan>, predicting: bool) -> Result<Situation> {
         let only_cpu = !self.names.is_empty() && self.names.iter().all(|name| is_cpu(name));
-        let machine = if only_cpu { Machine::processor_only() } else { Machine::detect() };
+        let machine = if only_cpu { Machine::cpu_only() } else { Machine::detect() };
         let (present, indices) = machine.present();
         let defaults = (0..present.len()).filter(|&at| machine.infos[indices[at]].used).collect();
         let chosen = self.choose(&present, defaults, saved, Some(&machine), (model, &request))?;
@@ -145,7 +145,7 @@ impl DeviceSettings {
             return Ok(());
         }
         let is_group = situation.request.grouping == Grouping::Always;
-        // A group's stages on the processor share its bandwidth, so they are measured as one.
+        // A group's stages on the CPU share its bandwidth, so they are measured as one.
         let hosts = openings.iter().filter(|other| other.whole.is_host()).count();
         let together = match *backend {
             Backend::Cpu { threads } if is_group => Some(Backend::Cpu { threads: threads * hosts }),

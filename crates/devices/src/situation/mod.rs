@@ -50,9 +50,11 @@ impl Situation {
     pub fn beside(mut self, neighbours: &[Neighbour]) -> Situation {
         let mut pooled = 0;
         for (device, in_use) in self.devices.iter_mut().zip(self.in_use.iter().chain(std::iter::repeat(&0))) {
-            let own = || neighbours.iter().filter(|neighbour| neighbour.device == device.id);
-            let bytes = |is_loaded| own().filter(|own| own.is_loaded == is_loaded).map(|own| own.bytes).sum::<u64>();
-            let (taken, is_shared) = (bytes(true).saturating_sub(*in_use) + bytes(false), own().next().is_some());
+            let on_device = || neighbours.iter().filter(|neighbour| neighbour.device == device.id);
+            let bytes = |is_loaded| {
+                on_device().filter(|other| other.is_loaded == is_loaded).map(|other| other.bytes).sum::<u64>()
+            };
+            let (taken, is_shared) = (bytes(true).saturating_sub(*in_use) + bytes(false), on_device().next().is_some());
             device.reserve = device.memory.min(device.reserve + taken);
             pooled += device.pool.map_or(0, |_| taken);
             if is_shared && !device.is_host() {
@@ -69,7 +71,7 @@ impl Situation {
 
     /// One plan for each replica.
     pub fn place(&mut self, model: &Model) -> Result<Vec<vkinfer_plan::Plan>> {
-        let attempt = |own: &Situation| Planner::new(model, &own.devices, &own.request)?.replicas();
+        let attempt = |situation: &Situation| Planner::new(model, &situation.devices, &situation.request)?.replicas();
         let mut planned = attempt(self);
         if matches!(planned, Err(vkinfer_plan::Error::NoFit(_))) && self.let_host_page(model) {
             planned = attempt(self).or(planned);

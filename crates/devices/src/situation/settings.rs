@@ -50,7 +50,7 @@ impl DeviceSettings {
         }
         let mut chosen = if self.names.is_empty() { defaults } else { find_all(&self.names, present, machine)? };
         let host = present.len() - 1;
-        // The processor would set a group's pace.
+        // The CPU would set a group's pace.
         if request.grouping == Grouping::Always && self.names.is_empty() && chosen.len() > 1 {
             chosen.retain(|&at| at != host);
         }
@@ -78,7 +78,8 @@ impl DeviceSettings {
         };
         let mut devices: Vec<_> = chosen.iter().enumerate().map(device).collect();
         Device::number_repeats(&mut devices);
-        if let Some(card) = devices[self.vram.len()..].iter().find(|own| !self.vram.is_empty() && !own.is_host()) {
+        if let Some(card) = devices[self.vram.len()..].iter().find(|device| !self.vram.is_empty() && !device.is_host())
+        {
             self.reporter.note(format!("--vram has no size for {}, which may use all its memory", card.id));
         }
         Ok(devices)

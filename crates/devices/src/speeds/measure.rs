@@ -12,11 +12,11 @@ use vkinfer_plan::{Device, Speeds};
 
 use crate::backend::{Backend, OpenOptions, SharedStage};
 
-/// What most downloads mostly are.
+/// The most common format in downloaded models.
 const USUAL_FORMAT: Format = Format::Q4_K;
 /// A test grows until it takes this long, or reaches its largest size.
 const LONG_ENOUGH: f64 = 0.04;
-/// More than most processors' last cache, and more than any card's.
+/// More than most CPUs' last cache, and more than any card's.
 const MIDDLE_WEIGHTS: u64 = 80 << 20;
 const LARGEST_WEIGHTS: u64 = 320 << 20;
 /// Hidden and feed-forward widths, from a software driver's to a real card's.
@@ -130,7 +130,7 @@ impl Stopwatch<'_> {
         Ok(speeds)
     }
 
-    /// A pass with no kernels is a hop. What tiny layers add to it is dispatches.
+    /// A pass with no kernels measures a hop. What tiny layers add to that is the cost of dispatches.
     fn overheads(&self) -> Measurement<(f64, f64)> {
         let tiny = shape(Format::Q8_0, 16, (64, 64), Heads { query: 1, kv: 1, size: 64 });
         let trial = self.open(&tiny, 1, 64, &[0..0, 0..32])?;

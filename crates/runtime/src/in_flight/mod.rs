@@ -1,5 +1,5 @@
-//! The queue of batches in flight. Each station of a pipeline has a thread, so that all work at once. Batches keep
-//! their order at every station.
+//! The queue of batches in flight. Each section of a pipeline has a thread, so that all work at once. Batches keep
+//! their order at every section.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use vkinfer_common::Finished;
 
-use crate::pipeline::{Leg, Pipeline};
+use crate::pipeline::{Pipeline, Visit};
 
 /// While a card reads a chunk of a prompt, its thread waits this long at most for the next chunk, and for no more than
 /// a quarter of the time that the last one took.
@@ -23,7 +23,7 @@ pub(crate) struct InFlightQueue {
     threads: Vec<JoinHandle<()>>,
 }
 
-struct Station {
+struct Section {
     pipeline: Arc<Pipeline>,
     index: usize,
     inbox: Receiver<Entry>,
@@ -33,18 +33,18 @@ struct Station {
 impl InFlightQueue {
     pub fn start(pipeline: &Arc<Pipeline>) -> std::io::Result<InFlightQueue> {
         let mut queue = InFlightQueue { first: None, threads: Vec::new() };
-        for index in (0..pipeline.stations()).rev() {
+        for index in (0..pipeline.sections()).rev() {
             let (sender, inbox) = channel();
-            let station = Station { pipeline: pipeline.clone(), index, inbox, next: queue.first.replace(sender) };
+            let section = Section { pipeline: pipeline.clone(), index, inbox, next: queue.first.replace(sender) };
             queue.threads.push(
-                std::thread::Builder::new().name(format!("vkinfer-stage{index}")).spawn(move || station.serve())?,
+                std::thread::Builder::new().name(format!("vkinfer-stage{index}")).spawn(move || section.serve())?,
             );
         }
         Ok(queue)
     }
 
     pub fn push(&self, entry: Entry) {
-        // The stations outlive this sender.
+        // The sections outlive this sender.
         self.first.iter().zip([entry]).for_each(|(first, entry)| drop(first.send(entry)));
     }
 }
@@ -56,11 +56,11 @@ impl Drop for InFlightQueue {
     }
 }
 
-impl Station {
+impl Section {
     fn serve(&self) {
         for mut entry in &self.inbox {
-            match self.pipeline.queueing_leg(self.index) {
-                Some(leg) => self.submit_ahead(leg, entry),
+            match self.pipeline.queueing_visit(self.index) {
+                Some(visit) => self.submit_ahead(visit, entry),
                 None => {
                     self.pipeline.carry(self.index..self.index + 1, &mut entry.0);
                     self.pass_on(entry);
@@ -70,15 +70,15 @@ impl Station {
     }
 
     /// Keeps the stage's frames full, so that it never idles between batches. Returns when there is no more work.
-    fn submit_ahead(&self, leg: Leg, first: Entry) {
-        let (pipeline, open) = (&self.pipeline, &self.pipeline.stages[leg.stage]);
+    fn submit_ahead(&self, visit: Visit, first: Entry) {
+        let (pipeline, open) = (&self.pipeline, &self.pipeline.stages[visit.stage]);
         let (mut stage, mut submitted) = (open.hold(), VecDeque::new());
         let (mut arrived, mut patience) = (Some(first), Duration::ZERO);
         loop {
             if let Some(mut entry) = arrived.take() {
                 let pass = &mut entry.0;
                 let ticket =
-                    pipeline.is_working(pass).then(|| stage.submit(leg.segment, &pass.batch, &pass.activations));
+                    pipeline.is_working(pass).then(|| stage.submit(visit.segment, &pass.batch, &pass.activations));
                 submitted.push_back((entry, ticket));
             }
             let Some(((newest, _), _)) = submitted.back() else { return };
@@ -90,8 +90,8 @@ impl Station {
             if let Some((mut entry, ticket)) = arrived.is_none().then(|| submitted.pop_front()).flatten() {
                 let pass = &mut entry.0;
                 if let Some(ticket) = ticket.filter(|_| pipeline.is_working(pass)) {
-                    let ticket = ticket.map_err(|fault| (leg.stage, fault));
-                    let outcome = ticket.and_then(|ticket| pipeline.collect(leg, &mut stage, ticket, pass));
+                    let ticket = ticket.map_err(|fault| (visit.stage, fault));
+                    let outcome = ticket.and_then(|ticket| pipeline.collect(visit, &mut stage, ticket, pass));
                     pipeline.leave(self.index, pass, outcome);
                 }
                 patience = LONGEST_WAIT_FOR_NEXT.min(Duration::from_secs_f64(pass.seconds[self.index] / 4.0));

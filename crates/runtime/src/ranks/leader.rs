@@ -74,7 +74,8 @@ impl Leader {
                 (speeds.hop_us, speeds.link_gbs) =
                     (speeds.hop_us + delay * 1e6, 1.0 / (1.0 / speeds.link_gbs + 1.0 / network_gbs));
                 let id = format!("{id}@{rank}");
-                let (kind, pci_address, driver, pool) = (DeviceKind::Card, None, None, None);
+                let kind = DeviceKind::Card;
+                let (pci_address, driver, pool) = (None, None, None);
                 situation.devices.push(Device {
                     id,
                     name,

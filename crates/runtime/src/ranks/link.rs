@@ -54,7 +54,7 @@ impl Link {
     pub fn receive(&self, from: usize, channel: u16) -> Vec<u8> {
         let start = Instant::now();
         loop {
-            // A poll that makes the progress does not always report it.
+            // A poll that advances a request does not always report that.
             if let Some(bytes) = mpi::poll(from, channel).or_else(|| mpi::poll(from, channel)) {
                 return bytes;
             }
@@ -65,7 +65,7 @@ impl Link {
         }
     }
 
-    /// Returns the thread that beats. The one that listens for silence makes no call that could block, and never ends.
+    /// Returns the thread that sends heartbeats. The one that checks for them never blocks in a call, and never ends.
     pub fn watch(&'static self, on_loss: fn(&str) -> !) -> Result<JoinHandle<()>> {
         let listen = move || loop {
             std::thread::sleep(BEAT);

@@ -1,11 +1,11 @@
-//! Decides whose tokens go into the next pass.
+//! Decides which sequences' tokens go into the next batch.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use vkinfer_common::Profile;
 use vkinfer_model::Batch;
 
-use super::drafter::{Asker, MAX_DRAFT_TOKENS};
+use super::drafter::{DraftRequest, MAX_DRAFT_TOKENS};
 use super::{Active, Scheduled, Scheduler, Slot};
 use crate::job::Goal;
 
@@ -21,13 +21,13 @@ impl Slot {
 }
 
 impl Scheduler {
-    /// Answers go first, in groups that keep the stations busy. Prompts fill what is left, in chunks small enough not
+    /// Answers go first, in groups that keep the sections busy. Prompts fill what is left, in chunks small enough not
     /// to stall the answers. The pass is then in flight.
     pub(super) fn compose(&mut self) -> Option<Batch> {
         let answers = self.slots.iter().filter(|slot| slot.is_decoding()).count();
-        let Profile { stations, queues_ahead, .. } = *self.executor.profile();
-        // A spare pass keeps the first station busy, at the price of a wait that only prompts can afford.
-        if self.in_flight.len() >= stations + usize::from(queues_ahead && answers == 0) {
+        let Profile { sections, queues_ahead, .. } = *self.executor.profile();
+        // A spare pass keeps the first section busy, at the price of a wait that only prompts can afford.
+        if self.in_flight.len() >= sections + usize::from(queues_ahead && answers == 0) {
             return None;
         }
         let ready = (0..self.slots.len()).filter(|&slot| self.slots[slot].pending() > 0);
@@ -38,7 +38,7 @@ impl Scheduler {
         let room = if prompts.is_empty() { rows } else { rows - rows / 4 };
         decoders.sort_by_key(|&slot| self.slots[slot].active.as_ref().map(|active| active.last_served));
         decoders.truncate(if under_way < groups { answers.div_ceil(groups).min(room) } else { 0 });
-        // Turn about, so that a long prompt neither holds up short ones nor starves.
+        // Prompts take turns, so that a long one neither holds up short ones nor starves.
         let shortest_first = self.passes % 2 == 1;
         prompts.sort_by_key(|&slot| (shortest_first.then(|| self.slots[slot].pending()), self.slots[slot].admitted));
 
@@ -59,14 +59,14 @@ impl Scheduler {
         })
     }
 
-    /// Guesses for these slots, in the rows that the head can take beside theirs at once.
+    /// Draft tokens for these slots, in the output rows that the slots leave spare.
     fn drafts(&mut self, decoders: &[usize]) -> Vec<Vec<u32>> {
         let Some(drafter) = &mut self.drafter else { return Vec::new() };
-        let asker = |&slot: &usize| {
+        let request = |&slot: &usize| {
             let (job, pending) = (&self.slots[slot].active.as_ref()?.job, self.slots[slot].pending());
             let left =
                 (job.progress.limit - job.completion.tokens.len()).min(self.capacity.context + 1 - job.tokens.len());
-            Some(Asker {
+            Some(DraftRequest {
                 slot,
                 text: &job.tokens,
                 left,
@@ -75,7 +75,7 @@ impl Scheduler {
         };
         let rows = decoders.iter().map(|&slot| self.slots[slot].pending()).sum();
         drafter.propose(
-            &mut Vec::from_iter(decoders.iter().filter_map(asker)),
+            &mut Vec::from_iter(decoders.iter().filter_map(request)),
             rows,
             self.capacity.output_rows().saturating_sub(rows),
         )

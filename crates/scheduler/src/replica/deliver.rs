@@ -1,4 +1,4 @@
-//! Hands out what a pass brought back.
+//! Hands a finished batch's results to its jobs.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -38,7 +38,7 @@ impl Scheduler {
             self.drafter.iter_mut().for_each(|drafter| drafter.learn(entry.slot, &text[before..]));
             if !entry.draft.is_empty() {
                 let accepted =
-                    entry.draft.iter().zip(&text[before..]).take_while(|(guess, token)| guess == token).count();
+                    entry.draft.iter().zip(&text[before..]).take_while(|(drafted, token)| drafted == token).count();
                 completion.drafted_tokens += entry.draft.len();
                 completion.accepted_tokens += accepted;
                 slot.sequence.rewind(&text[..before + accepted], &mut self.pages);
@@ -76,7 +76,7 @@ impl Active {
                 }
                 (_, logits) => {
                     let end = self.answer(logits, context)?;
-                    // The next position's logits hold only if the guess before it was right.
+                    // The next position's logits hold only if the draft token before it was right.
                     if end.is_some() || entry.draft.get(index) != self.job.tokens.last() {
                         return Ok(end);
                     }

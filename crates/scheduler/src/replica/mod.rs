@@ -27,7 +27,7 @@ use crate::FinishReason;
 use crate::job::{Goal, Job};
 
 pub(crate) enum Notice {
-    /// For which a slot is free.
+    /// A job for which a slot is free.
     Job(Box<Job>),
     Returned(Box<Finished>),
     Close,
@@ -68,7 +68,7 @@ struct Scheduled {
     admitted: u64,
     rows: Range<usize>,
     positions: Range<usize>,
-    /// Its rows end with these guesses, which `positions` leaves out and `outputs` counts.
+    /// Its rows end with these draft tokens, which `positions` leaves out and `outputs` counts.
     draft: Vec<u32>,
     outputs: usize,
     is_decoding: bool,
@@ -76,13 +76,13 @@ struct Scheduled {
 
 pub(crate) struct Scheduler {
     executor: Arc<dyn Executor>,
-    /// To itself, for the batches that come back from other threads.
-    mail: Sender<Notice>,
+    /// Sends to itself, for the batches that come back from other threads.
+    sender: Sender<Notice>,
     capacity: Capacity,
     slots: Vec<Slot>,
     pages: Pages,
     drafter: Option<Drafter>,
-    /// The scheduled of each pass in flight, oldest first.
+    /// What was scheduled in each batch in flight, oldest first.
     in_flight: VecDeque<Vec<Scheduled>>,
     pace: Pace,
     tokens: Tokens,
@@ -97,12 +97,12 @@ impl Scheduler {
         executor: Arc<dyn Executor>,
         drafting: Drafting,
         reporter: &Reporter,
-        mail: Sender<Notice>,
+        sender: Sender<Notice>,
     ) -> Scheduler {
         let (profile, capacity) = (executor.profile(), executor.profile().capacity);
         let slot = |index| Slot { sequence: Sequence::new(index, profile.state, capacity), active: None, admitted: 0 };
         Scheduler {
-            mail,
+            sender,
             capacity,
             slots: (0..capacity.sequences).map(slot).collect(),
             pages: Pages::of(profile),
@@ -120,14 +120,14 @@ impl Scheduler {
     /// Returns when it is closed, or with the executor's failure. `on_failure` is told of that before any reader.
     pub fn serve(
         mut self,
-        mail: &Receiver<Notice>,
+        inbox: &Receiver<Notice>,
         tell: impl Fn(Report),
         on_failure: impl Fn(&Error),
     ) -> Option<Error> {
         let mut returned = None;
         loop {
-            let first = returned.take().map(Notice::Returned).or_else(|| mail.recv().ok())?;
-            for notice in [first].into_iter().chain(mail.try_iter()) {
+            let first = returned.take().map(Notice::Returned).or_else(|| inbox.recv().ok())?;
+            for notice in [first].into_iter().chain(inbox.try_iter()) {
                 match notice {
                     Notice::Job(job) => self.admit(*job),
                     Notice::Close => return None,
@@ -147,7 +147,7 @@ impl Scheduler {
 
     fn admit(&mut self, mut job: Job) {
         let reusable = &job.tokens[..job.first_needed()];
-        // Sharing a few tokens is no reason to destroy another chat's cache while an older one could go.
+        // Sharing a few tokens is no reason to destroy another chat's KV cache while an older one could go.
         let worth =
             |sequence: &Sequence| Some(sequence.reusable(reusable)).filter(|length| 2 * length >= sequence.len());
         let free = self.slots.iter_mut().enumerate().filter(|(_, slot)| slot.active.is_none());
@@ -171,7 +171,7 @@ impl Scheduler {
     fn end(&mut self, slot: usize, outcome: Result<FinishReason>) {
         let Slot { sequence, active, .. } = &mut self.slots[slot];
         if outcome.is_err() {
-            // Its cache may hold NaNs, or lack what a failed pass should have written.
+            // Its KV cache may hold NaNs, or lack what a failed pass should have written.
             sequence.resume(&[], &[], &mut self.pages);
             self.pages.forget_all();
         }
@@ -200,7 +200,7 @@ impl Scheduler {
         self.ended.drain(..).for_each(|(job, outcome)| job.finish(outcome));
     }
 
-    /// Starts every pass that there is work and room for. A lone one runs here and now, since its hops then wake no thread.
+    /// Starts every pass that there is work and room for. A lone one runs on this thread, so that no other has to wake.
     fn launch(&mut self) -> Option<Box<Finished>> {
         let first = self.compose()?;
         let more = Vec::from_iter(std::iter::from_fn(|| self.compose()));
@@ -208,8 +208,9 @@ impl Scheduler {
             return Some(self.executor.run(first).into());
         }
         for batch in [first].into_iter().chain(more) {
-            let mail = self.mail.clone();
-            self.executor.enqueue(batch, Box::new(move |finished| drop(mail.send(Notice::Returned(finished.into())))));
+            let sender = self.sender.clone();
+            self.executor
+                .enqueue(batch, Box::new(move |finished| drop(sender.send(Notice::Returned(finished.into())))));
         }
         None
     }

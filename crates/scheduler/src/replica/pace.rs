@@ -9,14 +9,14 @@ const TOLERABLE_DELAY: f64 = 0.1;
 /// Fewer rows of a prompt than this waste most of a pass.
 const LEAST_PROMPT_ROWS: usize = 32;
 
-/// A pass through all stations takes `base + per_row * rows` seconds.
+/// A pass through all sections takes `base + per_row * rows` seconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pace {
     pub base: f64,
     pub per_row: f64,
-    /// A pass's time over that of its slowest station: how many passes the pipeline holds without their waiting.
+    /// A pass's time over that of its slowest section: how many passes the pipeline holds without their waiting.
     pub overlap: f64,
-    pub stations: usize,
+    pub sections: usize,
     pub most_rows: usize,
 }
 
@@ -29,8 +29,8 @@ impl Pace {
         Pace {
             base: profile.decode_seconds.iter().sum::<f64>().max(1e-9),
             per_row: profile.prefill_seconds.max(1e-12),
-            overlap: overlap(profile.decode_seconds.iter().copied()).min(profile.stations as f64),
-            stations: profile.stations,
+            overlap: overlap(profile.decode_seconds.iter().copied()).min(profile.sections as f64),
+            sections: profile.sections,
             most_rows: profile.capacity.rows,
         }
     }
@@ -49,12 +49,12 @@ impl Pace {
         self.overlap += LEARNING_RATE * (overlap(seconds.iter().copied()) - self.overlap);
     }
 
-    /// In how many groups these answers best go round, each a pass, and the seconds between two tokens of one.
+    /// How many batches to split these answers into, and the resulting seconds between two tokens of one answer.
     pub fn rounds(&self, answers: usize) -> (usize, f64) {
         let fewest = answers.div_ceil(self.most_rows).max(1);
         let round =
             |groups: usize| (groups, self.pass(answers.div_ceil(groups)) * (groups as f64 / self.overlap).max(1.0));
-        let more = (fewest + 1..=self.stations.min(answers)).map(round);
+        let more = (fewest + 1..=self.sections.min(answers)).map(round);
         more.fold(round(fewest), |best, other| if other.1 < best.1 { other } else { best })
     }
 
@@ -73,7 +73,7 @@ impl Pace {
 mod tests {
     use super::*;
 
-    const PACE: Pace = Pace { base: 0.02, per_row: 0.001, overlap: 1.0, stations: 2, most_rows: 16 };
+    const PACE: Pace = Pace { base: 0.02, per_row: 0.001, overlap: 1.0, sections: 2, most_rows: 16 };
 
     #[test]
     fn both_terms_are_learnt_from_a_guess_a_hundred_times_off() {

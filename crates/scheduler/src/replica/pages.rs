@@ -1,4 +1,4 @@
-//! The cache's pages: who holds each, and which tokens are in it, so that prompts which start alike share them.
+//! The KV cache's pages: who holds each, and which tokens are in it, so that prompts which start alike share them.
 //!
 //! Passes keep their order at every stage. So a page may be shared, or given to another sequence, as soon as the pass
 //! that last touches it has been composed.
@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use vkinfer_common::Profile;
 use vkinfer_model::PAGE_TOKENS;
 
-/// A host's cache takes memory only once it is written, so there old texts are kept up to this many tokens, or a context.
+/// KV cache in host memory costs only once written, so there old texts are kept up to this many tokens, or a context.
 const HOST_IDLE_TOKENS: usize = 32768;
 
 /// Stands for all the tokens up to the end of a page. No two texts ever get the same one.
@@ -89,9 +89,9 @@ impl Pages {
 
     /// A sequence gives its pages back from the last to the first, so that they are evicted in that order.
     pub fn release(&mut self, page: u32) {
-        let (now, own) = (self.tick(), &mut self.pages[page as usize]);
-        own.holders -= 1;
-        match own {
+        let (now, entry) = (self.tick(), &mut self.pages[page as usize]);
+        entry.holders -= 1;
+        match entry {
             Page { holders: 1.., .. } => {}
             Page { published: None, .. } => self.free.push(page),
             Page { idle_since, .. } => {
@@ -135,8 +135,8 @@ impl Pages {
         let neighbours = self.index.range(..wanted.clone()).rev().take(2).chain(self.index.range(wanted..).take(2));
         let offer = |((other, held), &page): (&Content, &u32)| {
             let Page { holders, published, .. } = &self.pages[page as usize];
-            let (own, kept) = (published.as_ref()?.1, held.iter().zip(tokens).take_while(|(a, b)| a == b).count());
-            let goes_on = self.index.range((own, Vec::new())..).next().is_some_and(|((next, _), _)| *next == own);
+            let (prefix, kept) = (published.as_ref()?.1, held.iter().zip(tokens).take_while(|(a, b)| a == b).count());
+            let goes_on = self.index.range((prefix, Vec::new())..).next().is_some_and(|((next, _), _)| *next == prefix);
             (*other == before && *holders == 0 && !goes_on && 2 * kept >= held.len()).then_some((page, kept))
         };
         let (page, kept) = neighbours.filter_map(offer).max_by_key(|(_, kept)| *kept)?;

@@ -152,7 +152,7 @@ impl Sequence {
         self.marks.iter().copied().filter(|&mark| mark > self.len()).fold(end, usize::min)
     }
 
-    /// Adds the tokens that follow to a batch. Those past the length `certain` are guesses, which can be taken back.
+    /// Adds the next tokens to a batch. Those past the length `certain` are draft tokens, which can be taken back.
     pub fn extend(&mut self, batch: &mut Batch, tokens: &[u32], certain: usize, pool: &mut Pages) {
         let lengths = self.len()..self.len() + tokens.len();
         self.pages.resize_with(lengths.end.div_ceil(PAGE_TOKENS), || pool.allocate());
@@ -168,7 +168,7 @@ impl Sequence {
     }
 
     /// The slots before and after. A checkpoint is kept by going on in another slot, so no state is ever copied.
-    /// So is the state before guesses: after a wrong one, the right ones are read again with the next token.
+    /// So is the state before a draft: after a wrong token, the right ones are read again with the next token.
     fn advance_state(&mut self, lengths: Range<usize>, starts_guessing: bool) -> [usize; 2] {
         let Some(slots) = &mut self.slots else { return [0; 2] };
         let before = slots.iter().position(|slot| slot.length == lengths.start).unwrap_or(0);
@@ -190,7 +190,7 @@ mod tests {
 
     use super::*;
 
-    /// Plays a stage that remembers the whole text that led to each place of the cache.
+    /// Plays a stage that remembers the whole text that led to each place of the KV cache.
     #[test]
     fn shared_pages_hold_their_readers_text_and_all_come_back() {
         let model = Shape::awkward(Format::F32).outline(|_| Format::F32).unwrap();
@@ -236,7 +236,9 @@ mod tests {
                 Sequence::new(0, model.state_kinds(), capacity),
                 model.state_kinds().window.map(|tokens| capacity.window(tokens)),
             );
-            let (mut states, mut ring, mut prompt, mut reused) = (HashMap::new(), HashMap::new(), Vec::new(), 0);
+            let (mut states, mut ring) = (HashMap::new(), HashMap::new());
+            let mut prompt = Vec::new();
+            let mut reused = 0;
             let pool = &mut Pages::new(capacity.pages(), usize::MAX);
             for _ in 0..500 {
                 prompt.truncate(

@@ -64,7 +64,7 @@ mod tests {
     /// How many of the jobs start on each of two replicas, of which the first is so many times slower.
     fn shares(slowness: f64, slots: usize, jobs: usize) -> [usize; 2] {
         let pace =
-            |factor| Pace { base: 0.01 * factor, per_row: 0.001 * factor, overlap: 1.0, stations: 1, most_rows: 64 };
+            |factor| Pace { base: 0.01 * factor, per_row: 0.001 * factor, overlap: 1.0, sections: 1, most_rows: 64 };
         let (mut outlooks, mut shares) = ([slowness, 1.0].map(|factor| Outlook::new(pace(factor), slots, &[])), [0; 2]);
         (0..jobs).filter_map(|_| book(&mut outlooks, |_| WORK)).for_each(|replica| shares[replica] += 1);
         shares
@@ -82,7 +82,7 @@ mod tests {
 
     #[test]
     fn a_long_prompt_goes_where_it_is_cached() {
-        let pace = Pace { base: 0.01, per_row: 0.001, overlap: 1.0, stations: 1, most_rows: 64 };
+        let pace = Pace { base: 0.01, per_row: 0.001, overlap: 1.0, sections: 1, most_rows: 64 };
         let mut outlooks = [Outlook::new(pace, 4, &[]), Outlook::new(pace, 4, &[WORK])];
         assert_eq!(book(&mut outlooks, |replica| Work { unread: [4000, 20][replica], ..WORK }), Some(1));
     }

@@ -22,7 +22,7 @@ use crate::job::{Job, JobProgress};
 use crate::replica::{Drafting, Notice, Pace, Report, Scheduler, Tokens};
 
 /// The length that an answer is expected to have, until some have been seen.
-const FIRST_GUESS: f64 = 256.0;
+const INITIAL_ANSWER_TOKENS: f64 = 256.0;
 /// For each slot of a replica, this many of its latest prompts are taken to be cached there.
 const REMEMBERED_PROMPTS: usize = 4;
 
@@ -55,7 +55,7 @@ struct State {
 
 struct Replica {
     executor: Arc<dyn Executor>,
-    mail: Sender<Notice>,
+    sender: Sender<Notice>,
     jobs: Vec<Arc<JobProgress>>,
     /// [`Job::fingerprints`], newest last.
     prompts: VecDeque<Arc<[u64]>>,
@@ -80,7 +80,7 @@ impl Running {
             losses: Vec::new(),
             failure: None,
             is_closing: false,
-            typical_answer: FIRST_GUESS,
+            typical_answer: INITIAL_ANSWER_TOKENS,
             tokens: Tokens::default(),
         };
         let router = Arc::new(Router { state: state.into(), recovery: recovery.into(), drafting, reporter });
@@ -107,14 +107,14 @@ impl Router {
     fn enlist(self: &Arc<Router>, executors: Vec<Arc<dyn Executor>>) -> Result<()> {
         let mut state = self.state.lock();
         for executor in if state.is_closing { Vec::new() } else { executors } {
-            let ((mail, inbox), router, supervised) = (channel(), self.clone(), executor.clone());
-            let scheduler = Scheduler::new(executor.clone(), self.drafting, &self.reporter, mail.clone());
+            let ((sender, inbox), router, supervised) = (channel(), self.clone(), executor.clone());
+            let scheduler = Scheduler::new(executor.clone(), self.drafting, &self.reporter, sender.clone());
             let thread = std::thread::Builder::new().name("vkinfer".into());
             let thread = thread.spawn(move || router.supervise(supervised, scheduler, inbox));
             state.threads.push(thread.map_err(Error::no_thread)?);
             state.capacity = executor.profile().capacity;
             let (pace, (jobs, prompts)) = (Pace::planned(executor.profile()), Default::default());
-            state.replicas.push(Replica { executor, mail, jobs, prompts, planned_pace: pace, pace, pages_in_use: 0 });
+            state.replicas.push(Replica { executor, sender, jobs, prompts, planned_pace: pace, pace, pages_in_use: 0 });
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ impl Router {
     fn close(&self) {
         let mut state = self.state.lock();
         state.is_closing = true;
-        state.replicas.drain(..).for_each(|replica| drop(replica.mail.send(Notice::Close)));
+        state.replicas.drain(..).for_each(|replica| drop(replica.sender.send(Notice::Close)));
         let threads = std::mem::take(&mut state.threads);
         drop(state);
         // A panic there has already reached every request as an error.
@@ -211,6 +211,6 @@ impl Replica {
         self.prompts.drain(..self.prompts.len().saturating_sub(REMEMBERED_PROMPTS * slots));
         self.jobs.push(job.progress.clone());
         // Its scheduler's thread leaves the router before it stops listening.
-        let _ = self.mail.send(Notice::Job(job.into()));
+        let _ = self.sender.send(Notice::Job(job.into()));
     }
 }

@@ -25,11 +25,11 @@ impl Router {
         self: Arc<Router>,
         executor: Arc<dyn Executor>,
         scheduler: Scheduler,
-        mail: Receiver<Notice>,
+        inbox: Receiver<Notice>,
     ) {
-        let dismiss = |error: &Error| self.dismiss(&executor, &mail, error);
+        let dismiss = |error: &Error| self.dismiss(&executor, &inbox, error);
         let served =
-            catch_unwind(AssertUnwindSafe(|| scheduler.serve(&mail, |report| self.hear(&executor, report), dismiss)));
+            catch_unwind(AssertUnwindSafe(|| scheduler.serve(&inbox, |report| self.hear(&executor, report), dismiss)));
         let Some(error) = served.unwrap_or_else(|_| Some(Error::engine_stopped()).inspect(dismiss)) else { return };
         // Its other devices are needed for the new plan.
         drop(executor);
@@ -60,11 +60,11 @@ impl Router {
     }
 
     /// Takes a replica out, and puts the jobs that it had not begun back in the queue.
-    fn dismiss(&self, executor: &Arc<dyn Executor>, mail: &Receiver<Notice>, error: &Error) {
+    fn dismiss(&self, executor: &Arc<dyn Executor>, inbox: &Receiver<Notice>, error: &Error) {
         let mut state = self.state.lock();
         state.replicas.retain(|replica| !Arc::ptr_eq(&replica.executor, executor));
         state.losses.push(error.clone());
-        for notice in Vec::from_iter(mail.try_iter()).into_iter().rev() {
+        for notice in Vec::from_iter(inbox.try_iter()).into_iter().rev() {
             if let Notice::Job(job) = notice {
                 job.progress.unread.store(job.tokens.len(), std::sync::atomic::Ordering::Relaxed);
                 state.queue.push_front(*job);

@@ -5,25 +5,25 @@ use vkinfer_common::Error;
 
 use super::Router;
 
-/// An engine at one moment.
+/// A snapshot of an engine's health, load and counters.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Status {
     /// Whether it can answer.
     pub health: Health,
-    /// Requests that have a sequence.
+    /// Requests that have a slot and are running.
     pub running: usize,
-    /// Requests that wait for one.
+    /// Requests that are waiting for a slot.
     pub waiting: usize,
-    /// Pages of the cache, of 64 tokens each, in all replicas.
+    /// Pages of the KV cache, of 64 tokens each, in all replicas.
     pub pages: usize,
     /// How many of them running requests hold. The others are free, or keep old prompts until they are needed.
     pub pages_in_use: usize,
-    /// Tokens of prompts that were read, since it was loaded.
+    /// Prompt tokens processed since the model was loaded.
     pub prompt_tokens: u64,
-    /// Tokens of prompts that were found in the cache instead.
+    /// Prompt tokens that were found in the KV cache instead.
     pub cached_tokens: u64,
-    /// Tokens of answers.
+    /// Tokens generated.
     pub generated_tokens: u64,
     /// For each `Stage::device`, how long it has worked since it was opened.
     pub busy: BTreeMap<String, Duration>,
@@ -33,7 +33,7 @@ pub struct Status {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Health {
-    /// It can.
+    /// It is ready for requests.
     Ready,
     /// A device has failed or run out of memory, and it is planning again. New requests wait.
     Recovering(Error),

@@ -71,10 +71,10 @@ impl Advice {
 }
 
 impl Filters {
-    /// llama.cpp's.
+    /// llama.cpp's defaults.
     const DEFAULT: Filters = Filters { repeat_penalty: 1.0, top_k: 40, top_p: 0.95, min_p: 0.05, temperature: 0.8 };
 
-    /// A recommendation that makes no sense is passed over.
+    /// A recommendation that makes no sense is ignored.
     fn recommended(file: &Gguf) -> Filters {
         let number = |name: &str, range: RangeInclusive<f32>| {
             file.get(&format!("general.sampling.{name}"))?.as_f32().filter(|value| range.contains(value))
@@ -93,7 +93,7 @@ impl Filters {
 }
 
 impl Sampling {
-    /// With nothing set.
+    /// Sampling with every setting at its default.
     pub fn new() -> Sampling {
         Sampling::default()
     }
@@ -112,22 +112,22 @@ impl Sampling {
         Ok(Sampling { schema: Some(Arc::new(check_schema(schema)?)), ..self })
     }
 
-    /// Above 1, makes recent tokens less likely to recur. The default is 1.
+    /// Above 1, makes recent tokens less likely to repeat. The default is 1.
     pub fn repeat_penalty(self, repeat_penalty: f32) -> Sampling {
         Sampling { repeat_penalty: Some(repeat_penalty), ..self }
     }
 
-    /// How many tokens count as recent, those of the prompt among them. The default is 64.
+    /// How many tokens the repeat penalty looks back, into the prompt too (`repeat_last_n`). The default is 64.
     pub fn repeat_window(self, tokens: usize) -> Sampling {
         Sampling { repeat_window: Some(tokens), ..self }
     }
 
-    /// Is taken from the logit of each token that the answer already has. The default is 0.
+    /// Subtracted from the logit of each token that the answer already has. The default is 0.
     pub fn presence_penalty(self, presence_penalty: f32) -> Sampling {
         Sampling { presence_penalty, ..self }
     }
 
-    /// Is taken from a token's logit once for each time that the answer has it. The default is 0.
+    /// Subtracted from a token's logit once for each time that the answer has it. The default is 0.
     pub fn frequency_penalty(self, frequency_penalty: f32) -> Sampling {
         Sampling { frequency_penalty, ..self }
     }
@@ -138,7 +138,7 @@ impl Sampling {
         self
     }
 
-    /// Keeps this many tokens; 0 keeps all. The default is 40.
+    /// Keeps this many of the likeliest tokens; 0 keeps all. The default is 40.
     pub fn top_k(self, top_k: usize) -> Sampling {
         Sampling { top_k: Some(top_k), ..self }
     }

@@ -92,7 +92,7 @@ impl Sampler {
         self.choose(top_k(logits, self.kept()))
     }
 
-    /// Chooses what [`Sampler::sample`] would, from a shortlist of [`Sampler::top`].
+    /// Chooses what [`Sampler::sample`] would, from the top-k logits that [`Sampler::top`] asks for.
     pub fn sample_top_k(&mut self, mut candidates: TopK, history: &[u32]) -> Result<u32> {
         check_finite(&candidates.iter().map(|&(_, logit)| logit).collect::<Vec<_>>())?;
         let recent = self.recent(history);
@@ -159,8 +159,8 @@ mod tests {
         let advice = Advice::of(&vkinfer_gguf::Gguf::from_bytes(writer.header().0).unwrap());
         let (mut sampler, mut logits) =
             (Sampler::new(&Sampling::greedy(), &advice, 5).unwrap(), [9.0, 1.0, 8.0, 0.0, 0.5]);
-        let shortlist = top_k(&logits, sampler.top().unwrap());
-        assert_eq!([sampler.sample_top_k(shortlist, &[]).unwrap(), sampler.sample(&mut logits, &[], None)], [1, 1]);
+        let largest = top_k(&logits, sampler.top().unwrap());
+        assert_eq!([sampler.sample_top_k(largest, &[]).unwrap(), sampler.sample(&mut logits, &[], None)], [1, 1]);
     }
 
     /// How often each of four tokens, with probabilities 0.1, 0.4, 0.2 and 0.3, is drawn.
@@ -219,7 +219,7 @@ mod tests {
     }
 
     #[test]
-    fn a_shortlist_gives_the_token_that_all_the_logits_give() {
+    fn top_k_gives_the_token_that_all_the_logits_give() {
         let mut rng = fastrand::Rng::with_seed(3);
         let flat = || Sampling::new().temperature(5.0).top_p(1.0).min_p(0.0);
         let strict = flat().repeat_penalty(9.0).presence_penalty(1.0).frequency_penalty(0.5).logit_bias(7, -3.0);

@@ -26,8 +26,8 @@ impl Models {
             return Ok(lease);
         }
         // Apart, so that a client which leaves abandons no half-loaded model.
-        let (own, slot) = (self.clone(), slot.clone());
-        let loaded = tokio::spawn(async move { own.load(&slot).await }).await;
+        let (models, slot) = (self.clone(), slot.clone());
+        let loaded = tokio::spawn(async move { models.load(&slot).await }).await;
         let mut lease = loaded.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?;
         lease.load_time = start.elapsed();
         Ok(lease)

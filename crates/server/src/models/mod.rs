@@ -53,8 +53,8 @@ impl Models {
 
     /// Fetches the named models, and loads them all if they fit together, or else the first.
     pub async fn start(self: &Arc<Models>) -> std::result::Result<(), crate::Error> {
-        let own = self.clone();
-        let preloaded = blocking(move || own.offer_named()).await?;
+        let models = self.clone();
+        let preloaded = blocking(move || models.offer_named()).await?;
         for slot in &self.slots()[..preloaded] {
             self.lease_slot(slot).await.map_err(|failure| failure.message)?;
         }
@@ -142,7 +142,7 @@ impl Models {
     /// Brings the offer up to date with what Ollama and the Hugging Face cache hold. What is loaded stays on offer.
     fn scan(&self) {
         let (found, mut unusable) = (vkinfer::local_models(), self.unusable.lock());
-        let is_there = |slot: &Slot| found.iter().any(|own| own.name == slot.name && own.path == slot.path);
+        let is_there = |slot: &Slot| found.iter().any(|offered| offered.name == slot.name && offered.path == slot.path);
         self.slots.lock().retain(|slot| is_there(slot) || !slot.is_idle() || slot.inspect(|_| ()).is_some());
         for vkinfer::LocalModel { name, path, .. } in found {
             if unusable.contains(&path) || self.slots().iter().any(|slot| slot.name == name) {
@@ -185,8 +185,8 @@ impl Models {
     pub async fn list(self: &Arc<Models>) -> Vec<Arc<Slot>> {
         drop(self.has_started.subscribe().wait_for(|&has_started| has_started).await);
         if self.settings.models.is_empty() {
-            let own = self.clone();
-            blocking(move || own.scan()).await;
+            let models = self.clone();
+            blocking(move || models.scan()).await;
         }
         self.slots()
     }

@@ -51,7 +51,7 @@ pub(crate) struct Lease {
 impl Slot {
     pub(super) fn answers_to(&self, name: &str) -> bool {
         let plain = |name: &str| name.strip_suffix(":latest").unwrap_or(name).to_lowercase();
-        [&self.name].into_iter().chain(&self.other_names).any(|own| plain(own) == plain(name))
+        [&self.name].into_iter().chain(&self.other_names).any(|known| plain(known) == plain(name))
     }
 
     /// Looks at it if it is loaded. No clone of the engine may outlive a lease, or unloading would not free its memory.

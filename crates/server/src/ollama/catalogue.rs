@@ -22,28 +22,28 @@ pub(super) struct Show {
     name: Option<String>,
 }
 
-fn details(own: &Details) -> Value {
-    let size = match own.parameters as f64 {
+fn details(model: &Details) -> Value {
+    let size = match model.parameters as f64 {
         count @ 1e9.. => format!("{:.1}B", count / 1e9),
         count => format!("{:.2}M", count / 1e6),
     };
     json!({
-        "parent_model": "", "format": "gguf", "family": own.architecture, "families": [own.architecture],
-        "parameter_size": size, "quantization_level": own.quantisation,
+        "parent_model": "", "format": "gguf", "family": model.architecture, "families": [model.architecture],
+        "parameter_size": size, "quantization_level": model.quantisation,
     })
 }
 
 /// `embedding` is left out, since clients take it to mean that the model cannot chat.
-fn capabilities(own: &Details) -> Value {
-    let all = [("completion", true), ("tools", own.takes_tools()), ("thinking", own.thinks())];
+fn capabilities(model: &Details) -> Value {
+    let all = [("completion", true), ("tools", model.takes_tools()), ("thinking", model.thinks())];
     all.into_iter().filter(|(_, has)| *has).map(|(name, _)| name).collect()
 }
 
 fn entry(slot: &Arc<Slot>) -> Value {
-    let own = &slot.details;
+    let model = &slot.details;
     json!({
-        "name": slot.name, "model": slot.name, "modified_at": own.modified.to_string(), "size": own.bytes,
-        "digest": own.digest, "details": details(own), "capabilities": capabilities(own),
+        "name": slot.name, "model": slot.name, "modified_at": model.modified.to_string(), "size": model.bytes,
+        "digest": model.digest, "details": details(model), "capabilities": capabilities(model),
     })
 }
 
@@ -67,10 +67,12 @@ pub(super) async fn ps(State(app): State<Arc<App>>) -> Json<Value> {
 
 pub(super) async fn show(State(app): State<Arc<App>>, Posted(show, _): Posted<Show>) -> Result<Json<Value>> {
     let slot = app.models.find(show.model.filter(|name| !name.is_empty()).or(show.name).as_deref()).await?;
-    let own = &slot.details;
+    let model = &slot.details;
     Ok(Json(json!({
-        "modelfile": format!("FROM {}\n", slot.name), "parameters": "", "template": own.template.as_deref().unwrap_or_default(),
-        "details": details(own), "model_info": own.metadata, "capabilities": capabilities(own), "modified_at": own.modified.to_string(),
+        "modelfile": format!("FROM {}\n", slot.name), "parameters": "",
+        "template": model.template.as_deref().unwrap_or_default(),
+        "details": details(model), "model_info": model.metadata, "capabilities": capabilities(model),
+        "modified_at": model.modified.to_string(),
     })))
 }
 

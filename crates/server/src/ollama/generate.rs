@@ -39,10 +39,10 @@ pub(super) async fn generate(
         let (messages, is_chat) =
             (Vec::from_iter(system.into_iter().chain([Message::user(&prompt)])), engine.has_chat_template() && !is_raw);
         let all_tokens = || {
-            let own = if is_chat { engine.encode_chat(&messages, &options)? } else { engine.encode_raw(&prompt) };
+            let tokens = if is_chat { engine.encode_chat(&messages, &options)? } else { engine.encode_raw(&prompt) };
             // The context already starts with the BOS.
-            let own = own.strip_prefix(&engine.encode("")[..]).filter(|_| !context.is_empty()).unwrap_or(&own);
-            Ok::<_, vkinfer::Error>([&context, own].concat())
+            let tokens = tokens.strip_prefix(&engine.encode("")[..]).filter(|_| !context.is_empty()).unwrap_or(&tokens);
+            Ok::<_, vkinfer::Error>([&context, tokens].concat())
         };
         if is_chat && context.is_empty() {
             return Ok((engine.chat_with(&messages, &options, &sampling)?, Some(all_tokens()?)));
@@ -79,20 +79,21 @@ async fn respond(
     lines.load_time = lease.load_time;
     let answers;
     (answers, lines.prompt) =
-        Answers::start(lease, place, |engine| start(engine).map(|(own, prompt)| (vec![own], prompt))).await?;
+        Answers::start(lease, place, |engine| start(engine).map(|(generation, prompt)| (vec![generation], prompt)))
+            .await?;
     if request.stream == Some(false) {
-        let own = &answers.finish().await?[0];
-        let line = lines.line(&own.answer, &own.reasoning, &own.tool_calls, &own.logprobs);
-        return Ok(axum::Json(lines.ended(line, own)).into_response());
+        let completion = &answers.finish().await?[0];
+        let line = lines.line(&completion.answer, &completion.reasoning, &completion.tool_calls, &completion.logprobs);
+        return Ok(axum::Json(lines.ended(line, completion)).into_response());
     }
     Ok(answers.stream("application/x-ndjson", move |update| {
         let line = match update {
             Err(failure) => failure.for_ollama(),
-            Ok((_, Update::Piece(own))) if shows(&own) => {
-                lines.line(&own.answer, &own.reasoning, &own.tool_calls, &own.logprobs)
+            Ok((_, Update::Piece(piece))) if shows(&piece) => {
+                lines.line(&piece.answer, &piece.reasoning, &piece.tool_calls, &piece.logprobs)
             }
             Ok((_, Update::Piece(_))) => return String::new(),
-            Ok((_, Update::Done(own))) => lines.ended(lines.line("", "", &[], &[]), &own),
+            Ok((_, Update::Done(completion))) => lines.ended(lines.line("", "", &[], &[]), &completion),
         };
         format!("{line}\n")
     }))
@@ -113,16 +114,16 @@ impl Lines {
             json!({"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}})
         };
         let mut line = json!({"model": self.model, "created_at": jiff::Timestamp::now().to_string()});
-        let (own, key) = if self.is_chat { (&mut line["message"], "content") } else { (&mut line, "response") };
+        let (fields, key) = if self.is_chat { (&mut line["message"], "content") } else { (&mut line, "response") };
         if self.is_chat {
-            own["role"] = "assistant".into();
+            fields["role"] = "assistant".into();
         }
-        own[key] = answer.into();
+        fields[key] = answer.into();
         if !reasoning.is_empty() {
-            own["thinking"] = reasoning.into();
+            fields["thinking"] = reasoning.into();
         }
         if !calls.is_empty() {
-            own["tool_calls"] = calls.iter().enumerate().map(call).collect();
+            fields["tool_calls"] = calls.iter().enumerate().map(call).collect();
         }
         if !logprobs.is_empty() {
             line["logprobs"] = logprobs.iter().map(logprob).collect();
@@ -131,18 +132,19 @@ impl Lines {
         line
     }
 
-    fn ended(&self, mut line: Json, own: &Completion) -> Json {
-        let is_cut = matches!(own.finish_reason, FinishReason::Length | FinishReason::ContextFull);
+    fn ended(&self, mut line: Json, completion: &Completion) -> Json {
+        let is_cut = matches!(completion.finish_reason, FinishReason::Length | FinishReason::ContextFull);
         (line["done"], line["done_reason"]) = (true.into(), if is_cut { "length" } else { "stop" }.into());
-        (line["prompt_eval_count"], line["eval_count"]) = (own.prompt_tokens.into(), own.tokens.len().into());
+        (line["prompt_eval_count"], line["eval_count"]) =
+            (completion.prompt_tokens.into(), completion.tokens.len().into());
         if let Some(prompt) = &self.prompt {
-            line["context"] = [&prompt[..], &own.tokens].concat().into();
+            line["context"] = [&prompt[..], &completion.tokens].concat().into();
         }
         let times = [
             ("total", self.began.elapsed()),
             ("load", self.load_time),
-            ("prompt_eval", own.prefill_time),
-            ("eval", own.decode_time),
+            ("prompt_eval", completion.prefill_time),
+            ("eval", completion.decode_time),
         ];
         for (name, time) in times {
             // Clients divide by these.

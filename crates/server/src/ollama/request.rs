@@ -118,7 +118,7 @@ pub(super) fn messages(turns: Vec<Turn>) -> Result<Vec<Message>> {
         let content = turn.content.unwrap_or_default();
         if turn.role == Role::Tool {
             let answered = |(id, name): &(_, _)| {
-                turn.tool_call_id.as_ref().map_or(turn.tool_name.as_ref() == Some(name), |own| own == id)
+                turn.tool_call_id.as_ref().map_or(turn.tool_name.as_ref() == Some(name), |call_id| call_id == id)
             };
             let call = unanswered.iter().position(answered).or((!unanswered.is_empty()).then_some(0));
             return Ok(Message::tool(
@@ -167,8 +167,8 @@ impl Request {
     }
 
     pub fn sampling(&mut self) -> Result<Sampling> {
-        let own = &mut self.options;
-        if let Some(context @ ..0) = own.num_ctx {
+        let options = &mut self.options;
+        if let Some(context @ ..0) = options.num_ctx {
             return Err(Failure::bad(format_args!("options.num_ctx is {context}, and cannot be negative")));
         }
         // -1 and -2 both mean as many as there is room for.
@@ -176,18 +176,18 @@ impl Request {
             Some(value @ ..-2) => Err(Failure::bad(format_args!("options.{name} is {value}; use -1 for no limit"))),
             value => Ok(value.map(|value| usize::try_from(value).unwrap_or(usize::MAX))),
         };
-        let mut sampling = Strings::all(own.stop.take()).into_iter().fold(Sampling::new(), Sampling::stop);
+        let mut sampling = Strings::all(options.stop.take()).into_iter().fold(Sampling::new(), Sampling::stop);
         sampling =
-            set(sampling, count("num_predict", own.num_predict.filter(|&count| count != 0))?, Sampling::max_tokens);
-        sampling = set(sampling, count("repeat_last_n", own.repeat_last_n)?, Sampling::repeat_window);
-        sampling = set(sampling, own.temperature, Sampling::temperature);
-        sampling = set(sampling, own.top_k.map(|count| count.try_into().unwrap_or(0)), Sampling::top_k);
-        sampling = set(sampling, own.top_p, Sampling::top_p);
-        sampling = set(sampling, own.min_p, Sampling::min_p);
-        sampling = set(sampling, own.seed.filter(|&seed| seed != -1).map(|seed| seed as u64), Sampling::seed);
-        sampling = set(sampling, own.repeat_penalty, Sampling::repeat_penalty);
-        sampling = set(sampling, own.presence_penalty, Sampling::presence_penalty);
-        sampling = set(sampling, own.frequency_penalty, Sampling::frequency_penalty);
+            set(sampling, count("num_predict", options.num_predict.filter(|&count| count != 0))?, Sampling::max_tokens);
+        sampling = set(sampling, count("repeat_last_n", options.repeat_last_n)?, Sampling::repeat_window);
+        sampling = set(sampling, options.temperature, Sampling::temperature);
+        sampling = set(sampling, options.top_k.map(|count| count.try_into().unwrap_or(0)), Sampling::top_k);
+        sampling = set(sampling, options.top_p, Sampling::top_p);
+        sampling = set(sampling, options.min_p, Sampling::min_p);
+        sampling = set(sampling, options.seed.filter(|&seed| seed != -1).map(|seed| seed as u64), Sampling::seed);
+        sampling = set(sampling, options.repeat_penalty, Sampling::repeat_penalty);
+        sampling = set(sampling, options.presence_penalty, Sampling::presence_penalty);
+        sampling = set(sampling, options.frequency_penalty, Sampling::frequency_penalty);
         sampling =
             set(sampling, (self.logprobs == Some(true)).then(|| self.top_logprobs.unwrap_or(0)), Sampling::logprobs);
         sampling.validate()?;

@@ -146,10 +146,10 @@ impl Form for Chat {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
-    fn whole(&mut self, _: usize, own: &Completion) -> Json {
-        let content = Some(&own.answer).filter(|answer| !answer.is_empty() || own.tool_calls.is_empty());
+    fn whole(&mut self, _: usize, completion: &Completion) -> Json {
+        let content = Some(&completion.answer).filter(|answer| !answer.is_empty() || completion.tool_calls.is_empty());
         let message = json!({"role": "assistant", "content": content, "refusal": null});
-        self.fields("message", message, &own.reasoning, &own.tool_calls, &own.logprobs)
+        self.fields("message", message, &completion.reasoning, &completion.tool_calls, &completion.logprobs)
     }
 
     fn piece(&mut self, index: usize, piece: &Piece) -> Option<Json> {

@@ -41,22 +41,28 @@ fn choice(mut fields: Json, index: usize, ended: Option<&Completion>) -> Json {
 /// A prompt counts once, however many choices it has.
 fn usage(all: &[Completion], per_prompt: usize) -> Json {
     let of_prompts = |count: fn(&Completion) -> usize| all.iter().step_by(per_prompt).map(count).sum::<usize>();
-    let (read, written) = (of_prompts(|own| own.prompt_tokens), all.iter().map(|own| own.tokens.len()).sum::<usize>());
+    let (read, written) = (
+        of_prompts(|completion| completion.prompt_tokens),
+        all.iter().map(|completion| completion.tokens.len()).sum::<usize>(),
+    );
     json!({
         "prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written,
-        "prompt_tokens_details": {"cached_tokens": of_prompts(|own| own.cached_tokens)},
+        "prompt_tokens_details": {"cached_tokens": of_prompts(|completion| completion.cached_tokens)},
     })
 }
 
 /// As llama.cpp's server gives them.
-fn timings(own: &Completion) -> Json {
+fn timings(completion: &Completion) -> Json {
     let milliseconds = |rate: f64| if rate > 0.0 { 1e3 / rate } else { 0.0 };
     json!({
-        "cache_n": own.cached_tokens, "draft_n": own.drafted_tokens, "draft_n_accepted": own.accepted_tokens,
-        "prompt_n": own.prompt_tokens - own.cached_tokens, "prompt_ms": own.prefill_time.as_secs_f64() * 1e3,
-        "prompt_per_token_ms": milliseconds(own.prefill_tps()), "prompt_per_second": own.prefill_tps(),
-        "predicted_n": own.tokens.len(), "predicted_ms": own.decode_time.as_secs_f64() * 1e3,
-        "predicted_per_token_ms": milliseconds(own.decode_tps()), "predicted_per_second": own.decode_tps(),
+        "cache_n": completion.cached_tokens, "draft_n": completion.drafted_tokens,
+        "draft_n_accepted": completion.accepted_tokens,
+        "prompt_n": completion.prompt_tokens - completion.cached_tokens,
+        "prompt_ms": completion.prefill_time.as_secs_f64() * 1e3,
+        "prompt_per_token_ms": milliseconds(completion.prefill_tps()), "prompt_per_second": completion.prefill_tps(),
+        "predicted_n": completion.tokens.len(), "predicted_ms": completion.decode_time.as_secs_f64() * 1e3,
+        "predicted_per_token_ms": milliseconds(completion.decode_tps()),
+        "predicted_per_second": completion.decode_tps(),
     })
 }
 
@@ -82,8 +88,11 @@ impl Envelope<'_> {
         };
         if !is_streamed {
             let all = answers.finish().await?;
-            let choices =
-                all.iter().enumerate().map(|(index, own)| choice(form.whole(index, own), index, Some(own))).collect();
+            let choices = all
+                .iter()
+                .enumerate()
+                .map(|(index, completion)| choice(form.whole(index, completion), index, Some(completion)))
+                .collect();
             return Ok(axum::Json(with(choices, &[("usage", usage(&all, per_prompt)), ("timings", timings(&all[0]))]))
                 .into_response());
         }
@@ -95,10 +104,12 @@ impl Envelope<'_> {
             Ok((index, Update::Piece(piece))) => form
                 .piece(index, &piece)
                 .map_or(String::new(), |fields| event(&with(vec![choice(fields, index, None)], &[]))),
-            Ok((index, Update::Done(own))) => {
-                let mut text =
-                    event(&with(vec![choice(form.last(index), index, Some(&own))], &[("timings", timings(&own))]));
-                ended.insert(index, own);
+            Ok((index, Update::Done(completion))) => {
+                let mut text = event(&with(
+                    vec![choice(form.last(index), index, Some(&completion))],
+                    &[("timings", timings(&completion))],
+                ));
+                ended.insert(index, completion);
                 if ended.len() == total {
                     let all = Vec::from_iter(std::mem::take(&mut ended).into_values());
                     text.extend(wants_usage.then(|| event(&with(Vec::new(), &[("usage", usage(&all, per_prompt))]))));

@@ -61,20 +61,20 @@ struct Texts {
 impl Texts {
     fn fields(&mut self, index: usize, text: &str, logprobs: &[Logprob]) -> Json {
         let ((echo, offset), spelling) =
-            (&mut self.texts[index], |own: &Logprob| String::from_utf8_lossy(&own.bytes).into_owned());
-        let start = |own| std::mem::replace(offset, *offset + spelling(own).chars().count());
+            (&mut self.texts[index], |logprob: &Logprob| String::from_utf8_lossy(&logprob.bytes).into_owned());
+        let start = |logprob| std::mem::replace(offset, *offset + spelling(logprob).chars().count());
         // Reversed, so that of tokens which are spelt alike the likeliest stays.
-        let top = |own: &Logprob| {
+        let top = |logprob: &Logprob| {
             Map::from_iter(
-                [own]
+                [logprob]
                     .into_iter()
-                    .chain(own.alternatives.iter().rev())
+                    .chain(logprob.alternatives.iter().rev())
                     .map(|other| (spelling(other), other.logprob.into())),
             )
         };
         let columns = json!({
             "tokens": Vec::from_iter(logprobs.iter().map(spelling)),
-            "token_logprobs": Vec::from_iter(logprobs.iter().map(|own| own.logprob)),
+            "token_logprobs": Vec::from_iter(logprobs.iter().map(|logprob| logprob.logprob)),
             "top_logprobs": Vec::from_iter(logprobs.iter().map(top)),
             "text_offset": Vec::from_iter(logprobs.iter().map(start)),
         });
@@ -86,8 +86,8 @@ impl Form for Texts {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
-    fn whole(&mut self, index: usize, own: &Completion) -> Json {
-        self.fields(index, &own.text, &own.logprobs)
+    fn whole(&mut self, index: usize, completion: &Completion) -> Json {
+        self.fields(index, &completion.text, &completion.logprobs)
     }
 
     fn piece(&mut self, index: usize, piece: &Piece) -> Option<Json> {

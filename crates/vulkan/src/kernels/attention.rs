@@ -7,7 +7,7 @@ use super::{Attention, Bucket, DEEP_TOKENS, Dispatch, Job, Kernel, arguments};
 
 const THREADS: usize = 64;
 /// Each slot that a thread sums for takes eight registers.
-const MAX_OWN_SLOTS: usize = 8;
+const MAX_THREAD_SLOTS: usize = 8;
 /// Smaller batches are taken for decoding, where each row has a sequence of its own.
 const MIN_PREFILL_ROWS: usize = 32;
 /// A subgroup's sums for a larger head would not fit its registers.
@@ -93,8 +93,8 @@ impl Bucket<'_> {
     fn attend(self, attention: Attention, op: &Attend, output: Input) -> Vec<Dispatch> {
         let (heads, (window, context)) = (op.heads, self.window_and_context(op));
         let ring_pages = op.cache.window.map_or(0, |window| window.pages);
-        let (kernel, own_heads, rows) = self.attending(attention, heads);
-        let (head_groups, row_groups) = (heads.query / own_heads, self.rows.div_ceil(rows));
+        let (kernel, workgroup_heads, rows) = self.attending(attention, heads);
+        let (head_groups, row_groups) = (heads.query / workgroup_heads, self.rows.div_ceil(rows));
         let most_parts = if rows > 1 { 1 } else { (ATTENTION_PARTS / self.rows).min(context.div_ceil(PAGE_TOKENS)) };
         // A workgroup here is a quarter the size of the others.
         let parts = (4 * self.tuning.busy_groups).div_ceil(head_groups * row_groups).min(most_parts).max(1);
@@ -155,10 +155,11 @@ impl Bucket<'_> {
         let features = self.tuning.features;
         // RDNA 3 holds each query in twice the registers.
         let largest = if features.fragments?.is_nvidia() { MAX_COOPERATIVE_HEAD } else { MAX_COOPERATIVE_HEAD / 2 };
-        let own_heads = heads_within(heads, 16 * subgroups);
-        let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { 16 * subgroups / own_heads };
-        let kernel = features.fragment_kernel("attend", subgroups, &[heads.size / 8, self.is_q8(), own_heads, rows]);
-        (heads.size <= largest).then_some((kernel, own_heads, rows))
+        let workgroup_heads = heads_within(heads, 16 * subgroups);
+        let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { 16 * subgroups / workgroup_heads };
+        let kernel =
+            features.fragment_kernel("attend", subgroups, &[heads.size / 8, self.is_q8(), workgroup_heads, rows]);
+        (heads.size <= largest).then_some((kernel, workgroup_heads, rows))
     }
 
     fn lane_attention(self, heads: Heads, slots: usize, staged: bool) -> Attending {
@@ -167,17 +168,17 @@ impl Bucket<'_> {
         // Each slot has a line of weights, and perhaps its query; the rest takes under 3 KiB.
         let slot_bytes = 4 * (PAGE_TOKENS + 2) + if staged { 4 * heads.size } else { 0 };
         let room = (self.tuning.features.shared_memory.min(32 << 10) - (3 << 10)) / slot_bytes;
-        let most_slots = slots.min(thread_groups * MAX_OWN_SLOTS).min(room);
-        let own_heads = heads_within(heads, most_slots);
-        let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { most_slots / own_heads };
-        let slots = own_heads * rows;
+        let most_slots = slots.min(thread_groups * MAX_THREAD_SLOTS).min(room);
+        let workgroup_heads = heads_within(heads, most_slots);
+        let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { most_slots / workgroup_heads };
+        let slots = workgroup_heads * rows;
         // Threads that take different keys read different values, so slots are shared out only as registers require.
-        let slot_groups = slots.div_ceil(MAX_OWN_SLOTS).next_power_of_two();
+        let slot_groups = slots.div_ceil(MAX_THREAD_SLOTS).next_power_of_two();
         let key_groups = (thread_groups / slot_groups).min(8);
         let shares = (THREADS / slots.next_power_of_two()).min(8);
         let constants =
-            [THREADS, slot_groups, key_groups, shares, chunks, self.is_q8(), own_heads, rows, staged.into()];
-        (Kernel::new("attend.fp32", constants), own_heads, rows)
+            [THREADS, slot_groups, key_groups, shares, chunks, self.is_q8(), workgroup_heads, rows, staged.into()];
+        (Kernel::new("attend.fp32", constants), workgroup_heads, rows)
     }
 
     fn cooperative_attention(self, heads: Heads) -> Option<Attending> {
@@ -191,9 +192,10 @@ impl Bucket<'_> {
             |count: &usize| bytes(count * m) <= features.shared_memory && count * subgroup <= features.max_threads;
         let subgroups = [4, 2, 1].into_iter().find(fits)?;
         let slots = subgroups * m;
-        let own_heads = heads_within(heads, slots);
-        let rows = slots / own_heads;
-        let constants = [subgroups * subgroup, m, n, k, heads.size / 8, self.is_q8(), own_heads, rows, slots, shares];
-        Some((Kernel { full_subgroups: true, ..Kernel::new("attend.coopmat", constants) }, own_heads, rows))
+        let workgroup_heads = heads_within(heads, slots);
+        let rows = slots / workgroup_heads;
+        let constants =
+            [subgroups * subgroup, m, n, k, heads.size / 8, self.is_q8(), workgroup_heads, rows, slots, shares];
+        Some((Kernel { full_subgroups: true, ..Kernel::new("attend.coopmat", constants) }, workgroup_heads, rows))
     }
 }

@@ -21,7 +21,7 @@ fn interleaved<T: Copy>(lists: &[Vec<T>]) -> Vec<T> {
 
 impl Features {
     /// More lanes read longer runs, and with 64 an AMD card's activations are scalar; more rows share each read of the
-    /// activations; more threads or batches keep more loads in flight, though four batches leave room for only three
+    /// activations; more threads or steps ahead keep more loads in flight, though four steps leave room for only three
     /// subgroups on a GCN SIMD.
     fn decoding_matvecs(&self, family: Family, may_split: bool) -> Vec<Matvec> {
         let plain = |(tiles, ahead)| LaneMatvec { family, tiles, ahead, preloads: false, splits: false };
@@ -95,12 +95,12 @@ impl Features {
             [(4, 64), (8, 64), (8, 128), (4, 32)].map(|(subgroups, tokens)| Matmul::Fragments { subgroups, tokens });
         let fragments = fragments.into_iter().filter(|&matmul| self.fits_matmul(matmul)).collect();
         let lanes = |family, is_offered| if is_offered { self.lane_matmuls(family) } else { Vec::new() };
-        let (integers, units) = (lanes(Family::Int8, self.integer_dot), [fragments, self.cooperative_matmuls()]);
+        let (integers, matrix_units) = (lanes(Family::Int8, self.integer_dot), [fragments, self.cooperative_matmuls()]);
         let floats = interleaved(&[lanes(Family::Fp32, true), lanes(Family::Fp16, self.fp16)]);
         match self.software {
-            // A processor only imitates matrix units.
-            true => [interleaved(&[integers, floats]), interleaved(&units)].concat(),
-            false => [interleaved(&[&units[..], &[integers]].concat()), floats].concat(),
+            // A CPU only imitates matrix units.
+            true => [interleaved(&[integers, floats]), interleaved(&matrix_units)].concat(),
+            false => [interleaved(&[&matrix_units[..], &[integers]].concat()), floats].concat(),
         }
     }
 
@@ -135,7 +135,7 @@ impl Features {
         };
         let mut all: Vec<_> = shapes.iter().map(fused).collect();
         all.dedup();
-        // A processor gains nothing from separate dispatches that timing could tell from noise.
+        // A CPU gains nothing from separate dispatches that timing could tell from noise.
         all.extend(separate.filter(|_| !self.software));
         if job == Job::BatchAttention && self.fits_fragments(1, 0) {
             all.insert(1, Attention::Fragments { subgroups: 1 });
@@ -146,8 +146,9 @@ impl Features {
     fn prefill_attentions(&self) -> Vec<Attention> {
         let fragments = [4, 2].into_iter().filter(|&subgroups| self.fits_fragments(subgroups, 0));
         let fragments = fragments.map(|subgroups| Attention::Fragments { subgroups }).collect();
-        let units = interleaved(&[fragments, Vec::from_iter(self.matrices.map(|_| Attention::Cooperative))]);
-        if self.software { [self.lane_attentions(), units] } else { [units, self.lane_attentions()] }.concat()
+        let matrix_units = interleaved(&[fragments, Vec::from_iter(self.matrices.map(|_| Attention::Cooperative))]);
+        if self.software { [self.lane_attentions(), matrix_units] } else { [matrix_units, self.lane_attentions()] }
+            .concat()
     }
 
     fn recurrences(&self) -> Vec<Recurrence> {
@@ -168,7 +169,7 @@ impl Features {
         match job {
             Job::Decode | Job::ExpertDecode => {
                 let lists = Vec::from_iter(families().map(|family| self.decoding_matvecs(family, job == Job::Decode)));
-                // Only a processor makes it hard to guess which family is faster.
+                // Only a CPU makes it hard to guess which family is faster.
                 matvecs(if self.software { interleaved(&lists) } else { lists.concat() })
             }
             Job::SmallBatch | Job::LargeBatch | Job::ExpertBatch => {

@@ -43,10 +43,10 @@ impl Bucket<'_> {
         ]
     }
 
-    /// The size of the workgroups, if the recurrence is to take chunks and has room for heads of this many vectors.
+    /// The size of the workgroups, if the delta rule is to take chunks and has room for heads of this many vectors.
     fn chunk_threads(self, vectors: usize) -> Option<usize> {
         let Recurrence::Chunks { threads } = self.tuning.recurrence() else { return None };
-        // The chunk's keys and queries, each thread's products with them, and their products with one another.
+        // The chunk's keys and queries, each thread's dot products with them, and their dot products with one another.
         let bytes = 2 * CHUNK * (16 * (vectors.next_multiple_of(CHUNK) + 1) + 4 * threads + 4 * CHUNK)
             + 4 * threads
             + 8 * CHUNK;

@@ -10,8 +10,8 @@ pub struct Exercise {
     /// Of one layer.
     pub shape: Shape,
     pub capacity: Capacity,
-    /// The layer's half that does the job: 0 for the mixer, 1 for the feed-forward.
-    pub unit: usize,
+    /// The block that does the job: 0 for the mixer, 1 for the feed-forward.
+    pub block: usize,
     /// The tokens that each of two sequences adds, pass by pass.
     pub passes: &'static [[usize; 2]],
     /// Each is to be tried.
@@ -20,12 +20,12 @@ pub struct Exercise {
 
 impl Exercise {
     pub fn new(base: &Tuning, job: Job, variant: Variant) -> Exercise {
-        // Long enough to give a slice a second span, and with a last batch that is not full.
+        // Long enough to give a slice a second span, and with a last group of steps that is not full.
         let dense = Shape { hidden: 224, feed_forward: 1120, biases: true, ..Shape::awkward(Format::Q4_1) };
         let experts = Shape { experts: Some((5, 2)), feed_forward: 288, ..dense.clone() };
         let floats = Shape::awkward(Format::F16);
         let heads = Shape { style: Style::Qwen3, heads: Heads { query: 8, kv: 2, size: 64 }, ..floats.clone() };
-        let (shape, unit, passes): (_, _, &[_]) = match job {
+        let (shape, block, passes): (_, _, &[_]) = match job {
             Job::Decode => (dense, 1, &[[1, 0], [0, 1]]),
             Job::SmallBatch => (dense, 1, &[[0, 3]]),
             Job::LargeBatch => (dense, 1, &[[6, 7], [20, 3]]),
@@ -49,6 +49,6 @@ impl Exercise {
         let is_split = job == Job::DeepAttention;
         let tunings = [true, false].into_iter().take(1 + usize::from(has_two_tiles || is_split));
         let tunings = tunings.map(|is_narrow| tuning.as_if_narrow(is_narrow)).collect();
-        Exercise { shape, capacity: Capacity::new(128, 640, 2), unit, passes, tunings }
+        Exercise { shape, capacity: Capacity::new(128, 640, 2), block, passes, tunings }
     }
 }

@@ -5,7 +5,7 @@ use super::{Family, Kernel};
 /// All that kernels need to know of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Features {
-    /// It computes on the processor.
+    /// It computes on the CPU.
     pub software: bool,
     /// It loads a value that all lanes share into a scalar register, where using it costs nothing.
     pub scalar_loads: bool,

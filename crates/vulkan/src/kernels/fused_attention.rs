@@ -10,7 +10,7 @@ use super::{Attention, Bucket, Dispatch, Kernel, arguments, workspaces};
 
 /// Chunks of keys, and as many of values, that a thread has in flight: 32 registers together.
 const LOADS: usize = 4;
-/// A processor has no such limit, and pays heavily for each tile's barriers.
+/// A CPU has no such limit, and pays heavily for each tile's barriers.
 const SOFTWARE_LOADS: usize = 16;
 
 impl Bucket<'_> {
@@ -27,14 +27,14 @@ impl Bucket<'_> {
         };
         let (features, heads, chunks) = (self.tuning.features, op.heads, op.heads.size / 8);
         let emulated = features.emulated.filter(|_| subgroup_operations).map(|order| order.subgroup);
-        // A query's chunk, a score and a weight for each head, and what norms, rounding and preparing the output take.
+        // A query's chunk, a score and a weight for each head, and what norms, rounding and quantizing the output take.
         let fitting = 1 << (features.shared_memory / (64 + 5 * most_heads)).ilog2();
         let threads = threads.min(fitting).max(chunks.next_power_of_two()).max(emulated.unwrap_or(0));
         let key_groups = (1 << (threads / chunks).ilog2()).min(PAGE_TOKENS);
         let loads = if features.software { SOFTWARE_LOADS } else { LOADS };
         let keys = (loads * key_groups).min(PAGE_TOKENS).min(threads);
-        let own_heads = heads_within(heads, most_heads.min(key_groups));
-        let head_groups = heads.query / own_heads;
+        let workgroup_heads = heads_within(heads, most_heads.min(key_groups));
+        let head_groups = heads.query / workgroup_heads;
         // Norms and sinks would need a binding each.
         if rope.head_norms.is_some() && op.sinks.is_some() || self.rows * head_groups > ARRIVAL_COUNTERS {
             return None;
@@ -51,7 +51,7 @@ impl Bucket<'_> {
             chunks,
             self.is_q8(),
             rope.head_norms.is_some().into(),
-            own_heads,
+            workgroup_heads,
             keys,
             key_groups,
             output.family.form(),
@@ -61,7 +61,8 @@ impl Bucket<'_> {
         let most_parts = (ATTENTION_PARTS / self.rows).min(context.div_ceil(keys));
         let cached_parts = (spread * self.tuning.busy_groups).div_ceil(head_groups * self.rows).clamp(1, most_parts);
         let new_parts = usize::from(rope.sources > 0);
-        let merged_groups = (1..=BLOCK_LEN).find(|count| (count * own_heads * heads.size).is_multiple_of(BLOCK_LEN))?;
+        let merged_groups =
+            (1..=BLOCK_LEN).find(|count| (count * workgroup_heads * heads.size).is_multiple_of(BLOCK_LEN))?;
         let (shape, buffers) = self.rope_shape(rope, op.sinks);
         Some(Dispatch::new(
             Kernel {

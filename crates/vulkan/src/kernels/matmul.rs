@@ -1,4 +1,4 @@
-//! Products for many tokens.
+//! Matmuls for many tokens.
 
 use vkinfer_model::layout::TILE_ROWS;
 use vkinfer_model::program;

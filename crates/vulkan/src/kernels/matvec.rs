@@ -1,4 +1,4 @@
-//! Products for a few tokens.
+//! Matmuls for a few tokens.
 
 use vkinfer_model::layout::{ARRIVAL_COUNTERS, MAX_SPLITS, STEP_LEN, Span, TILE_ROWS};
 use vkinfer_model::program::Matmul;
@@ -16,7 +16,7 @@ const IN_FLIGHT_BYTES: usize = 128;
 /// With more, few workgroups would fit a compute unit.
 const MAX_SUMS_BYTES: usize = 16 << 10;
 
-/// Each slice's sums and squares, and for each thread what the survey of the tokens and preparing the output take.
+/// Each slice's sums and squares, and for each thread what the survey of the tokens and quantizing the output take.
 fn fragment_bytes(features: &Features, rows: usize, subgroups: usize) -> usize {
     let subgroup = features.fragments.map_or(0, |order| order.subgroup);
     subgroups * (4 * FRAGMENT_TOKENS * (rows + 1) + 20 * subgroup) + 128
@@ -102,7 +102,7 @@ impl Bucket<'_> {
         Multiplying {
             kernel: Kernel { full_subgroups: subgroup.is_some(), ..Kernel::new(module, constants) },
             groups: [row_groups, self.token_tiles(tokens), splits],
-            // Its sums and its squares, and what preloading and preparing the output take.
+            // Its sums and its squares, and what preloading and quantizing the output take.
             shared_bytes: threads * (4 * rows * tokens + 20),
             uses_workspace: tokens == 1 && self.route.is_none(),
         }

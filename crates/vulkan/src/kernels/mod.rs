@@ -121,7 +121,7 @@ impl<'a> Bucket<'a> {
         dispatches.into_iter().map(|dispatch| dispatch.kernel).collect()
     }
 
-    /// Lists each row's largest logits, if the card is to do that.
+    /// The top-k of each row's logits, if the card is to compute that.
     pub fn top_k(self, output: &OutputOps) -> Option<Dispatch> {
         let (lists, vocabulary) = (output.top_k.filter(|_| self.tuning.top_k)?, self.program.vocabulary);
         Some(Dispatch::new(
@@ -148,7 +148,7 @@ impl<'a> Bucket<'a> {
         self.route.and(scratch.routes).unwrap_or(if self.is_output { scratch.output_rows } else { scratch.batch })
     }
 
-    /// Tokens in the prepared buffer: a whole number of any kernel's tiles, unless those start wherever experts do.
+    /// Tokens in the quantized buffer: a whole number of any kernel's tiles, unless those start wherever experts do.
     fn pitch(self) -> usize {
         let whole_tiles = self.rows.next_power_of_two().min(self.rows.next_multiple_of(TOKEN_TILE));
         if self.route.is_some() { self.tokens() } else { whole_tiles }

@@ -1,4 +1,4 @@
-//! What all products share: their buffers and their arguments.
+//! What all matmuls share: their buffers and their arguments.
 
 use vkinfer_model::Activation;
 use vkinfer_model::layout::{codebook_start, float_bytes};
@@ -9,7 +9,7 @@ use super::{Bucket, Dispatch, Kernel, arguments, workspaces};
 use crate::Region;
 use crate::repack::spans;
 
-/// A product's kernel, with the constants that come before the shared ones.
+/// A matmul's kernel, with the constants that come before the shared ones.
 pub(super) struct Multiplying {
     pub kernel: Kernel,
     pub groups: [usize; 3],
@@ -102,7 +102,7 @@ impl Bucket<'_> {
     }
 }
 
-/// The start of a product's module name, as in `matvec.q4_k`.
+/// The start of a matmul's module name, as in `matvec.q4_k`.
 pub(super) fn module_stem(kind: &str, op: &Matmul) -> String {
     format!("{kind}.{}", op.matrix.format().to_string().to_lowercase())
 }

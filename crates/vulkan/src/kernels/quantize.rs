@@ -23,7 +23,7 @@ pub(super) enum Multiplier {
     Matmul(Matmul),
 }
 
-/// Prepared activations, and how the products that read them work.
+/// Quantized activations, and how the matmuls that read them work.
 #[derive(Clone, Copy)]
 pub(super) struct Input {
     pub buffer: BufferId,
@@ -31,7 +31,7 @@ pub(super) struct Input {
     pub family: Family,
     pub job: Job,
     pub multiplier: Multiplier,
-    /// The weights and the epsilon of a norm that the readers must finish.
+    /// The weights and the epsilon of a norm that the readers must complete in their epilogue.
     pub deferred_norm: Option<(BufferId, f32)>,
 }
 

@@ -8,15 +8,15 @@ const USUAL_COMPUTE_UNITS: usize = 64;
 /// Work that is timed apart, because what is fastest for one need not be for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Job {
-    /// Products for one token.
+    /// Matmuls for one token.
     Decode,
-    /// Products for 2 to 4 tokens.
+    /// Matmuls for 2 to 4 tokens.
     SmallBatch,
-    /// Products for 5 to 32 tokens.
+    /// Matmuls for 5 to 32 tokens.
     LargeBatch,
     ExpertDecode,
     ExpertBatch,
-    /// Products of quantised weights for more than 32 tokens.
+    /// Matmuls of quantised weights for more than 32 tokens.
     Prefill,
     /// The same where a float matrix reads the input. F32 and BF16 matrices decline matrix units.
     FloatPrefill,
@@ -75,9 +75,9 @@ pub struct Tuning {
     pub features: Features,
     /// In the order of [`Job::ALL`].
     pub variants: [Variant; Job::ALL.len()],
-    /// Whether a small batch's products prepare the next one's input, and finish their input's norm.
+    /// Whether a small batch's matmuls quantize the next one's input, and complete their input's norm.
     pub fuses_norms: bool,
-    /// Whether the device picks out the likeliest tokens.
+    /// Whether the device computes the top-k of the logits.
     pub top_k: bool,
     /// Workgroups that keep the device busy.
     pub busy_groups: usize,
@@ -136,7 +136,7 @@ impl Tuning {
         recurrence
     }
 
-    /// Threads in a workgroup of the small kernels. A processor pays heavily for each barrier.
+    /// Threads in a workgroup of the small kernels. A CPU pays heavily for each barrier.
     pub(super) fn small_threads(&self) -> usize {
         if self.features.software { 16 } else { self.features.threads_within(256) }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-/// The arithmetic of a product.
+/// The arithmetic of a matmul.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     Fp32,
@@ -17,7 +17,7 @@ pub enum Family {
 impl Family {
     pub const ALL: [Family; 4] = [Family::Fp32, Family::Fp16, Family::Int8, Family::Coopmat];
 
-    /// Values in a word of its prepared activations.
+    /// Values in a word of its quantized activations.
     pub(super) fn form(self) -> usize {
         match self {
             Family::Fp32 => 1,
@@ -49,7 +49,7 @@ pub struct Tile {
     pub threads: usize,
 }
 
-/// Products for a few tokens on plain lanes.
+/// Matmuls for a few tokens on plain lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LaneMatvec {
     /// `Fp32` or `Int8`. Float weights always use `Fp32`.
@@ -74,7 +74,7 @@ pub enum Matvec {
     },
 }
 
-/// Products for many tokens.
+/// Matmuls for many tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Matmul {
     /// A lane sums `rows` (even) by `tokens` (8 to 32). `staged` activations go through shared memory. With `ahead`,
@@ -90,10 +90,10 @@ pub enum Matmul {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attention {
-    /// RoPE, the write to the cache and the merge too, in one dispatch; for decoding. A workgroup takes at most `heads`
+    /// RoPE, the KV cache write and the merge too, in one dispatch; for decoding. A workgroup takes at most `heads`
     /// query heads, and the grid is `spread` times what keeps the device busy.
     Fused { threads: usize, heads: usize, spread: usize, subgroup_operations: bool },
-    /// At most `slots` queries, up to 64, share a workgroup's reads of the cache. `staged` ones go through shared memory.
+    /// At most `slots` queries, up to 64, share a workgroup's KV cache reads. `staged` ones go through shared memory.
     Lanes { slots: usize, staged: bool },
     /// Any cooperative matrices, for prefill.
     Cooperative,
@@ -101,7 +101,7 @@ pub enum Attention {
     Fragments { subgroups: usize },
 }
 
-/// A delta net's recurrence in prefill.
+/// The delta rule in prefill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recurrence {
     /// Eight tokens at a time. A workgroup takes an eighth as many columns of the state as it has `threads`.

@@ -8,7 +8,7 @@ use vkinfer_model::{Batch, Capacity, Heads, Stage};
 use vkinfer_vulkan::Card;
 use vkinfer_vulkan::kernels::{self, Candidates, Exercise, Family, Features, Job, Tuning, Variant};
 
-use crate::setup::{FEW_PASSES, ask, check, open, tolerance, variant, without_stray_integers};
+use crate::setup::{FEW_PASSES, check, open, run_checks, tolerance, variant, without_stray_integers};
 
 /// In the tiles that compile fastest, since the other cases try the rest. Every other format shares its codebook.
 pub fn a_format_matches(card: &Card, format: Format, family: Family, passes: &[(usize, Pass)]) {
@@ -17,7 +17,11 @@ pub fn a_format_matches(card: &Card, format: Format, family: Family, passes: &[(
     let tuning = without_stray_integers(tuning, family);
     let (file, model) = Shape::awkward(format).build(7).unwrap();
     let program = Blueprint::new(&model, CAPACITY, card.target()).program(&conformance::ranges(&model)).unwrap();
-    ask(&mut open(card, &file, &program, tuning), Comparison::new(&file, &model, CAPACITY), passes.iter().copied());
+    run_checks(
+        &mut open(card, &file, &program, tuning),
+        Comparison::new(&file, &model, CAPACITY),
+        passes.iter().copied(),
+    );
 }
 
 /// Those of an AMD card, of another card and of a software driver.
@@ -35,20 +39,20 @@ pub fn every_candidate_matches(card: &Card, job: Job, family: Family) {
                 continue;
             }
             tried.push(variant);
-            let Exercise { shape, capacity, unit, passes, tunings } = Exercise::new(&base, job, variant);
+            let Exercise { shape, capacity, block, passes, tunings } = Exercise::new(&base, job, variant);
             let (file, model) = shape.build(7).unwrap();
             let program =
                 Blueprint::new(&model, capacity, card.target()).program(&conformance::ranges(&model)).unwrap();
             for tuning in tunings {
-                let questions = passes.iter().map(|&pass| (unit, pass));
-                ask(&mut open(card, &file, &program, tuning), Comparison::new(&file, &model, capacity), questions);
+                let checks = passes.iter().map(|&pass| (block, pass));
+                run_checks(&mut open(card, &file, &program, tuning), Comparison::new(&file, &model, capacity), checks);
             }
         }
     }
     assert!(!tried.is_empty());
 }
 
-/// One job prepares the input of the next, in the form that the next one's variant reads.
+/// One job quantizes the input of the next, in the form that the next one's variant reads.
 pub fn jobs_of_different_families_follow_one_another(card: &Card) {
     let [bytes, floats] = [Family::Int8, Family::Fp32]
         .map(|family| Tuning::untimed(Features { software: true, ..card.features }, Some(family)).unwrap());
@@ -89,9 +93,9 @@ pub fn a_deep_token_has_its_variant(card: &Card) {
     let tuning = variant(card, Family::Fp32, 0);
     let mut stage =
         open(card, &file, &program, tuning.with(Job::ShortAttention, tuning.plainest()[Job::ShortAttention]));
-    let mut exam = Comparison::new(&file, &model, capacity);
+    let mut comparison = Comparison::new(&file, &model, capacity);
     for (rows, is_fused) in [(2047, false), (1, false), (1, card.features.single_pass)] {
-        assert!(exam.error(&mut stage, 0, [rows, 0]).unwrap() < EXACT_TOLERANCE);
+        assert!(comparison.error(&mut stage, 0, [rows, 0]).unwrap() < EXACT_TOLERANCE);
         assert_eq!(stage.take_spans().iter().any(|span| span.name.starts_with("attend.fused")), is_fused);
     }
 }
@@ -113,7 +117,7 @@ pub fn matrices_larger_than_a_binding(card: &Card) {
     assert!(matmuls(&program.segments[0].layers) > 4 && matmuls(&program.segments[2].output.as_ref().unwrap().ops) > 4);
 }
 
-/// Every product has the largest size and the same sign, and the inputs are far beyond 65,504.
+/// Each term of a sum has the largest size and the same sign, and the inputs are far beyond 65,504.
 pub fn sums_do_not_overflow(card: &Card, family: Family) {
     let (file, model) = Shape::awkward(Format::Q8_0).build(1).unwrap();
     let blueprint = Blueprint { streams: true, ..Blueprint::new(&model, CAPACITY, card.target()) };

@@ -33,7 +33,7 @@ fn main() {
                 let card = if cooperates { card } else { card.without("coopmat")? };
                 let card =
                     if rolls_loops && card.kind == CardKind::Software { card.without("unrolling")? } else { card };
-                // An old layer complains of the question whether there are cooperative matrices.
+                // An old validation layer complains about the query for cooperative matrices.
                 instance.take_messages();
                 let card = emulated.into_iter().try_fold(card, Card::emulating)?;
                 test(&if family == Family::Coopmat { probed(card) } else { card });

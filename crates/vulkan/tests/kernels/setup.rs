@@ -60,13 +60,17 @@ fn tolerance_of(program: &Program, tuning: &Tuning, segment: usize, rows: usize)
     families.chain([cache]).map(tolerance).fold(0.0, f64::max)
 }
 
-/// Each answer must be within what its kernels round to, or those before it did, whose keys and values it reads.
-pub fn ask(stage: &mut VulkanStage, mut exam: Comparison, questions: impl IntoIterator<Item = (usize, Pass)>) {
+/// Each result must be within what its kernels round to, or those before it did, whose keys and values it reads.
+pub fn run_checks(
+    stage: &mut VulkanStage,
+    mut comparison: Comparison,
+    checks: impl IntoIterator<Item = (usize, Pass)>,
+) {
     let mut tolerances = [0f64; 3];
-    for (segment, pass) in questions {
+    for (segment, pass) in checks {
         let allowed = &mut tolerances[segment];
         *allowed = allowed.max(tolerance_of(stage.program(), stage.tuning(), segment, pass.iter().sum()));
-        let error = exam.error(stage, segment, pass).unwrap();
+        let error = comparison.error(stage, segment, pass).unwrap();
         let variants = stage.tuning().variants.map(|variant| variant.to_string());
         assert!(error < *allowed, "segment {segment}, {pass:?}: {error} with {variants:?}");
     }
@@ -88,7 +92,7 @@ pub fn check(
 ) -> Program {
     let (file, model) = shape.build(7).unwrap();
     let program = Blueprint::new(&model, capacity, target).program(&conformance::ranges(&model)).unwrap();
-    let questions = passes.iter().flat_map(|&pass| [0, 1, 2].map(|segment| (segment, pass)));
-    ask(&mut open(card, &file, &program, tuning), Comparison::new(&file, &model, capacity), questions);
+    let checks = passes.iter().flat_map(|&pass| [0, 1, 2].map(|segment| (segment, pass)));
+    run_checks(&mut open(card, &file, &program, tuning), Comparison::new(&file, &model, capacity), checks);
     program
 }

@@ -1,16 +1,16 @@
-//! A small model that guesses. It follows an answer only while its guesses are wanted, and catches up when they are.
+//! A draft model. It follows an answer only while drafts are wanted, and catches up when they are wanted again.
 
 use std::sync::Arc;
 
 use vkinfer_common::{Executor, Profile, Result};
 use vkinfer_model::{Batch, Logits, TopK, Wanted};
 
-use super::Asker;
-use super::ledger::{Guess, Ledger, Odds};
+use super::DraftRequest;
+use super::stats::{DraftStats, DraftToken, Odds};
 use crate::replica::pages::Pages;
 use crate::replica::sequence::Sequence;
 
-/// A guess's cue is how many of these its logit is ahead of the next best by.
+/// A draft token's cue is how many of these its logit is ahead of the next best by.
 const LEADS: [f32; 5] = [0.5, 1.0, 2.0, 3.5, 6.0];
 /// How often it is expected to be right in a new answer. While it rests, its odds drift back to this.
 const PRIOR_ODDS: f64 = 0.7;
@@ -27,9 +27,9 @@ pub(super) struct DraftModel {
     pages: Pages,
     /// The main model's.
     vocabulary: u32,
-    /// Of any guess, before it is made.
+    /// Of any draft token, before it is made.
     pub odds: Odds,
-    /// Its pass over the main model's, as planned.
+    /// The planned time of its pass, as a share of the main model's.
     planned_share: f64,
     pass_seconds: Option<f64>,
     row_seconds: Option<f64>,
@@ -59,62 +59,68 @@ impl DraftModel {
         self.odds = Odds::new(self.odds.chance.midpoint(PRIOR_ODDS));
     }
 
-    /// With a ledger, it stops where another pass of its own is expected to cost more than it saves.
-    pub fn guess(&mut self, askers: &[Asker], rows: usize, ledger: Option<&Ledger>) -> Result<Vec<Vec<Guess>>> {
-        for asker in askers {
-            self.sequences[asker.slot].rewind(&asker.text[..asker.text.len() - 1], &mut self.pages);
+    /// With `stats`, it stops where another pass of its own is expected to cost more than it saves.
+    pub fn draft(
+        &mut self,
+        requests: &[DraftRequest],
+        rows: usize,
+        stats: Option<&DraftStats>,
+    ) -> Result<Vec<Vec<DraftToken>>> {
+        for request in requests {
+            self.sequences[request.slot].rewind(&request.text[..request.text.len() - 1], &mut self.pages);
         }
-        let (mut guesses, mut chances) = (vec![Vec::<Guess>::new(); askers.len()], vec![1.0; askers.len()]);
+        let (mut drafts, mut chances) = (vec![Vec::<DraftToken>::new(); requests.len()], vec![1.0; requests.len()]);
         for round in 0.. {
-            let going =
-                Vec::from_iter((0..askers.len()).filter(|&at| guesses[at].len() == round && round < askers[at].most));
+            let going = Vec::from_iter(
+                (0..requests.len()).filter(|&at| drafts[at].len() == round && round < requests[at].most),
+            );
             let expected = going.iter().map(|&at| chances[at] * self.odds.chance).sum();
             if going.is_empty()
-                || ledger
-                    .is_some_and(|ledger| !self.pays(askers, ledger, rows + round * going.len(), going.len(), expected))
+                || stats
+                    .is_some_and(|stats| !self.pays(requests, stats, rows + round * going.len(), going.len(), expected))
             {
                 self.odds.chance += if round == 0 { DRIFT * (PRIOR_ODDS - self.odds.chance) } else { 0.0 };
                 break;
             }
-            let feeds = going.iter().map(|&at| (&askers[at], guesses[at].last().map(|last| last.token)));
+            let feeds = going.iter().map(|&at| (&requests[at], drafts[at].last().map(|last| last.token)));
             for (&at, mut list) in going.iter().zip(self.advance(feeds.collect())?) {
                 list.sort_by(|a, b| b.1.total_cmp(&a.1));
                 if let [(token, best), (_, second), ..] = list[..]
                     && token < self.vocabulary
                 {
                     let cue = LEADS.partition_point(|&lead| lead <= best - second);
-                    chances[at] *= ledger.map_or(1.0, |ledger| ledger.odds[cue].chance);
-                    guesses[at].push(Guess { token, cue });
+                    chances[at] *= stats.map_or(1.0, |stats| stats.odds[cue].chance);
+                    drafts[at].push(DraftToken { token, cue });
                 }
             }
         }
-        Ok(guesses)
+        Ok(drafts)
     }
 
     /// Whether `more` rows after `rows`, of which `expected` will be right, are worth a pass of its own.
-    fn pays(&self, askers: &[Asker], ledger: &Ledger, rows: usize, more: usize, expected: f64) -> bool {
+    fn pays(&self, requests: &[DraftRequest], stats: &DraftStats, rows: usize, more: usize, expected: f64) -> bool {
         let [Some(plain), Some(before), Some(after)] =
-            [askers.len(), rows, rows + more].map(|rows| ledger.seconds(rows))
+            [requests.len(), rows, rows + more].map(|rows| stats.seconds(rows))
         else {
             return false;
         };
         let pass = self.pass_seconds.unwrap_or(self.planned_share * plain);
-        let gain = expected * plain / askers.len() as f64 - pass - (after - before).max(0.0);
-        let behind = |asker: &Asker| asker.text.len().saturating_sub(self.sequences[asker.slot].len() + 1);
+        let gain = expected * plain / requests.len() as f64 - pass - (after - before).max(0.0);
+        let behind = |request: &DraftRequest| request.text.len().saturating_sub(self.sequences[request.slot].len() + 1);
         let catching_up =
-            askers.iter().map(behind).sum::<usize>() as f64 * self.row_seconds.unwrap_or(ROW_SHARE * pass);
-        gain * askers.iter().map(|asker| asker.left).fold(0, usize::max).min(HORIZON) as f64 > catching_up
+            requests.iter().map(behind).sum::<usize>() as f64 * self.row_seconds.unwrap_or(ROW_SHARE * pass);
+        gain * requests.iter().map(|request| request.left).fold(0, usize::max).min(HORIZON) as f64 > catching_up
     }
 
-    /// Feeds each answer its last guess, or else all of its text that is unread. Returns what may follow each.
-    fn advance(&mut self, feeds: Vec<(&Asker, Option<u32>)>) -> Result<Vec<TopK>> {
+    /// Feeds each answer its last draft token, or else all of its text that is unread. Returns what may follow each.
+    fn advance(&mut self, feeds: Vec<(&DraftRequest, Option<u32>)>) -> Result<Vec<TopK>> {
         let (room, mut batch, mut lists) = (self.executor.profile().capacity.rows, Batch::default(), Vec::new());
-        for (asker, guess) in feeds {
+        for (request, draft) in feeds {
             let mut rest =
-                if guess.is_some() { guess.as_slice() } else { &asker.text[self.sequences[asker.slot].len()..] };
+                if draft.is_some() { draft.as_slice() } else { &request.text[self.sequences[request.slot].len()..] };
             while !rest.is_empty() {
                 let tokens = rest.split_off(..rest.len().min(room - batch.rows.len())).unwrap_or_default();
-                self.sequences[asker.slot].extend(&mut batch, tokens, asker.text.len(), &mut self.pages);
+                self.sequences[request.slot].extend(&mut batch, tokens, request.text.len(), &mut self.pages);
                 batch.request(rest.is_empty().into(), Wanted::TopK(2));
                 if batch.rows.len() == room {
                     lists.extend(self.run(std::mem::take(&mut batch))?);

@@ -1,12 +1,12 @@
-//! Guesses that a text goes on as it did after the longest earlier match of its end.
+//! Drafts what followed the longest earlier match of the text's end.
 
 use std::collections::HashMap;
 
-use super::ledger::Guess;
+use super::stats::DraftToken;
 
 /// The latest places of the last two tokens that are tried.
 const MAX_CANDIDATES: usize = 32;
-/// A guess's cue is how many of these the match before it reaches.
+/// A draft token's cue is how many of these the match before it reaches.
 const MATCH_LENGTHS: [usize; 5] = [3, 4, 6, 9, 16];
 
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(super) struct Index {
 
 impl Index {
     /// `text` starts with the one that it was last given.
-    pub fn guess(&mut self, text: &[u32], most: usize) -> Vec<Guess> {
+    pub fn draft(&mut self, text: &[u32], most: usize) -> Vec<DraftToken> {
         for length in self.earlier.len()..=text.len() {
             self.earlier
                 .push(text[..length].last_chunk().and_then(|&pair| self.latest.insert(pair, length)).unwrap_or(0));
@@ -33,8 +33,9 @@ impl Index {
         else {
             return Vec::new();
         };
-        let guess = |(&token, length)| Guess { token, cue: MATCH_LENGTHS.partition_point(|&least| least <= length) };
-        text[place..].iter().cycle().zip(length..).take(most).map(guess).collect()
+        let draft =
+            |(&token, length)| DraftToken { token, cue: MATCH_LENGTHS.partition_point(|&least| least <= length) };
+        text[place..].iter().cycle().zip(length..).take(most).map(draft).collect()
     }
 }
 
@@ -44,9 +45,9 @@ mod tests {
 
     #[test]
     fn the_longest_match_wins_and_then_the_latest() {
-        let guess = |text: &[u32]| Vec::from_iter(Index::default().guess(text, 3).iter().map(|guess| guess.token));
-        assert_eq!(guess(&[1, 2, 3, 4, 5, 6, 2, 3, 7, 1, 2, 3]), [4, 5, 6]);
-        assert_eq!(guess(&[2, 3, 4, 2, 3, 5, 9, 2, 3]), [5, 9, 2]);
-        assert_eq!([guess(&[1, 2, 1, 2]), guess(&[1, 2, 2]), guess(&[1])], [vec![1, 2, 1], vec![], vec![]]);
+        let draft = |text: &[u32]| Vec::from_iter(Index::default().draft(text, 3).iter().map(|draft| draft.token));
+        assert_eq!(draft(&[1, 2, 3, 4, 5, 6, 2, 3, 7, 1, 2, 3]), [4, 5, 6]);
+        assert_eq!(draft(&[2, 3, 4, 2, 3, 5, 9, 2, 3]), [5, 9, 2]);
+        assert_eq!([draft(&[1, 2, 1, 2]), draft(&[1, 2, 2]), draft(&[1])], [vec![1, 2, 1], vec![], vec![]]);
     }
 }

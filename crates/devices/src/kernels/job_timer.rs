@@ -16,36 +16,36 @@ const ROUNDS: usize = 6;
 /// Further rounds stop once they have taken this long.
 const ENOUGH: Duration = Duration::from_secs(1);
 
-pub(super) struct Race<'a> {
+pub(super) struct JobTimer<'a> {
     stage: &'a mut VulkanStage,
     base: &'a Tuning,
     job: Job,
     trial: Trial,
-    /// Those in which the job is done.
+    /// The segments in which the job is done.
     segments: Vec<usize>,
     rng: fastrand::Rng,
 }
 
-impl<'a> Race<'a> {
+impl<'a> JobTimer<'a> {
     /// Gives `None` if the stage's layers never do the job.
-    pub fn new(stage: &'a mut VulkanStage, base: &'a Tuning, job: Job, trial: Trial) -> Option<Race<'a>> {
-        let (step, all) = (trial.batch(stage, None), 0..stage.program().segments.len());
-        let work = |&segment: &usize| job_work(&stage.dispatches(base, segment, &step), job);
+    pub fn new(stage: &'a mut VulkanStage, base: &'a Tuning, job: Job, trial: Trial) -> Option<JobTimer<'a>> {
+        let (batch, all) = (trial.batch(stage, None), 0..stage.program().segments.len());
+        let work = |&segment: &usize| job_work(&stage.dispatches(base, segment, &batch), job);
         let mut segments: Vec<_> = all.filter(|segment| work(segment) > 0).collect();
         // Prefill is bound by arithmetic, so it need not outgrow the card's cache.
         if trial.tokens > 1 {
             segments = segments.into_iter().max_by_key(work).into_iter().collect();
         }
-        (!segments.is_empty()).then(|| Race { stage, base, job, trial, segments, rng: fastrand::Rng::with_seed(0) })
+        (!segments.is_empty()).then(|| JobTimer { stage, base, job, trial, segments, rng: fastrand::Rng::with_seed(0) })
     }
 
-    /// For each segment.
+    /// The variant's dispatches in each segment.
     fn dispatches(&self, variant: Variant) -> Vec<Vec<Dispatch>> {
-        let (tuning, step) = (self.base.with(self.job, variant), self.trial.batch(self.stage, None));
-        self.segments.iter().map(|&segment| self.stage.dispatches(&tuning, segment, &step)).collect()
+        let (tuning, batch) = (self.base.with(self.job, variant), self.trial.batch(self.stage, None));
+        self.segments.iter().map(|&segment| self.stage.dispatches(&tuning, segment, &batch)).collect()
     }
 
-    /// With their grids.
+    /// The variant's kernels, with their grids.
     fn kernels(&self, variant: Variant) -> BTreeSet<(Kernel, [u32; 3])> {
         self.dispatches(variant).into_iter().flatten().map(|dispatch| (dispatch.kernel, dispatch.groups)).collect()
     }

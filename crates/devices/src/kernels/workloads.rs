@@ -9,46 +9,46 @@ use vkinfer_vulkan::kernels::{DEEP_TOKENS, Job};
 use super::{Trial, unbuildable};
 
 /// Jobs that are timed on one stage.
-pub(super) struct Track {
+pub(super) struct Workload {
     capacity: Capacity,
-    /// Each is a segment.
-    units: Vec<usize>,
+    /// Each block runs as a segment.
+    blocks: Vec<usize>,
     pub trials: Vec<(Job, Trial)>,
 }
 
-/// The first units, until what a pass reads of them comes to `bytes`.
-fn first_units(mut units: Vec<usize>, bytes: u64, bytes_of: impl Fn(usize) -> u64) -> Vec<usize> {
+/// The first blocks, until what a pass reads of them comes to `bytes`.
+fn first_blocks(mut blocks: Vec<usize>, bytes: u64, bytes_of: impl Fn(usize) -> u64) -> Vec<usize> {
     let mut total = 0;
-    units.retain(|&unit| {
+    blocks.retain(|&block| {
         let is_wanted = total < bytes;
-        total += bytes_of(unit);
+        total += bytes_of(block);
         is_wanted
     });
-    units
+    blocks
 }
 
-impl Track {
+impl Workload {
     /// One for all but experts, with many short sequences; one for experts; and one for attention, with a long sequence.
     /// In each, what is read comes to `bytes` if the sample has that much.
-    pub fn all(sample: &Model, cache: CacheFormat, is_software: bool, bytes: u64) -> [Track; 3] {
+    pub fn all(sample: &Model, cache: CacheFormat, is_software: bool, bytes: u64) -> [Workload; 3] {
         let (rows, short, deep) = if is_software { (64, 128, DEEP_TOKENS) } else { (256, 448, 16384) };
         let decoding = |sequences, depth| Trial { sequences, tokens: 1, depth };
         let prefill = |depth| Trial { sequences: 1, tokens: rows, depth };
         let [many, long] = [(short, 16), (deep, 1)]
             .map(|(depth, sequences)| Capacity { cache, ..Capacity::new(rows, depth + 64, sequences) });
         let (experts, others): (Vec<_>, _) =
-            (0..2 * sample.layers.len()).partition(|&unit| sample.block(unit).has_experts());
+            (0..2 * sample.layers.len()).partition(|&block| sample.block(block).has_experts());
         let expert_bytes =
-            |unit: usize| sample.layers[unit / 2].feed_forward.linears().iter().map(|linear| linear.bytes()).sum();
+            |block: usize| sample.layers[block / 2].feed_forward.linears().iter().map(|linear| linear.bytes()).sum();
         let mut attentions = others.clone();
-        attentions.retain(|&unit| matches!(sample.block(unit), Block::Mixer(mixer) if mixer.attention().is_some()));
-        attentions.sort_by_key(|&unit| Reverse(sample.block(unit).cache_bytes(long)));
-        // A unit that comes again gets another cache.
+        attentions.retain(|&block| matches!(sample.block(block), Block::Mixer(mixer) if mixer.attention().is_some()));
+        attentions.sort_by_key(|&block| Reverse(sample.block(block).cache_bytes(long)));
+        // A block that is repeated gets its own KV cache.
         let attentions = attentions.repeat(2);
         [
-            Track {
+            Workload {
                 capacity: many,
-                units: others,
+                blocks: others,
                 trials: vec![
                     (Job::Decode, decoding(1, 0)),
                     (Job::ShortAttention, decoding(1, short)),
@@ -60,34 +60,34 @@ impl Track {
                     (Job::BatchAttention, decoding(16, short)),
                 ],
             },
-            Track {
+            Workload {
                 capacity: many,
-                units: first_units(experts, bytes, expert_bytes),
+                blocks: first_blocks(experts, bytes, expert_bytes),
                 trials: vec![
                     (Job::ExpertDecode, decoding(1, 0)),
                     (Job::ExpertPrefill, prefill(0)),
                     (Job::ExpertBatch, decoding(16, 0)),
                 ],
             },
-            Track {
+            Workload {
                 capacity: long,
-                units: first_units(attentions, bytes, |unit| sample.block(unit).cache_bytes(long)),
+                blocks: first_blocks(attentions, bytes, |block| sample.block(block).cache_bytes(long)),
                 trials: vec![(Job::DeepAttention, decoding(1, deep)), (Job::PrefillAttention, prefill(deep / 8))],
             },
         ]
     }
 
     pub fn program(&self, sample: &Model, target: Target) -> Result<Program, Fault> {
-        let ranges = Vec::from_iter(self.units.iter().map(|&unit| unit..unit + 1));
+        let ranges = Vec::from_iter(self.blocks.iter().map(|&block| block..block + 1));
         Blueprint::new(sample, self.capacity, target).program(&ranges).map_err(unbuildable)
     }
 
-    /// Drops units until it fits, but keeps a layer. If that is too much, or it has no units, it loses its trials.
+    /// Drops blocks until it fits, but keeps a layer. If that is too much, or it has no blocks, it loses its trials.
     pub fn fit(&mut self, sample: &Model, target: Target, room: u64) {
         while !self.trials.is_empty() {
             match self.program(sample, target) {
-                Ok(program) if program.bytes() <= room && !self.units.is_empty() => return,
-                _ if self.units.len() > 2 => drop(self.units.pop()),
+                Ok(program) if program.bytes() <= room && !self.blocks.is_empty() => return,
+                _ if self.blocks.len() > 2 => drop(self.blocks.pop()),
                 _ => self.trials.clear(),
             }
         }
@@ -127,12 +127,12 @@ mod tests {
             };
             assert_eq!(shapes(&sample), shapes(&model), "{style:?}");
 
-            let [mut layers, routed, deep] = Track::all(&sample, CacheFormat::F16, false, BYTES);
-            let bytes = |track: &Track, is_counted: fn(&Content) -> bool| -> u64 {
-                let buffers = track.program(&sample, TARGET).unwrap().buffers;
+            let [mut layers, routed, deep] = Workload::all(&sample, CacheFormat::F16, false, BYTES);
+            let bytes = |workload: &Workload, is_counted: fn(&Content) -> bool| -> u64 {
+                let buffers = workload.program(&sample, TARGET).unwrap().buffers;
                 buffers.iter().filter(|buffer| is_counted(&buffer.content)).map(|buffer| buffer.bytes).sum()
             };
-            let weights = |track| bytes(track, |content| matches!(content, Content::Matrix(_)));
+            let weights = |workload| bytes(workload, |content| matches!(content, Content::Matrix(_)));
             assert!((BYTES..2 * BYTES).contains(&weights(&layers)), "{style:?}");
             assert_eq!((BYTES..2 * BYTES).contains(&weights(&routed)), experts.is_some(), "{style:?}");
             assert!(bytes(&deep, |content| matches!(content, Content::State)) >= BYTES, "{style:?}");

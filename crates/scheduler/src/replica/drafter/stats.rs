@@ -1,8 +1,8 @@
-//! What guesses have been worth, and what checking them has cost. Pure, so it is tested without a clock.
+//! How often draft tokens are accepted, and what checking them costs. Pure, so it is tested without a clock.
 
-/// How often guesses are expected to be right, by cue, until some have been seen.
+/// How often draft tokens are expected to be right, by cue, until some have been seen.
 const PRIOR_ODDS: [f64; 6] = [0.3, 0.45, 0.6, 0.75, 0.85, 0.95];
-/// A prior counts as this many guesses, and all that came before as at most the second.
+/// The prior weighs as much as the first number of draft tokens, and the history at most as much as the second.
 const MEMORY: (f64, f64) = (4.0, 32.0);
 /// What a row is taken to add to a pass, as a share of it, until a pass of that size has been timed.
 const ROW_SHARE: f64 = 0.1;
@@ -10,9 +10,9 @@ const ROW_SHARE: f64 = 0.1;
 const WARM_UP_PASSES: usize = 2;
 
 #[derive(Clone, Copy)]
-pub(super) struct Guess {
+pub(super) struct DraftToken {
     pub token: u32,
-    /// From 0 to 5, higher where its maker is surer.
+    /// Confidence, from 0 to 5.
     pub cue: usize,
 }
 
@@ -33,16 +33,16 @@ impl Odds {
     }
 }
 
-pub(super) struct Ledger {
+pub(super) struct DraftStats {
     pub odds: [Odds; 6],
-    /// Of a pass of answers, by its rows.
+    /// The time of a decoding pass, by its number of rows.
     seconds: Vec<Option<f64>>,
     passes: usize,
 }
 
-impl Ledger {
-    pub fn new(most_rows: usize) -> Ledger {
-        Ledger { odds: PRIOR_ODDS.map(Odds::new), seconds: vec![None; most_rows + 1], passes: 0 }
+impl DraftStats {
+    pub fn new(most_rows: usize) -> DraftStats {
+        DraftStats { odds: PRIOR_ODDS.map(Odds::new), seconds: vec![None; most_rows + 1], passes: 0 }
     }
 
     fn extrapolated((known, seconds): (usize, f64), rows: usize) -> f64 {
@@ -53,43 +53,43 @@ impl Ledger {
     pub fn seconds(&self, rows: usize) -> Option<f64> {
         let known =
             self.seconds.get(..=rows)?.iter().enumerate().rev().find_map(|(known, seconds)| Some((known, (*seconds)?)));
-        known.filter(|_| self.passes >= WARM_UP_PASSES).map(|known| Ledger::extrapolated(known, rows))
+        known.filter(|_| self.passes >= WARM_UP_PASSES).map(|known| DraftStats::extrapolated(known, rows))
     }
 
     pub fn learn_pass(&mut self, rows: usize, seconds: f64) {
-        let Some(own) = self.seconds.get_mut(rows) else { return };
+        let Some(estimate) = self.seconds.get_mut(rows) else { return };
         // A pass that was interrupted says little about the next.
-        let seconds =
-            *own.insert(own.map_or(seconds, |old| (old + 0.25 * (seconds - old).min(0.3 * old)).min(1.3 * seconds)));
+        let seconds = *estimate
+            .insert(estimate.map_or(seconds, |old| (old + 0.25 * (seconds - old).min(0.3 * old)).min(1.3 * seconds)));
         self.passes += 1;
         for (other, time) in self.seconds.iter_mut().enumerate() {
-            // A size that once looked dear is in time tried again.
+            // A size that once looked slow is eventually tried again.
             let revised = |time: f64| match other > rows {
-                true => time + 0.005 * (Ledger::extrapolated((rows, seconds), other) - time),
+                true => time + 0.005 * (DraftStats::extrapolated((rows, seconds), other) - time),
                 false => time.min(seconds),
             };
             *time = time.map(revised);
         }
     }
 
-    /// How many of each answer's guesses to check, for the most tokens a second. Without any the pass has `rows`.
-    pub fn worth_checking(&self, guesses: &[Vec<Guess>], rows: usize, spare_rows: usize) -> Vec<usize> {
+    /// How many draft tokens of each answer to check, for the most tokens a second. Without any the pass has `rows`.
+    pub fn worth_checking(&self, drafts: &[Vec<DraftToken>], rows: usize, spare_rows: usize) -> Vec<usize> {
         let mut offers = Vec::new();
-        for (answer, own) in guesses.iter().enumerate() {
+        for (answer, draft) in drafts.iter().enumerate() {
             let mut chance = 1.0;
-            for guess in own {
-                chance *= self.odds[guess.cue].chance;
+            for drafted in draft {
+                chance *= self.odds[drafted.cue].chance;
                 offers.push((answer, chance));
             }
         }
         offers.sort_by(|a, b| b.1.total_cmp(&a.1));
         let rate = |count: usize| {
-            let tokens = guesses.len() as f64 + offers[..count].iter().map(|(_, chance)| chance).sum::<f64>();
+            let tokens = drafts.len() as f64 + offers[..count].iter().map(|(_, chance)| chance).sum::<f64>();
             self.seconds(rows).and(self.seconds(rows + count)).map_or(0.0, |seconds| tokens / seconds)
         };
         let best = (0..=offers.len().min(spare_rows))
             .reduce(|best, count| if rate(count) > rate(best) { count } else { best });
-        (0..guesses.len())
+        (0..drafts.len())
             .map(|answer| offers[..best.unwrap_or(0)].iter().filter(|offer| offer.0 == answer).count())
             .collect()
     }
@@ -99,22 +99,24 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    /// Tokens in the time of one plain pass, where each guess is right by this chance and a row costs this share.
+    /// Tokens in the time of one plain pass, given a draft token's chance of being right and a row's relative cost.
     fn speed(chance: f64, row_cost: f64) -> f64 {
-        let (mut ledger, mut rng, mut tokens, mut time) = (Ledger::new(8), fastrand::Rng::with_seed(1), 0, 0.0);
+        let mut stats = DraftStats::new(8);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let (mut tokens, mut time) = (0, 0.0);
         while tokens < 500 {
-            let count = ledger.worth_checking(&[vec![Guess { token: 0, cue: 5 }; 7]], 1, 7)[0];
+            let count = stats.worth_checking(&[vec![DraftToken { token: 0, cue: 5 }; 7]], 1, 7)[0];
             let right = (0..=count).take_while(|_| rng.f64() < chance).count();
-            (0..=right.min(count)).for_each(|index| ledger.odds[5].learn(index < right));
+            (0..=right.min(count)).for_each(|index| stats.odds[5].learn(index < right));
             let seconds = 1.0 + row_cost * count as f64;
-            ledger.learn_pass(1 + count, seconds);
+            stats.learn_pass(1 + count, seconds);
             (tokens, time) = (tokens + 1 + right.min(count), time + seconds);
         }
         tokens as f64 / time
     }
 
     #[test]
-    fn guesses_are_checked_only_while_they_pay() {
+    fn draft_tokens_are_checked_only_while_they_pay() {
         assert!(speed(0.95, 0.1) > 3.3 && speed(0.6, 0.1) > 1.5);
         for (chance, row_cost) in [(0.0, 0.1), (0.1, 0.3), (0.5, 1.0)] {
             assert!(speed(chance, row_cost) > 0.95, "{chance} {row_cost}: {}", speed(chance, row_cost));
