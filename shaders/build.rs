@@ -11,7 +11,7 @@ use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage,
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// The sources that are built once for each of some families, and what the modules' names start with. Products are
+/// The sources that are built once for each of some families, and what the modules' names start with. Matmuls are
 /// also built for each format.
 const FAMILIES: [(&str, &str, &[&str]); 9] = [
     ("matvec", "matvec", &["fp32", "int8"]),

@@ -1,5 +1,5 @@
-// The frame of flash attention over the paged cache. A workgroup reads each key and value of one head once for all of
-// its slots: HEADS query heads in each of ROWS rows. It visits only the pages that its rows can see.
+// The frame of flash attention over the paged KV cache. A workgroup reads each key and value of one head once for all
+// of its slots: HEADS query heads in each of ROWS rows. It visits only the pages that its rows can see.
 //
 // Workgroups: x is the part of the context, y the query heads, z the rows. With ROWS > 1 there is one part.
 
@@ -60,8 +60,8 @@ void main() {
             barrier();
         }
         uint start = first_page_of(position_of(first_row), window), end = position_of(last_row) / PAGE_TOKENS + 1;
-        uint own_pages = div_ceil(end - start, gl_NumWorkGroups.x), first_page = start + gl_WorkGroupID.x * own_pages;
-        uint end_page = min(first_page + own_pages, end);
+        uint part_pages = div_ceil(end - start, gl_NumWorkGroups.x), first_page = start + gl_WorkGroupID.x * part_pages;
+        uint end_page = min(first_page + part_pages, end);
         if (first_page < end_page) attend_pages(first_page, end_page);
     }
 }

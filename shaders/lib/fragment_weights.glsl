@@ -3,8 +3,8 @@
 
 #include "lib/even_bytes.glsl"
 
-// Products in a round, for one fragment of rows and one of tokens.
-const uint PRODUCTS = 32 / PAIRS;
+// Matmuls in a round, for one fragment of rows and one of tokens.
+const uint MATMULS = 32 / PAIRS;
 
 uint fragment_places[FRAGMENTS], fragment_lanes[FRAGMENTS];
 // The round in hand, and the next, whose loads are under way.
@@ -33,7 +33,7 @@ void take_round(uint round_index) {
     }
 }
 
-// Word `pair` of a step's weights as halves, in the order of prepared halves.
+// Word `pair` of a step's weights as halves, in the order of quantized halves.
 uint weight_pair(Step step, uint pair) {
 #ifdef FLOAT_WEIGHTS
     return pack_halves_roughly(step_values(step, pair / 2).xzyw)[pair % 2];
@@ -44,9 +44,9 @@ uint weight_pair(Step step, uint pair) {
 #endif
 }
 
-Operand weight_operand(uint fragment, uint product) {
+Operand weight_operand(uint fragment, uint matmul) {
     Operand operand;
     UNROLL for (uint word = 0; word < LINES * PAIRS; word++)
-        operand.words[word] = weight_pair(steps[fragment * LINES + word / PAIRS], product * PAIRS + word % PAIRS);
+        operand.words[word] = weight_pair(steps[fragment * LINES + word / PAIRS], matmul * PAIRS + word % PAIRS);
     return operand;
 }

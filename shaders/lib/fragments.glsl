@@ -1,7 +1,7 @@
-// Products of 16 by 16 fragments on matrix units, fed from registers. Vulkan does not say which lane holds which
+// Matmuls of 16 by 16 fragments on matrix units, fed from registers. Vulkan does not say which lane holds which
 // element, so ORDER is one that the probe has confirmed on the device.
 //
-// A product takes 16 major lines and 16 minor lines, each of 16 terms, and sums the terms' products for every pair of
+// A matmul takes 16 major lines and 16 minor lines, each of 16 terms, and sums the terms' products for every pair of
 // lines. A lane feeds LINES lines of each operand, and gets sums of the same major lines that it feeds. Where SHARES
 // lanes feed one line, each gives other terms; a kernel may choose which, so long as both operands agree.
 

@@ -1,5 +1,5 @@
-// What every product kernel shares: its arguments, and what becomes of its sums. The build defines FORM, and
-// the kernel OWN_CONSTANTS: how many specialisation constants come before those here.
+// What every matmul kernel shares: its arguments, and what becomes of its sums. The build defines FORM, and
+// the kernel KERNEL_CONSTANTS: how many specialisation constants come before those here.
 
 #include "lib/common.glsl"
 #include "lib/quantized.glsl"
@@ -7,25 +7,25 @@
 #include "lib/routes.glsl"
 
 layout(local_size_x_id = 0) in;
-layout(constant_id = OWN_CONSTANTS) const uint ACTIVATION = SILU;
+layout(constant_id = KERNEL_CONSTANTS) const uint ACTIVATION = SILU;
 // Whether the matrix is one for each expert, and the tokens are slots.
-layout(constant_id = OWN_CONSTANTS + 1) const bool ROUTED = false;
-layout(constant_id = OWN_CONSTANTS + 2) const bool SHARES_CODEBOOK = false;
+layout(constant_id = KERNEL_CONSTANTS + 1) const bool ROUTED = false;
+layout(constant_id = KERNEL_CONSTANTS + 2) const bool SHARES_CODEBOOK = false;
 
 layout(push_constant) uniform Arguments {
     uint rows;   // of output
     uint tiles;  // of one expert
     uint spans;  // in a row
-    uint pitch;  // tokens in the prepared buffer
+    uint pitch;  // tokens in the quantized buffer
     uint stride; // of the output
     uint column;
     uint epilogue;
     uint has_bias;
     uint codebook_start;
-    uint first_group; // along y, where a long product is cut into several dispatches
+    uint first_group; // along y, where a long matmul is cut into several dispatches
     float added_share;
     // For matvec alone.
-    uint emit;   // the form in which to prepare the output, or 0
+    uint emit;   // the form in which to quantize the output, or 0
     uint split_spans; // for each workgroup along z
     float epsilon;
     float inverse_columns;
@@ -42,7 +42,7 @@ const uint VALUE_VECTORS = 16 / INPUT_FORM, ENTRY_VECTORS = VALUE_VECTORS + 2;
 
 // The rest is there only if ROUTED.
 layout(binding = 0) readonly buffer Count { uint token_count; uint tile_count; Route routes[]; };
-layout(binding = 2) readonly restrict buffer Prepared { uvec4 prepared[]; };
+layout(binding = 2) readonly restrict buffer Quantized { uvec4 quantized[]; };
 layout(binding = 3) readonly buffer Bias { float bias[]; };
 layout(binding = 4) restrict buffer Output { float outputs[]; };
 
@@ -74,12 +74,12 @@ vec2 biases(uint row) {
 uint span_place(uint tile_start, uint step) { return tile_start + step / SPAN_STEPS * SPAN_BYTES; }
 
 // What a token's sums are still to be multiplied by.
-float token_scale(uint token) { return FORM == HALVES ? uintBitsToFloat(prepared[token * ENTRY_VECTORS + VALUE_VECTORS].x) : 1.0; }
+float token_scale(uint token) { return FORM == HALVES ? uintBitsToFloat(quantized[token * ENTRY_VECTORS + VALUE_VECTORS].x) : 1.0; }
 
 bool reads_outputs() { return epilogue == ADD || epilogue == GATE; }
 
-// Finishes four sums that already have their biases. `others` are the old outputs, or for GATE_PAIR the sums of the same
-// lanes in the next tile.
+// The epilogue of four sums that already have their biases. `others` are the old outputs, or for GATE_PAIR the sums of
+// the same lanes in the next tile.
 vec4 combined(vec4 sums, vec4 others) {
     if (epilogue == STORE) return sums;
     if (epilogue == ADD) return added_share * sums + others;
@@ -87,20 +87,20 @@ vec4 combined(vec4 sums, vec4 others) {
 }
 
 // As `combined`, for the outputs at `places`. The loads go out together, ahead of any store.
-vec4 finished(vec4 sums, vec4 partners, uvec4 places) {
+vec4 apply_epilogue(vec4 sums, vec4 partners, uvec4 places) {
     if (reads_outputs()) partners = vec4(outputs[places.x], outputs[places.y], outputs[places.z], outputs[places.w]);
     return combined(sums, partners);
 }
 
-// Finishes one of a tile's rows for four rising tokens. A paired matrix keeps its partners in the odd tiles.
-void finish_tokens(uint tile, uint lane, uvec4 tokens, vec4 sums, vec4 partners) {
+// The epilogue of one of a tile's rows for four rising tokens. A paired matrix keeps its partners in the odd tiles.
+void tokens_epilogue(uint tile, uint lane, uvec4 tokens, vec4 sums, vec4 partners) {
     uint row = (epilogue == GATE_PAIR ? tile / 2 : tile) * TILE_ROWS + lane;
     if (row >= rows || tokens.x >= end_token || epilogue == GATE_PAIR && tile % 2 == 1) return;
     uvec4 clamped = min(tokens, end_token - 1), places = clamped * stride + column + row;
     vec4 scales = vec4(token_scale(clamped.x), token_scale(clamped.y), token_scale(clamped.z), token_scale(clamped.w));
     vec2 both = vec2(0);
     if (has_bias != 0) both = biases(row);
-    vec4 values = finished(sums * scales + both.x, partners * scales + both.y, places);
+    vec4 values = apply_epilogue(sums * scales + both.x, partners * scales + both.y, places);
     UNROLL for (uint i = 0; i < 4; i++) {
         if (tokens[i] < end_token) outputs[places[i]] = values[i];
     }
@@ -115,13 +115,13 @@ vec4 store_rows(uint token, uint row, vec4 values, bool store) {
     return values;
 }
 
-// Finishes four rows of a token, from `row`, which is in the matrix.
-vec4 finish_rows(uint token, uint row, vec4 sums, vec4 partners, bool store) {
-    uvec4 own = min(row + uvec4(0, 1, 2, 3), rows - 1), places = token * stride + column + own;
+// The epilogue of four rows of a token, from `row`, which is in the matrix.
+vec4 rows_epilogue(uint token, uint row, vec4 sums, vec4 partners, bool store) {
+    uvec4 four_rows = min(row + uvec4(0, 1, 2, 3), rows - 1), places = token * stride + column + four_rows;
     if (has_bias != 0) {
-        mat2x4 both = transpose(mat4x2(biases(own.x), biases(own.y), biases(own.z), biases(own.w)));
+        mat2x4 both = transpose(mat4x2(biases(four_rows.x), biases(four_rows.y), biases(four_rows.z), biases(four_rows.w)));
         sums += both[0];
         partners += both[1];
     }
-    return store_rows(token, row, finished(sums, partners, places), store);
+    return store_rows(token, row, apply_epilogue(sums, partners, places), store);
 }

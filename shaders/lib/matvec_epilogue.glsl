@@ -1,8 +1,8 @@
-// The start and the end of a product for a few tokens, whose slices leave their sums in shared memory. The kernel
+// The start and the end of a matmul for a few tokens, whose slices leave their sums in shared memory. The kernel
 // declares WIDTH, TOKENS, SLICES, DEPTH, NORMALIZES, SPLIT and PRELOADS.
 //
-// It can also prepare its output for the next product, and finish the norm of its input, which saves three dispatches
-// a layer. Dividing by the root mean square can wait, because it commutes with the product and with rounding to bytes.
+// It can also quantize its output for the next matmul, and finish the norm of its input, which saves three dispatches
+// a layer. Dividing by the root mean square can wait, because it commutes with the matmul and with rounding to bytes.
 
 layout(binding = 6) readonly buffer NextNorm16 { vec4 next_norm[]; };
 layout(binding = 6) readonly buffer NextNorm4 { float next_norm_floats[]; };
@@ -57,7 +57,8 @@ float over_slices(uint place, uint slices) {
     return total;
 }
 
-// Returns whether this workgroup is the one to finish the rows. It sums the splits in order, whichever came last.
+// Returns whether this workgroup is the one to run the rows' epilogue. It sums the splits in order, whichever came
+// last.
 bool join_splits() {
     uint splits = gl_NumWorkGroups.z, first = gl_WorkGroupID.x * splits * SLICE_FLOATS;
     for (uint place = gl_LocalInvocationID.x; place <= DEPTH * WIDTH; place += gl_WorkGroupSize.x) {
@@ -97,7 +98,7 @@ float inverse_size(uint token) {
 }
 
 // Every thread of the workgroup calls this together, once its sums are in `slice_sums`. A thread takes four rows of a token.
-void finish_workgroup() {
+void workgroup_epilogue() {
     if (PRELOADS) operands[gl_LocalInvocationID.x] = preloaded;
     barrier();
     if (SPLIT) {
@@ -117,7 +118,7 @@ void finish_workgroup() {
                 vec4 others = DEPTH == 2 ? partners + four_operands(PARTNER_BIAS, local_row) : four_operands(OLD_OUTPUT, local_row);
                 values = store_rows(first_token, row, combined(sums + four_operands(BIAS, local_row), others), store);
             } else {
-                values = finish_rows(first_token + token, row, sums, partners, store);
+                values = rows_epilogue(first_token + token, row, sums, partners, store);
             }
         }
         if (emit != 0) write_quantized(emit == BYTES ? BYTES : FLOATS, pitch, first_token + token, vector, real, values, weights, 1.0);

@@ -1,4 +1,5 @@
-// The frame of a kernel that prepares one token. The token is the workgroup's y; workgroups along x share out its values.
+// The frame of a kernel that quantizes one token. The token is the workgroup's y; workgroups along x share out its
+// values.
 
 #include "lib/common.glsl"
 #include "lib/quantized.glsl"
@@ -45,7 +46,7 @@ void quantize_token(uint vectors, uint pitch) {
             largest = max(largest, largest_bits(source(vector) * factors(vector)));
         scale = over_workgroup(uintBitsToFloat(largest), true) / HALVES_PEAK;
     }
-    // Products read whole steps, so the last one is filled with zeros.
+    // Matmuls read whole steps, so the last one is filled with zeros.
     uint padded = div_ceil(vectors, 16) * 16;
     LOOP for (uint start = gl_WorkGroupID.x * threads; start < padded; start += gl_NumWorkGroups.x * threads) {
         uint vector = start + thread;

@@ -1,4 +1,4 @@
-// Prepared activations are [step][token], so a tile of tokens is contiguous. An entry is two blocks of 32 values, and
+// Quantized activations are [step][token], so a tile of tokens is contiguous. An entry is two blocks of 32 values, and
 // then two vectors: (each block's scale, each block's squares before any norm weights) and (each block's sum, the sum
 // of each block's first half).
 

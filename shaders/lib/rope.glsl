@@ -1,4 +1,4 @@
-// From the projections to queries and cache entries: head norms, RoPE and rounding. A thread takes one chunk, and
+// From the projections to queries and KV cache entries: head norms, RoPE and rounding. A thread takes one chunk, and
 // CHUNKS adjacent threads take a head. The kernel declares CHUNKS, Q8 and HAS_NORMS.
 //
 // A rotated pair is always written side by side: queries and keys then differ from the model's order in the same way,
@@ -105,7 +105,7 @@ vec2 turn(vec2 pair, uint angle) {
 }
 
 // Values stay as they are. Queries also get their scale.
-mat2x4 rotated(mat4x2 pairs, uint kind, uvec4 chunk_turns, uint position) {
+mat2x4 apply_rope(mat4x2 pairs, uint kind, uvec4 chunk_turns, uint position) {
     UNROLL for (uint i = 0; i < 4; i++) {
         vec2 turned = magnitude * turn(pairs[i], chunk_turns[i] * position);
         if (kind != VALUE && 4 * thread_chunk() + i < turning_pairs) pairs[i] = turned;

@@ -33,11 +33,11 @@ void route_token(uint token, bool alone) {
     }
     barrier();
     for (uint expert = thread; expert < experts; expert += threads) {
-        uint own = keys[expert], rank = 0;
+        uint expert_key = keys[expert], rank = 0;
         for (uint start = 0; start < experts && rank < used; start += TOGETHER) {
             UNROLL for (uint i = 0; i < TOGETHER; i++) {
                 uint other = keys[start + i];
-                rank += uint(other > own || other == own && start + i < expert);
+                rank += uint(other > expert_key || other == expert_key && start + i < expert);
             }
         }
         if (rank < used) {

@@ -12,20 +12,20 @@ void accumulate_half(Step steps[ROWS], uint word, uint first) {
     mat4 values[ROWS];
     UNROLL for (uint row = 0; row < ROWS; row++) {
         Step step = steps[row];
-        mat4 own;
-        UNROLL for (uint i = 0; i < 4; i++) own[i] = step_values(step, word + i);
+        mat4 row_values;
+        UNROLL for (uint i = 0; i < 4; i++) row_values[i] = step_values(step, word + i);
 #ifndef FLOAT_WEIGHTS
-        if (SCALE_WEIGHTS) own = own * step.factors.scale[group_of(word)] + step.factors.offset[group_of(word)];
+        if (SCALE_WEIGHTS) row_values = row_values * step.factors.scale[group_of(word)] + step.factors.offset[group_of(word)];
 #endif
-        values[row] = own;
+        values[row] = row_values;
     }
     UNROLL for (uint token = 0; token < TOKENS; token++) {
         mat4 inputs;
         UNROLL for (uint i = 0; i < 4; i++) inputs[i] = uintBitsToFloat(activations(first, token * ENTRY_VECTORS + word + i));
         UNROLL for (uint row = 0; row < ROWS; row++) {
-            mat4 own = values[row];
+            mat4 row_values = values[row];
             float sum = SCALE_WEIGHTS ? sums[row * TOKENS + token] : 0.0;
-            UNROLL for (uint i = 0; i < 4; i++) sum = add_products(sum, own[i], inputs[i]);
+            UNROLL for (uint i = 0; i < 4; i++) sum = add_products(sum, row_values[i], inputs[i]);
 #ifndef FLOAT_WEIGHTS
             if (!SCALE_WEIGHTS) {
                 Factors factors = steps[row].factors;

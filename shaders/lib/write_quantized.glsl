@@ -1,5 +1,5 @@
-// Writes prepared activations to `emitted`, which the kernel declares. A thread takes four values, so eight threads make
-// a block.
+// Writes quantized activations to `emitted`, which the kernel declares. A thread takes four values, so eight threads
+// make a block.
 
 shared uint four_sizes[gl_WorkGroupSize.x];
 shared vec2 four_totals[gl_WorkGroupSize.x];
@@ -28,8 +28,8 @@ void write_quantized(uint form, uint pitch, uint token, uint vector, bool real, 
         } else {
             UNROLL for (uint i = 0; i < 4; i++) emitted[entry + vector % 16 * 4 + i] = floatBitsToUint(values[i]);
         }
-        precise vec2 own = vec2(values.x + values.y + values.z + values.w, squares.x + squares.y + squares.z + squares.w);
-        four_totals[thread] = own;
+        precise vec2 thread_totals = vec2(values.x + values.y + values.z + values.w, squares.x + squares.y + squares.z + squares.w);
+        four_totals[thread] = thread_totals;
     }
     barrier();
     if (real && thread == block_start) {

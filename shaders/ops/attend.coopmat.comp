@@ -54,7 +54,7 @@ vec4 masked_scores(uint slot, uint vector, uint first_position) {
     return mix(vec4(LOWEST), scores[slot * SCORE_LINE + vector], visible);
 }
 
-vec4 weights_of(vec4 own, float top) { return vec4(weight_of(own.x, top), weight_of(own.y, top), weight_of(own.z, top), weight_of(own.w, top)); }
+vec4 weights_of(vec4 four, float top) { return vec4(weight_of(four.x, top), weight_of(four.y, top), weight_of(four.z, top), weight_of(four.w, top)); }
 
 void weigh(uint first_position) {
     for (uint item = gl_LocalInvocationID.x; item < SLOTS * SHARES; item += gl_WorkGroupSize.x) {
@@ -93,11 +93,11 @@ void write_softmaxes() {
 
 void attend_pages(uint first_page, uint end_page) {
     const uint DEEP = 64 / K, WIDE = 64 / N; // matrices in a band, or in a page
-    uint own_slot = gl_SubgroupID * M;
-    Left own_queries[BANDS * DEEP];
+    uint subgroup_slot = gl_SubgroupID * M;
+    Left subgroup_queries[BANDS * DEEP];
     UNROLL for (uint index = 0; index < BANDS; index++) {
         stage_queries(index);
-        UNROLL for (uint k = 0; k < DEEP; k++) coopMatLoad(own_queries[index * DEEP + k], weights, own_slot * LINE + k * K / 8, LINE, BY_ROWS);
+        UNROLL for (uint k = 0; k < DEEP; k++) coopMatLoad(subgroup_queries[index * DEEP + k], weights, subgroup_slot * LINE + k * K / 8, LINE, BY_ROWS);
     }
     Sums sums[BANDS * WIDE];
     UNROLL for (uint i = 0; i < BANDS * WIDE; i++) sums[i] = Sums(0.0);
@@ -106,28 +106,28 @@ void attend_pages(uint first_page, uint end_page) {
     LOOP for (uint page = first_page; page < end_page; page++) {
         uint slab = slab_of(page), key_count = keys_in_page(page);
         Right right;
-        Sums own_scores[WIDE];
-        UNROLL for (uint j = 0; j < WIDE; j++) own_scores[j] = Sums(0.0);
+        Sums subgroup_scores[WIDE];
+        UNROLL for (uint j = 0; j < WIDE; j++) subgroup_scores[j] = Sums(0.0);
         UNROLL for (uint index = 0; index < BANDS; index++) {
             stage_band(true, slab, key_count, index);
             UNROLL for (uint i = 0; i < DEEP * WIDE; i++) {
                 uint k = i / WIDE, j = i % WIDE;
                 coopMatLoad(right, band, j * N * LINE + k * K / 8, LINE, BY_COLUMNS);
-                own_scores[j] = coopMatMulAdd(own_queries[index * DEEP + k], right, own_scores[j]);
+                subgroup_scores[j] = coopMatMulAdd(subgroup_queries[index * DEEP + k], right, subgroup_scores[j]);
             }
         }
-        UNROLL for (uint j = 0; j < WIDE; j++) coopMatStore(own_scores[j], scores, own_slot * SCORE_LINE + j * N / 4, SCORE_LINE, BY_ROWS);
+        UNROLL for (uint j = 0; j < WIDE; j++) coopMatStore(subgroup_scores[j], scores, subgroup_slot * SCORE_LINE + j * N / 4, SCORE_LINE, BY_ROWS);
         barrier();
         weigh(page * PAGE_TOKENS);
 
         UNROLL for (uint index = 0; index < BANDS; index++) {
             stage_band(false, slab, key_count, index);
             Sums shrink;
-            coopMatLoad(shrink, kept, own_slot * N / 4, N / 4, BY_ROWS);
+            coopMatLoad(shrink, kept, subgroup_slot * N / 4, N / 4, BY_ROWS);
             UNROLL for (uint j = 0; j < WIDE; j++) sums[index * WIDE + j] = sums[index * WIDE + j] * shrink;
             LOOP for (uint k = 0; k < DEEP; k++) {
                 Left left;
-                coopMatLoad(left, weights, own_slot * LINE + k * K / 8, LINE, BY_ROWS);
+                coopMatLoad(left, weights, subgroup_slot * LINE + k * K / 8, LINE, BY_ROWS);
                 UNROLL for (uint j = 0; j < WIDE; j++) {
                     coopMatLoad(right, band, k * K * LINE + j * N / 8, LINE, BY_ROWS);
                     sums[index * WIDE + j] = coopMatMulAdd(left, right, sums[index * WIDE + j]);
@@ -140,7 +140,7 @@ void attend_pages(uint first_page, uint end_page) {
     UNROLL for (uint index = 0; index < BANDS; index++) {
         barrier();
         UNROLL for (uint j = 0; j < WIDE; j++)
-            coopMatStore(sums[index * WIDE + j], scores, own_slot * SCORE_LINE + j * N / 4, SCORE_LINE, BY_ROWS);
+            coopMatStore(sums[index * WIDE + j], scores, subgroup_slot * SCORE_LINE + j * N / 4, SCORE_LINE, BY_ROWS);
         barrier();
         write_band(index);
     }

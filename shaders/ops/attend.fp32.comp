@@ -13,7 +13,7 @@ layout(constant_id = 3) const uint SHARES = 8;
 layout(constant_id = 8) const bool STAGED = false;
 
 const uint SLOTS = HEADS * ROWS;
-const uint OWN_SLOTS = (SLOTS + SLOT_GROUPS - 1) / SLOT_GROUPS;
+const uint THREAD_SLOTS = (SLOTS + SLOT_GROUPS - 1) / SLOT_GROUPS;
 const uint PITCH = PAGE_TOKENS + 1; // odd, which spreads the slots over the memory banks
 
 shared vec4 staged[STAGED ? SLOTS * 2 * CHUNKS : 1];
@@ -36,10 +36,10 @@ void score(uint slab, uint first_position, uint key_count) {
     if (key < key_count) {
         LOOP for (uint start = 0; start < CHUNKS; start += TOGETHER) {
             UNROLL for (uint i = 0; i < TOGETHER; i++) {
-                mat2x4 own = widen(load_key(slab, key, start + i));
+                mat2x4 key_chunk = widen(load_key(slab, key, start + i));
                 UNROLL for (uint slot = 0; slot < SLOTS; slot++) {
                     vec4 query_low = query(slot, 2 * (start + i)), query_high = query(slot, 2 * (start + i) + 1);
-                    scores[slot] = add_products(add_products(scores[slot], own[0], query_low), own[1], query_high);
+                    scores[slot] = add_products(add_products(scores[slot], key_chunk[0], query_low), key_chunk[1], query_high);
                 }
             }
         }
@@ -74,30 +74,30 @@ void weigh(inout float top, inout float total) {
 }
 
 // Third role: a thread sums one chunk of its group's values for its group's slots.
-uint own_chunk, own_first_slot, own_key_group;
-vec4 sums[2 * OWN_SLOTS];
+uint thread_chunk, thread_first_slot, thread_key_group;
+vec4 sums[2 * THREAD_SLOTS];
 
-uint own_slot(uint index) { return min(own_first_slot + index, SLOTS - 1); }
+uint thread_slot(uint index) { return min(thread_first_slot + index, SLOTS - 1); }
 
 void add_value(uvec4 words, uint key) {
-    mat2x4 own = widen(words);
-    UNROLL for (uint i = 0; i < OWN_SLOTS; i++) {
-        float weight = weights[own_slot(i) * PITCH + key];
-        sums[2 * i] += weight * own[0];
-        sums[2 * i + 1] += weight * own[1];
+    mat2x4 value_chunk = widen(words);
+    UNROLL for (uint i = 0; i < THREAD_SLOTS; i++) {
+        float weight = weights[thread_slot(i) * PITCH + key];
+        sums[2 * i] += weight * value_chunk[0];
+        sums[2 * i + 1] += weight * value_chunk[1];
     }
 }
 
 void mix_values(uint slab, uint key_count) {
-    if (own_key_group >= KEY_GROUPS) return;
-    UNROLL for (uint i = 0; i < 2 * OWN_SLOTS; i++) sums[i] *= kept[own_slot(i / 2)];
-    uint key = own_key_group;
+    if (thread_key_group >= KEY_GROUPS) return;
+    UNROLL for (uint i = 0; i < 2 * THREAD_SLOTS; i++) sums[i] *= kept[thread_slot(i / 2)];
+    uint key = thread_key_group;
     LOOP for (; key + 3 * KEY_GROUPS < key_count; key += 4 * KEY_GROUPS) {
         uvec4 words[4];
-        UNROLL for (uint i = 0; i < 4; i++) words[i] = load_value(slab, key + i * KEY_GROUPS, own_chunk);
+        UNROLL for (uint i = 0; i < 4; i++) words[i] = load_value(slab, key + i * KEY_GROUPS, thread_chunk);
         UNROLL for (uint i = 0; i < 4; i++) add_value(words[i], key + i * KEY_GROUPS);
     }
-    LOOP for (; key < key_count; key += KEY_GROUPS) add_value(load_value(slab, key, own_chunk), key);
+    LOOP for (; key < key_count; key += KEY_GROUPS) add_value(load_value(slab, key, thread_chunk), key);
 }
 
 void write_part(float top, float total) {
@@ -108,13 +108,13 @@ void write_part(float top, float total) {
         UNROLL for (uint share = 1; share < SHARES; share++) total += share_values[thread + share];
         parts[part_start(thread / SHARES) + 2 * CHUNKS] = vec4(top, total, 0.0, 0.0);
     }
-    UNROLL for (uint i = 0; i < OWN_SLOTS; i++) {
+    UNROLL for (uint i = 0; i < THREAD_SLOTS; i++) {
         vec4 low = sums[2 * i], high = sums[2 * i + 1];
         if (KEY_GROUPS > 1) {
             group_sums[thread] = low;
             group_sums[64 + thread] = high;
             barrier();
-            if (own_key_group == 0) {
+            if (thread_key_group == 0) {
                 UNROLL for (uint group = 1; group < KEY_GROUPS; group++) {
                     low += group_sums[thread + group * CHUNKS * SLOT_GROUPS];
                     high += group_sums[64 + thread + group * CHUNKS * SLOT_GROUPS];
@@ -122,8 +122,8 @@ void write_part(float top, float total) {
             }
             barrier();
         }
-        if (own_key_group == 0 && is_real(own_first_slot + i)) {
-            uint at = part_start(own_first_slot + i) + 2 * own_chunk;
+        if (thread_key_group == 0 && is_real(thread_first_slot + i)) {
+            uint at = part_start(thread_first_slot + i) + 2 * thread_chunk;
             parts[at] = low;
             parts[at + 1] = high;
         }
@@ -132,16 +132,16 @@ void write_part(float top, float total) {
 
 void attend_pages(uint first_page, uint end_page) {
     uint thread = gl_LocalInvocationID.x;
-    own_chunk = thread % CHUNKS;
-    own_first_slot = thread / CHUNKS % SLOT_GROUPS * OWN_SLOTS;
-    own_key_group = thread / (CHUNKS * SLOT_GROUPS);
+    thread_chunk = thread % CHUNKS;
+    thread_first_slot = thread / CHUNKS % SLOT_GROUPS * THREAD_SLOTS;
+    thread_key_group = thread / (CHUNKS * SLOT_GROUPS);
     if (STAGED) {
         for (uint i = thread; i < SLOTS * 2 * CHUNKS; i += 64) staged[i] = queries[query_start(i / (2 * CHUNKS)) + i % (2 * CHUNKS)];
         barrier();
     }
 
     float top = LOWEST, total = 0.0;
-    UNROLL for (uint i = 0; i < 2 * OWN_SLOTS; i++) sums[i] = vec4(0);
+    UNROLL for (uint i = 0; i < 2 * THREAD_SLOTS; i++) sums[i] = vec4(0);
     LOOP for (uint index = first_page; index < end_page; index++) {
         uint slab = slab_of(index), key_count = keys_in_page(index);
         score(slab, index * PAGE_TOKENS, key_count);

@@ -2,7 +2,8 @@
 #extension GL_GOOGLE_include_directive : require
 
 // Flash attention on matrix units, wholly in registers. A subgroup has 16 slots as its major lines. Keys are the minor
-// lines of the scores, and then the terms of the product with the values, so a lane's scores become its weights in place.
+// lines of the scores, and then the terms of the matmul with the values, so a lane's scores become its weights in
+// place.
 
 #include "lib/attention.glsl"
 #include "lib/fragments.glsl"

@@ -1,11 +1,12 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// All of a decoding row's attention in one dispatch: RoPE, the write to the cache, flash attention and the merge.
+// All of a decoding row's attention in one dispatch: RoPE, the write to the KV cache, flash attention and the merge.
 //
 // Workgroups: x is the part of the context, y the query heads, z the row. A workgroup cannot count on seeing what
-// another writes to the cache, so part 0 takes the tokens of this pass from the projections, and the other parts share
-// out the earlier ones. The last workgroup to finish merges the parts, and prepares them for the output projection.
+// another writes to the KV cache, so part 0 takes the tokens of this batch from the projections, and the other parts
+// share out the earlier ones. The last workgroup to finish merges the parts, and quantizes them for the output
+// projection.
 
 #include "lib/common.glsl"
 #include "lib/quantized.glsl"
@@ -25,7 +26,8 @@ layout(constant_id = 9) const uint TOGETHER = 8;
 
 #include "lib/subgroup.glsl"
 
-// `new_parts` is 0 where the layer reads another's cache. `merged_groups` groups of heads make whole blocks of output.
+// `new_parts` is 0 where the layer reads another's KV cache. `merged_groups` groups of heads make whole blocks of
+// output.
 #define KERNEL_ARGUMENTS uint window; uint new_parts; uint merged_groups; uint pitch; uint has_sinks;
 // Compilers put off a load from memory that they take for constant until its value is needed.
 #define CACHE_ACCESS
@@ -133,7 +135,7 @@ void add_value(uvec4 words, uint key) {
 }
 
 void stage_queries(mat4x2 pairs, uvec4 chunk_turns) {
-    mat2x4 query = rotated(normalized(pairs, QUERY), QUERY, chunk_turns, position_of(row));
+    mat2x4 query = apply_rope(normalized(pairs, QUERY), QUERY, chunk_turns, position_of(row));
     UNROLL for (uint i = 0; i < 2; i++) queries[2 * gl_LocalInvocationID.x + i] = query[i];
     barrier();
     UNROLL for (uint head = 0; head < HEADS; head++) sums[head] = mat2x4(0);
@@ -162,14 +164,14 @@ void attend_cached(uint slab, uint start, uint end) {
     }
 }
 
-// A key group takes a token, and rounds it as the cache will hold it. Only the row's token is stored.
+// A key group takes a token, and rounds it as the KV cache will hold it. Only the row's token is stored.
 void attend_new(uint start, uint end, uvec4 chunk_turns) {
     bool real = gl_LocalInvocationID.x < KEY_GROUPS * CHUNKS, stores = real && first_head % (query_heads / kv_heads) == 0;
     LOOP for (uint first = start; first < end; first += KEY_GROUPS) {
         uint position = min(first + key_group, end - 1), token_row = row + position - (end - 1);
         mat4x2 key_pairs = load_pairs(token_row, KEY, kv_head), value_pairs = load_pairs(token_row, VALUE, kv_head);
-        uvec4 key = cache_words(rotated(normalized(key_pairs, KEY), KEY, chunk_turns, position));
-        uvec4 value = cache_words(rotated(normalized(value_pairs, VALUE), VALUE, chunk_turns, position));
+        uvec4 key = cache_words(apply_rope(normalized(key_pairs, KEY), KEY, chunk_turns, position));
+        uvec4 value = cache_words(apply_rope(normalized(value_pairs, VALUE), VALUE, chunk_turns, position));
         if (stores && first + key_group == end - 1) {
             store_chunk(true, row, kv_head, key);
             store_chunk(false, row, kv_head, value);
@@ -211,7 +213,7 @@ void merge_if_last(uint part_count) {
     uint end_group = min(first_group + merged_groups, groups);
     if (!arrives_last(row * groups + first_group, (end_group - first_group) * part_count)) return;
     uint end = end_group * HEADS * HEAD_VECTORS;
-    // Products read whole steps, so the last one is filled with zeros.
+    // Matmuls read whole steps, so the last one is filled with zeros.
     uint padded = end_group == groups ? div_ceil(end, 16) * 16 : end;
     LOOP for (uint start = first_group * HEADS * HEAD_VECTORS; start < padded; start += THREADS) {
         uint vector = start + gl_LocalInvocationID.x;
@@ -233,7 +235,7 @@ void main() {
     uvec4 chunk_turns = load_turns();
     if (row >= row_count) return;
 
-    // The row sees positions from `start` to before `end`, and those from `first_new` on are not in the cache yet.
+    // The row sees positions from `start` to before `end`, and those from `first_new` on are not in the KV cache yet.
     uint end = position_of(row) + 1, start = end - min(window, end);
     uint first_new = new_parts == 0 ? end : max(start, end - 1 - (row - run_word(run_of(row), FIRST_ROW)));
     uint first_tile = start / KEYS, tiles = first_new == start ? 0 : div_ceil(first_new, KEYS) - first_tile;

@@ -1,8 +1,8 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// Adds a branch's result to one token's residual, through whatever norms it has. Like matvec, it can also prepare the
-// new residual for a product that finishes the next norm.
+// Adds a branch's result to one token's residual, through whatever norms it has. Like matvec, it can also quantize the
+// new residual for a matmul that finishes the next norm.
 
 #include "lib/quantize.glsl"
 #include "lib/routes.glsl"

@@ -23,8 +23,8 @@ float softplus(float value) {
 }
 
 vec2 decay_and_rate(uint row, uint head) {
-    uint rates = (row + 1) * projected_stride - 2 * value_heads + head, own = channels * taps + head;
-    float decay = constants[own + value_heads] * softplus(projected[rates + value_heads] + constants[own]);
+    uint rates = (row + 1) * projected_stride - 2 * value_heads + head, bias_at = channels * taps + head;
+    float decay = constants[bias_at + value_heads] * softplus(projected[rates + value_heads] + constants[bias_at]);
     return vec2(exp(max(decay, -80.0)), sigmoid(vec4(projected[rates])).x);
 }
 
@@ -32,7 +32,7 @@ void main() {
     const uint HEADS = 64 / HEAD_VECTORS;
     uint row = gl_WorkGroupID.y, thread = gl_LocalInvocationID.x, all_heads = 2 * key_heads + value_heads;
     if (row >= row_count) return;
-    uint head = gl_WorkGroupID.x * HEADS + thread / HEAD_VECTORS, own = thread % HEAD_VECTORS, vector = head * HEAD_VECTORS + own;
+    uint head = gl_WorkGroupID.x * HEADS + thread / HEAD_VECTORS, in_head = thread % HEAD_VECTORS, vector = head * HEAD_VECTORS + in_head;
     bool real = thread < HEADS * HEAD_VECTORS && head < all_heads;
     vec4 values = vec4(0);
     for (uint tap = 0; real && tap < taps; tap++) {
@@ -46,9 +46,9 @@ void main() {
     if (!real) return;
     if (head < 2 * key_heads) {
         float squares = 0.0;
-        UNROLL for (uint i = 0; i < HEAD_VECTORS; i++) squares += thread_squares[thread - own + i];
+        UNROLL for (uint i = 0; i < HEAD_VECTORS; i++) squares += thread_squares[thread - in_head + i];
         values *= inversesqrt((squares + epsilon) * (head < key_heads ? float(4 * HEAD_VECTORS) : 1.0));
-    } else if (own == 0) {
+    } else if (in_head == 0) {
         uint value_head = head - 2 * key_heads;
         convolved_pairs[2 * row * convolved_vectors + channels / 2 + value_head] = decay_and_rate(row, value_head);
     }

@@ -6,10 +6,10 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #endif
 
-// Products for many tokens. Each lane keeps a ROWS by TOKENS tile of sums in registers, and unpacks a weight once for
-// all of those tokens. Tokens vary fastest across workgroups, so that they meet the same weights in the cache.
+// Matmuls for many tokens. Each lane keeps a ROWS by TOKENS tile of sums in registers, and unpacks a weight once for
+// all of those tokens. Tokens vary fastest across workgroups, so that they meet the same weights in the GPU's cache.
 
-#define OWN_CONSTANTS 5
+#define KERNEL_CONSTANTS 5
 #include "lib/matmul.glsl"
 #include "lib/lane_sums.glsl"
 
@@ -26,7 +26,7 @@ shared uvec4 staged[STAGED ? 2 * TILE_VECTORS : 1];
 // Cards that are left with floats cannot do that.
 const uint MAX_FIRST = FORM == 1 ? 0xffffffffu : (1 << 28) - 4096;
 
-uvec4 activations(uint first, uint index) { return STAGED ? staged[first + index] : prepared[min(first, MAX_FIRST) + index]; }
+uvec4 activations(uint first, uint index) { return STAGED ? staged[first + index] : quantized[min(first, MAX_FIRST) + index]; }
 
 vec4 four_sums(uint row, uint token) {
     uint at = row * TOKENS + token;
@@ -48,7 +48,7 @@ void accumulate(Scales scales[ROWS], uint span, uint index) {
     uint step = span * SPAN_STEPS + index, first = (step * pitch + first_token) * ENTRY_VECTORS, thread = gl_LocalInvocationID.x;
     uvec4 loaded[STAGED_LOADS];
     UNROLL for (uint i = 0; i < (STAGED ? STAGED_LOADS : 0); i++)
-        loaded[i] = prepared[first + min(i * gl_WorkGroupSize.x + thread, TILE_VECTORS - 1)];
+        loaded[i] = quantized[first + min(i * gl_WorkGroupSize.x + thread, TILE_VECTORS - 1)];
 #if FORM == 4
     if (AHEAD) multiply_block(1, waiting_first, !STAGED);
 #endif
@@ -112,6 +112,6 @@ void main() {
 
     UNROLL for (uint i = 0; i < ROWS * TOKENS; i += 4) {
         uint row = i / TOKENS, token = i % TOKENS;
-        finish_tokens(first_tile + row, lane, first_token + token + uvec4(0, 1, 2, 3), four_sums(row, token), four_sums(row | 1, token));
+        tokens_epilogue(first_tile + row, lane, first_token + token + uvec4(0, 1, 2, 3), four_sums(row, token), four_sums(row | 1, token));
     }
 }

@@ -1,11 +1,11 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// Products for many tokens on matrix units. A workgroup takes two tiles and TOKENS tokens. Step by step it unpacks
+// Matmuls for many tokens on matrix units. A workgroup takes two tiles and TOKENS tokens. Step by step it unpacks
 // the weights to halves in shared memory, and each subgroup multiplies its share of the rows by its share of the tokens.
 
 #include "lib/cooperative.glsl"
-#define OWN_CONSTANTS 7
+#define KERNEL_CONSTANTS 7
 #include "lib/matmul.glsl"
 
 layout(constant_id = 4) const uint TOKENS = 64;
@@ -15,7 +15,7 @@ layout(constant_id = 5) const uint ROW_GROUPS = 2;
 layout(constant_id = 6) const bool DOUBLE_BUFFERED = false;
 
 const uint GROUP_ROWS = 2 * TILE_ROWS, TOKEN_GROUPS = 2;
-const uint OWN_ROWS = GROUP_ROWS / ROW_GROUPS / M, OWN_TOKENS = TOKENS / TOKEN_GROUPS / N; // in matrices
+const uint SUBGROUP_ROWS = GROUP_ROWS / ROW_GROUPS / M, SUBGROUP_TOKENS = TOKENS / TOKEN_GROUPS / N; // in matrices
 // Vectors in a token's line of sums, which at the end replace the weights.
 const uint SUM_LINE = GROUP_ROWS / 4 + 1;
 
@@ -28,8 +28,8 @@ const uint SHARERS = THREADS > GROUP_ROWS ? 2 : 1, ROW_LOADS = SHARERS * GROUP_R
 // For each block.
 const uint INPUT_LOADS = (4 * TOKENS + THREADS - 1) / THREADS;
 
-uint first_tile, own_row, own_token;
-Sums sums[OWN_ROWS * OWN_TOKENS];
+uint first_tile, subgroup_row, subgroup_token;
+Sums sums[SUBGROUP_ROWS * SUBGROUP_TOKENS];
 
 // The thread's share of a step, between memory and shared memory.
 Step loaded_steps[ROW_LOADS];
@@ -46,18 +46,18 @@ void load(uint step) {
     }
     UNROLL for (uint i = 0; i < 2 * INPUT_LOADS; i++) {
         uint item = min(i / 2 * THREADS + gl_LocalInvocationID.x, 4 * TOKENS - 1);
-        loaded_inputs[i] = prepared[(step * pitch + first_token + item / 4) * ENTRY_VECTORS + i % 2 * 4 + item % 4];
+        loaded_inputs[i] = quantized[(step * pitch + first_token + item / 4) * ENTRY_VECTORS + i % 2 * 4 + item % 4];
     }
 }
 
 void stage(uint step, uint block) {
     UNROLL for (uint i = 0; i < ROW_LOADS; i++) {
-        Step own = loaded_steps[i];
-        set_factors(own, loaded_scales[i], step % SPAN_STEPS);
+        Step loaded = loaded_steps[i];
+        set_factors(loaded, loaded_scales[i], step % SPAN_STEPS);
         UNROLL for (uint index = 0; index < 4; index++) {
             if (SHARERS == 2 && index / 2 != gl_LocalInvocationID.x / GROUP_ROWS) continue;
             uint vector = 4 * block + index;
-            vec4 low = step_weights(own, 2 * vector).xzyw, high = step_weights(own, 2 * vector + 1).xzyw;
+            vec4 low = step_weights(loaded, 2 * vector).xzyw, high = step_weights(loaded, 2 * vector + 1).xzyw;
             weights[row_of(i) * LINE + vector] = uvec4(pack_halves_roughly(low), pack_halves_roughly(high));
         }
     }
@@ -69,12 +69,12 @@ void stage(uint step, uint block) {
 
 void multiply(uint first_vector, uint end_vector) {
     LOOP for (uint vector = first_vector; vector < end_vector; vector += K / 8) {
-        Left lefts[OWN_ROWS];
-        UNROLL for (uint i = 0; i < OWN_ROWS; i++) coopMatLoad(lefts[i], weights, (own_row + i * M) * LINE + vector, LINE, BY_ROWS);
-        UNROLL for (uint j = 0; j < OWN_TOKENS; j++) {
+        Left lefts[SUBGROUP_ROWS];
+        UNROLL for (uint i = 0; i < SUBGROUP_ROWS; i++) coopMatLoad(lefts[i], weights, (subgroup_row + i * M) * LINE + vector, LINE, BY_ROWS);
+        UNROLL for (uint j = 0; j < SUBGROUP_TOKENS; j++) {
             Right right;
-            coopMatLoad(right, inputs, (own_token + j * N) * LINE + vector, LINE, BY_COLUMNS);
-            UNROLL for (uint i = 0; i < OWN_ROWS; i++) sums[j * OWN_ROWS + i] = coopMatMulAdd(lefts[i], right, sums[j * OWN_ROWS + i]);
+            coopMatLoad(right, inputs, (subgroup_token + j * N) * LINE + vector, LINE, BY_COLUMNS);
+            UNROLL for (uint i = 0; i < SUBGROUP_ROWS; i++) sums[j * SUBGROUP_ROWS + i] = coopMatMulAdd(lefts[i], right, sums[j * SUBGROUP_ROWS + i]);
         }
     }
 }
@@ -105,18 +105,18 @@ void accumulate_double_buffered() {
     }
 }
 
-// Finishes matrix `index` of each token group, from shared memory.
-void finish_staged(uint index) {
+// The epilogue of matrix `index` of each token group, from shared memory.
+void staged_epilogue(uint index) {
     const uint TILE_VECTORS = TILE_ROWS / 4;
     bool paired = epilogue == GATE_PAIR;
     uint vectors = paired ? TILE_VECTORS : 2 * TILE_VECTORS, first_row = (paired ? first_tile / 2 : first_tile) * TILE_ROWS;
     LOOP for (uint item = gl_LocalInvocationID.x; item < TOKEN_GROUPS * N * vectors; item += gl_WorkGroupSize.x) {
         uint line = item / vectors, vector = item % vectors;
-        uint token = first_token + (line / N * OWN_TOKENS + index) * N + line % N, row = first_row + 4 * vector;
+        uint token = first_token + (line / N * SUBGROUP_TOKENS + index) * N + line % N, row = first_row + 4 * vector;
         if (token >= end_token || row >= rows) continue;
-        vec4 own = uintBitsToFloat(weights[line * SUM_LINE + vector]);
+        vec4 row_sums = uintBitsToFloat(weights[line * SUM_LINE + vector]);
         vec4 partners = uintBitsToFloat(weights[line * SUM_LINE + (vector | TILE_VECTORS)]);
-        finish_rows(token, row, own * token_scale(token), partners * token_scale(token), true);
+        rows_epilogue(token, row, row_sums * token_scale(token), partners * token_scale(token), true);
     }
 }
 
@@ -125,18 +125,18 @@ void main() {
     load_codebook();
     first_tile = 2 * (first_group + gl_WorkGroupID.y);
     uint token_group = gl_SubgroupID / ROW_GROUPS;
-    own_row = gl_SubgroupID % ROW_GROUPS * OWN_ROWS * M;
-    own_token = token_group * OWN_TOKENS * N;
+    subgroup_row = gl_SubgroupID % ROW_GROUPS * SUBGROUP_ROWS * M;
+    subgroup_token = token_group * SUBGROUP_TOKENS * N;
 
-    UNROLL for (uint i = 0; i < OWN_ROWS * OWN_TOKENS; i++) sums[i] = Sums(0.0);
+    UNROLL for (uint i = 0; i < SUBGROUP_ROWS * SUBGROUP_TOKENS; i++) sums[i] = Sums(0.0);
     if (DOUBLE_BUFFERED) accumulate_double_buffered();
     else accumulate_in_order();
 
-    UNROLL for (uint j = 0; j < OWN_TOKENS; j++) {
-        UNROLL for (uint i = 0; i < OWN_ROWS; i++)
-            coopMatStore(sums[j * OWN_ROWS + i], weights, token_group * N * SUM_LINE + (own_row + i * M) / 4, SUM_LINE, BY_COLUMNS);
+    UNROLL for (uint j = 0; j < SUBGROUP_TOKENS; j++) {
+        UNROLL for (uint i = 0; i < SUBGROUP_ROWS; i++)
+            coopMatStore(sums[j * SUBGROUP_ROWS + i], weights, token_group * N * SUM_LINE + (subgroup_row + i * M) / 4, SUM_LINE, BY_COLUMNS);
         barrier();
-        finish_staged(j);
+        staged_epilogue(j);
         barrier();
     }
 }

@@ -5,12 +5,12 @@
 #extension GL_EXT_integer_dot_product : require
 #endif
 
-// Products for a few tokens. A workgroup is LANES lanes wide, and its slices share out the length of their rows,
+// Matmuls for a few tokens. A workgroup is LANES lanes wide, and its slices share out the length of their rows,
 // because a matrix alone has too few rows to keep a card's memory busy.
 //
 // Workgroups: x is the rows, y the tokens, z the part of the rows' length.
 
-#define OWN_CONSTANTS 11
+#define KERNEL_CONSTANTS 11
 #include "lib/matmul.glsl"
 #include "lib/lane_sums.glsl"
 
@@ -39,14 +39,14 @@ float squares[TOKENS];
 // Vectors from one step's activations to the next's. For a lone token the compiler can fold it into the loads' offsets.
 uint step_stride() { return (TOKENS == 1 && !ROUTED ? 1 : pitch) * ENTRY_VECTORS; }
 
-uvec4 activations(uint first, uint index) { return prepared[first + index]; }
+uvec4 activations(uint first, uint index) { return quantized[first + index]; }
 
 void accumulate(Step steps[ROWS], uint first) {
     accumulate_step(steps, first);
     if (NORMALIZES) {
         UNROLL for (uint token = 0; token < TOKENS; token++) {
-            vec2 own = entry_scales(first, token).zw;
-            squares[token] += own.x + own.y;
+            vec2 block_squares = entry_scales(first, token).zw;
+            squares[token] += block_squares.x + block_squares.y;
         }
     }
 }
@@ -56,17 +56,17 @@ void accumulate(Step steps[ROWS], uint first) {
 void accumulate_together(uint place, uint first, Scales scales[ROWS], uint first_index, uint count) {
     const uint PLACE_STRIDE = SPAN_STEPS == 1 ? SLICES * SPAN_BYTES : 0, STEP_STRIDE = SPAN_STEPS == 1 ? SLICES : 1;
     Step loaded[TOGETHER * ROWS];
-    Scales own_scales[TOGETHER * ROWS];
+    Scales loaded_scales[TOGETHER * ROWS];
     UNROLL for (uint at = 0; at < count * ROWS; at++) {
         uint i = at / ROWS, row = at % ROWS, span = row_places[row] + place + i * PLACE_STRIDE;
-        own_scales[at] = SPAN_STEPS == 1 ? load_scales(span, row_lanes[row]) : scales[row];
+        loaded_scales[at] = SPAN_STEPS == 1 ? load_scales(span, row_lanes[row]) : scales[row];
         loaded[at] = load_quants(span, row_lanes[row], (first_index + i) % SPAN_STEPS);
     }
     UNROLL for (uint i = 0; i < count; i++) {
         Step steps[ROWS];
         UNROLL for (uint row = 0; row < ROWS; row++) {
             steps[row] = loaded[i * ROWS + row];
-            set_factors(steps[row], own_scales[i * ROWS + row], (first_index + i) % SPAN_STEPS);
+            set_factors(steps[row], loaded_scales[i * ROWS + row], (first_index + i) % SPAN_STEPS);
         }
         accumulate(steps, first + (first_index + i * STEP_STRIDE) * step_stride());
     }
@@ -125,5 +125,5 @@ void main() {
     if (NORMALIZES && lane == 0 && side == 0) {
         UNROLL for (uint token = 0; token < TOKENS; token++) slice_sums[squares_place(slice, token)] = squares[token];
     }
-    finish_workgroup();
+    workgroup_epilogue();
 }

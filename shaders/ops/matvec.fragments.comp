@@ -1,13 +1,13 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// Products for 2 to 16 tokens on matrix units. Subgroups share out the rows' length, and both operands go from memory
-// through registers into fragments. Activations come as bytes, which the product before can prepare a block at a time.
+// Matmuls for 2 to 16 tokens on matrix units. Subgroups share out the rows' length, and both operands go from memory
+// through registers into fragments. Activations come as bytes, which the matmul before can quantize a block at a time.
 
 layout(local_size_x_id = 0) in;
 
 #include "lib/fragments.glsl"
-#define OWN_CONSTANTS 8
+#define KERNEL_CONSTANTS 8
 #define INPUT_FORM 4
 #include "lib/matmul.glsl"
 
@@ -34,7 +34,7 @@ void survey_tokens() {
     uint thread = gl_LocalInvocationID.x, largest = 0;
     float squares = 0.0;
     for (uint step = thread / TOKENS; step < step_count(); step += THREADS / TOKENS) {
-        vec4 scales = uintBitsToFloat(prepared[entry_of(step, thread) + VALUE_VECTORS]);
+        vec4 scales = uintBitsToFloat(quantized[entry_of(step, thread) + VALUE_VECTORS]);
         largest = max(largest, largest_bits(scales.xyxy));
         squares += scales.z + scales.w;
     }
@@ -60,16 +60,16 @@ void load_tokens(uint round_index) {
     bool is_in_row = round_index * SHARES + lane_share() < step_count();
     UNROLL for (uint line = 0; line < LINES; line++) {
         uint at = entry_of(step_of(round_index), lane_line(line));
-        UNROLL for (uint i = 0; i < 4; i++) token_bytes[4 * line + i] = prepared[at + i];
+        UNROLL for (uint i = 0; i < 4; i++) token_bytes[4 * line + i] = quantized[at + i];
         float factor = is_in_row ? HALVES_PEAK * inverse_or_zero(token_units[lane_line(line) % TOKENS]) : 0.0;
-        token_scales[line] = uintBitsToFloat(prepared[at + VALUE_VECTORS].xy) * factor;
+        token_scales[line] = uintBitsToFloat(quantized[at + VALUE_VECTORS].xy) * factor;
     }
 }
 
-Operand token_operand(uint product) {
+Operand token_operand(uint matmul) {
     Operand operand;
     UNROLL for (uint word = 0; word < LINES * PAIRS; word++) {
-        uint line = word / PAIRS, pair = product * PAIRS + word % PAIRS;
+        uint line = word / PAIRS, pair = matmul * PAIRS + word % PAIRS;
         uint bytes = token_bytes[4 * line + pair / 8][pair / 2 % 4] ^ 0x80808080u;
         operand.words[word] = packFloat2x16(even_bytes(bytes >> pair % 2 * 8) * f16vec2(token_scales[line][pair / 16]));
     }
@@ -93,9 +93,9 @@ void main() {
         load_tokens(first + slice);
         take_round(first + slice);
         load_round(first + slice + SLICES);
-        UNROLL_FRAGMENTS for (uint product = 0; product < PRODUCTS; product++) {
-            Operand tokens = token_operand(product);
-            UNROLL_FRAGMENTS for (uint i = 0; i < FRAGMENTS; i++) sums[i] = multiply_add(weight_operand(i, product), tokens, sums[i]);
+        UNROLL_FRAGMENTS for (uint matmul = 0; matmul < MATMULS; matmul++) {
+            Operand tokens = token_operand(matmul);
+            UNROLL_FRAGMENTS for (uint i = 0; i < FRAGMENTS; i++) sums[i] = multiply_add(weight_operand(i, matmul), tokens, sums[i]);
         }
     }
 
@@ -106,5 +106,5 @@ void main() {
         UNROLL for (uint i = 0; i < FRAGMENTS; i++)
             slice_sums[sum_place(slice, token, side, 16 * i + lane_line(line))] = sums[i][sum_element(line, index)] * unit;
     }
-    finish_workgroup();
+    workgroup_epilogue();
 }

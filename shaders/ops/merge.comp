@@ -1,7 +1,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// Joins attention's parts, and prepares the result for the output projection.
+// Joins attention's parts, and quantizes the result for the output projection.
 
 #include "lib/quantize.glsl"
 #include "lib/batch.glsl"

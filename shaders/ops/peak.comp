@@ -6,21 +6,21 @@
 #if defined(COOPMAT)
 #include "lib/cooperative.glsl"
 #define Value Sums
-#define NEXT(own, other) coopMatMulAdd(lefts[i / 4 % 4], rights[i % 4], own)
+#define NEXT(chain, other) coopMatMulAdd(lefts[i / 4 % 4], rights[i % 4], chain)
 #define FIRST(value) value[0]
 #elif FORM == 4
 #extension GL_EXT_integer_dot_product : require
 #define Value int
-#define NEXT(own, other) dotPacked4x8EXT(other, int(seed)) + own
+#define NEXT(chain, other) dotPacked4x8EXT(other, int(seed)) + chain
 #define FIRST(value) value
 #elif FORM == 2
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #define Value f16vec2
-#define NEXT(own, other) fma(other, f16vec2(seed), own)
+#define NEXT(chain, other) fma(other, f16vec2(seed), chain)
 #define FIRST(value) value.x + value.y
 #else
 #define Value float
-#define NEXT(own, other) other * seed + own
+#define NEXT(chain, other) other * seed + chain
 #define FIRST(value) value
 #endif
 
@@ -60,7 +60,7 @@ void main() {
     LOOP for (uint round = 0; round < rounds; round++) {
         UNROLL for (uint i = 0; i < 64; i++) {
 #if defined(COOPMAT)
-            // Keeps a compiler from working out a product only once.
+            // Keeps a compiler from working out a matmul only once.
             if (i % 4 == 0) lefts[i / 4 % 4] *= float16_t(seed);
 #endif
             chains[i % CHAINS] = NEXT(chains[i % CHAINS], chains[(i + 1) % CHAINS]);

@@ -1,7 +1,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// Multiplies two given matrices as if ORDER were the device's. The host knows the product, and so whether it is.
+// Multiplies two given matrices as if ORDER were the device's. The host knows the result, and so whether it is.
 
 layout(local_size_x_id = 0) in;
 

@@ -1,8 +1,8 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// Normalises and rotates queries and keys, and stores keys and values in the cache. A workgroup takes as many whole
-// heads as fit.
+// Normalises queries and keys, applies RoPE, and stores keys and values in the KV cache. A workgroup takes as many
+// whole heads as fit.
 
 #include "lib/common.glsl"
 #include "lib/batch.glsl"
@@ -29,7 +29,7 @@ void main() {
     uint kind = head < query_heads ? QUERY : head < query_heads + kv_heads ? KEY : VALUE;
     if (kind != QUERY) head -= query_heads + (kind == VALUE ? kv_heads : 0);
 
-    mat2x4 values = rotated(normalized(load_pairs(row, kind, head), kind), kind, load_turns(), position_of(row));
+    mat2x4 values = apply_rope(normalized(load_pairs(row, kind, head), kind), kind, load_turns(), position_of(row));
     uvec4 words = cache_words(values);
     if (!real) return;
     if (kind != QUERY) {

@@ -1,7 +1,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// Chooses the experts of a lone token, and prepares their input with the weights of a deferred norm. Every slot holds
+// Chooses the experts of a lone token, and quantizes their input with the weights of a deferred norm. Every slot holds
 // that token whichever experts are chosen, so neither job waits for the other.
 //
 // Workgroups: y is the slot, and the one after the last slot routes.

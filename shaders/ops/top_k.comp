@@ -5,7 +5,8 @@
 // Lists a few logits that include the `top` largest, so that the vocabulary need not cross the link.
 //
 // Each thread finds the largest of its own logits. The `top`-th largest of those is a threshold that at least `top`
-// logits reach, and seldom many more. Workgroups: x is a part of the vocabulary, with a list of its own; y is the pick.
+// logits reach, and seldom many more. Workgroups: x is a part of the vocabulary, with a list of its own; y is the
+// output row.
 
 #include "lib/common.glsl"
 
@@ -16,9 +17,9 @@ layout(push_constant) uniform Arguments {
     uint room; // entries in a list
 };
 
-layout(binding = 0) readonly restrict buffer Picks { uint pick_count; uint top; };
+layout(binding = 0) readonly restrict buffer OutputRows { uint output_row_count; uint top; };
 layout(binding = 1) readonly restrict buffer Logits { uint logits[]; };
-// [pick][part]: how many logits reached the threshold, then as many of them as fit, each a token and its logit.
+// [output row][part]: how many logits reached the threshold, then as many of them as fit, each a token and its logit.
 layout(binding = 2) writeonly restrict buffer Lists { uvec2 lists[]; };
 
 const uint TOGETHER = 8;
@@ -36,7 +37,7 @@ uint rank_of(uint bits) {
 }
 
 void main() {
-    if (gl_WorkGroupID.y >= pick_count) return;
+    if (gl_WorkGroupID.y >= output_row_count) return;
     uint thread = gl_LocalInvocationID.x, stride = gl_NumWorkGroups.x * gl_WorkGroupSize.x;
     uint row = gl_WorkGroupID.y * vocabulary, list = (gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x) * room;
 
@@ -60,13 +61,13 @@ void main() {
 
     uint least = threshold, end = best >= least ? vocabulary : 0;
     LOOP for (uint start = gl_GlobalInvocationID.x; start < end; start += TOGETHER * stride) {
-        uint own[TOGETHER];
-        UNROLL for (uint i = 0; i < TOGETHER; i++) own[i] = logits[row + min(start + i * stride, vocabulary - 1)];
+        uint loaded[TOGETHER];
+        UNROLL for (uint i = 0; i < TOGETHER; i++) loaded[i] = logits[row + min(start + i * stride, vocabulary - 1)];
         UNROLL for (uint i = 0; i < TOGETHER; i++) {
             uint token = start + i * stride;
-            if (token >= vocabulary || rank_of(own[i]) < least) continue;
+            if (token >= vocabulary || rank_of(loaded[i]) < least) continue;
             uint place = atomicAdd(listed, 1, IN_WORKGROUP) + 1;
-            if (place < room) lists[list + place] = uvec2(token, own[i]);
+            if (place < room) lists[list + place] = uvec2(token, loaded[i]);
         }
     }
     barrier();

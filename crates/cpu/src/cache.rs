@@ -1,5 +1,6 @@
-//! The cache is `[page, kv head]` of tiles. A tile of values is `[token, size]`, and one of keys `[size, token]`, so that
-//! attention's two products both run along rows. In 8 bits a tile's bytes are followed by their scales, in the same order.
+//! The KV cache is `[page, kv head]` of tiles. A tile of values is `[token, size]`, and one of keys `[size, token]`, so
+//! that attention's two matmuls both run along rows. In 8 bits a tile's bytes are followed by their scales, in the same
+//! order.
 
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};

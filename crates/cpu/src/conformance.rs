@@ -1,4 +1,4 @@
-//! Compares a backend with the reference, a few units at a time, so that a failure points at the kernel.
+//! Compares a backend with the reference, a few blocks at a time, so that a failure points at the kernel.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::Reference;
 pub const EXACT_TOLERANCE: f64 = 5e-4;
 /// Rounding to `f16` leaves 2e-4, and summing 16 products in it about 7e-4.
 pub const HALF_TOLERANCE: f64 = 5e-3;
-/// Rounding a product's input or the cache to 8 bits leaves about 0.5%, and a segment has several in a row.
+/// Rounding a matmul's input or the KV cache to 8 bits leaves about 0.5%, and a segment has several in a row.
 pub const INT8_TOLERANCE: f64 = 3e-2;
 
 /// Holds [`PASSES`].
@@ -31,7 +31,7 @@ pub const FORMAT_PASSES: [(usize, Pass); 3] = [(0, [21, 46]), (2, [1, 1]), (2, [
 
 const TOP: usize = 40;
 
-/// The first mixer alone, since it adds little beside a feed-forward; the other units together; the head.
+/// The first mixer alone, since it adds little beside a feed-forward; the other blocks together; the output layer.
 pub fn ranges(model: &Model) -> [Range<usize>; 3] {
     let head = model.block_count() - 1;
     [0..1, 1..head, head..head + 1]
@@ -69,36 +69,37 @@ impl<'a> Comparison<'a> {
     }
 
     /// Continues the segment's sequences. Returns the root-mean-square error of the worst row, as a share of what the
-    /// segment adds to that row. In the head every row is picked.
+    /// segment adds to that row. In the output layer every row is an output row.
     pub fn error(&mut self, stage: &mut dyn Stage, segment: usize, pass: Pass) -> Result<f64, Fault> {
         let (model, mut batch) = (self.model, Batch::default());
         for (sequence, count) in pass.into_iter().enumerate().filter(|(_, count)| *count > 0) {
             let (length, slot) = (&mut self.lengths[segment][sequence], &mut self.slots[segment][sequence]);
             // A state stays in its slot or moves to another, as it does at a checkpoint.
             let before = std::mem::replace(slot, self.rng.usize(..STATE_SLOTS));
-            let run = batch.push(&vec![0; count], *length, &self.tables[sequence]);
-            (run.ring, run.states) =
-                (sequence as u32, [before, *slot].map(|own| (sequence * STATE_SLOTS + own) as u32));
+            let pushed = batch.push(&vec![0; count], *length, &self.tables[sequence]);
+            (pushed.ring, pushed.states) =
+                (sequence as u32, [before, *slot].map(|index| (sequence * STATE_SLOTS + index) as u32));
             *length += count;
         }
         batch.request(batch.rows.len(), Wanted::AllLogits);
         batch.outputs.reverse();
-        let units = ranges(model)[segment].clone();
+        let blocks = ranges(model)[segment].clone();
         let mut random = |width: usize, size: f32| {
             Vec::from_iter((0..batch.rows.len() * width).map(|_| size * (2.0 * self.rng.f32() - 1.0)))
         };
-        // Large beside what a unit adds, or each unit would compound the rounding of all before it.
+        // Large beside what a block adds, or each block would compound the rounding of all before it.
         let (input, extras) =
-            (random(model.planes(units.start) * model.hidden, 10.0), random(model.extras_width(), 2.0));
+            (random(model.planes(blocks.start) * model.hidden, 10.0), random(model.extras_width(), 2.0));
         batch.extras = extras;
-        let (is_head, expected) = (units.end == model.block_count(), self.reference.run(units, &batch, &input));
+        let (has_output_layer, expected) =
+            (blocks.end == model.block_count(), self.reference.run(blocks, &batch, &input));
         let mut found = input.clone();
         let logits = stage.run(segment, &batch, &mut found)?;
         found.extend(logits.into_iter().flat_map(Logits::into_values));
         if found.len() != expected.len() {
             return Ok(f64::INFINITY);
         }
-        if !is_head {
+        if !has_output_layer {
             // A parallel layer's input comes after the residual, and must pass through unchanged.
             let plane = batch.rows.len() * model.hidden;
             let error = row_error(&found[..plane], &expected, &input, model.hidden);
@@ -160,11 +161,11 @@ pub struct Deviation {
 }
 
 /// Over every segment and pass.
-pub fn worst_error(stage: &mut dyn Stage, mut exam: Comparison, passes: &[Pass]) -> Result<Deviation, Fault> {
+pub fn worst_error(stage: &mut dyn Stage, mut comparison: Comparison, passes: &[Pass]) -> Result<Deviation, Fault> {
     let mut worst = Deviation::default();
     for &pass in passes {
         for (segment, name) in SEGMENTS.iter().enumerate() {
-            let error = exam.error(stage, segment, pass)?;
+            let error = comparison.error(stage, segment, pass)?;
             if error > worst.error {
                 worst = Deviation { error, place: format!("{name}, {pass:?} rows") };
             }

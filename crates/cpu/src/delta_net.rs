@@ -16,47 +16,56 @@ pub(crate) struct DeltaNet<'a, S> {
 }
 
 impl<S: Simd> DeltaNet<'_, S> {
-    fn is_fresh(&self, run: &SequenceRows) -> bool {
-        self.batch.rows[run.rows.start].position == 0
+    fn is_fresh(&self, sequence: &SequenceRows) -> bool {
+        self.batch.rows[sequence.rows.start].position == 0
     }
 
-    /// Fills `convolved`, and moves each run's history on.
+    /// Fills `convolved`, and moves each sequence's history on.
     pub fn convolve(&self, constants: &[f32], projected: &[f32], history: &mut [f32], convolved: &mut [f32]) {
         let DeltaNet { simd, op, .. } = *self;
-        let (heads, channels, width, [_, kept]) =
-            (op.heads, op.heads.channels(), op.heads.convolved_width(), op.heads.state_floats());
-        for run in &self.batch.sequences {
-            let [before, after] = run.states.map(|slot| slot as usize * kept..(slot as usize + 1) * kept);
-            let earlier = if self.is_fresh(run) { vec![0.0; kept] } else { history[before].to_vec() };
-            let own = projected.chunks(heads.projected_width()).take(run.rows.end).skip(run.rows.start);
-            let inputs: Vec<&[f32]> = earlier.chunks(channels).chain(own).collect();
-            self.pool.for_rows(&mut convolved[run.rows.start * width..run.rows.end * width], width, |index, row| {
-                simd.enter(
-                    #[inline(always)]
-                    || convolve_row::<S>(op, constants, &inputs[index..][..heads.taps], row),
-                );
-            });
-            for (kept, input) in history[after].chunks_mut(channels).zip(&inputs[run.rows.len()..]) {
+        let heads = op.heads;
+        let channels = op.heads.channels();
+        let width = op.heads.convolved_width();
+        let [_, kept] = op.heads.state_floats();
+        for sequence in &self.batch.sequences {
+            let [before, after] = sequence.states.map(|slot| slot as usize * kept..(slot as usize + 1) * kept);
+            let earlier = if self.is_fresh(sequence) { vec![0.0; kept] } else { history[before].to_vec() };
+            let new_inputs =
+                projected.chunks(heads.projected_width()).take(sequence.rows.end).skip(sequence.rows.start);
+            let inputs: Vec<&[f32]> = earlier.chunks(channels).chain(new_inputs).collect();
+            self.pool.for_rows(
+                &mut convolved[sequence.rows.start * width..sequence.rows.end * width],
+                width,
+                |index, row| {
+                    simd.enter(
+                        #[inline(always)]
+                        || convolve_row::<S>(op, constants, &inputs[index..][..heads.taps], row),
+                    );
+                },
+            );
+            for (kept, input) in history[after].chunks_mut(channels).zip(&inputs[sequence.rows.len()..]) {
                 kept.copy_from_slice(&input[..channels]);
             }
         }
     }
 
     /// `states` are `[slot, head, key, value]`, and `results` `[rows, head, value]`.
-    pub fn recur(&self, convolved: &[f32], states: &mut [f32], results: &mut [f32]) {
+    pub fn delta_rule(&self, convolved: &[f32], states: &mut [f32], results: &mut [f32]) {
         let (simd, heads) = (self.simd, self.op.heads);
         let ([floats, _], width, size) = (heads.state_floats(), heads.value_width(), heads.size);
-        for run in &self.batch.sequences {
-            let [before, after] = run.states.map(|slot| slot as usize * floats);
-            if self.is_fresh(run) {
+        for sequence in &self.batch.sequences {
+            let [before, after] = sequence.states.map(|slot| slot as usize * floats);
+            if self.is_fresh(sequence) {
                 states[after..][..floats].fill(0.0);
             } else if before != after {
                 states.copy_within(before..before + floats, after);
             }
-            let rows = &convolved[run.rows.start * heads.convolved_width()..run.rows.end * heads.convolved_width()];
-            let results = Columns::new(&mut results[run.rows.start * width..run.rows.end * width], width).bands(size);
-            let own = states[after..][..floats].chunks_mut(size * size).zip(results).enumerate();
-            self.pool.for_each(own, |(head, (state, mut results))| {
+            let rows =
+                &convolved[sequence.rows.start * heads.convolved_width()..sequence.rows.end * heads.convolved_width()];
+            let results =
+                Columns::new(&mut results[sequence.rows.start * width..sequence.rows.end * width], width).bands(size);
+            let head_states = states[after..][..floats].chunks_mut(size * size).zip(results).enumerate();
+            self.pool.for_each(head_states, |(head, (state, mut results))| {
                 simd.enter(
                     #[inline(always)]
                     || {

@@ -1,4 +1,4 @@
-//! Runs programs on the processor. Internal to vkinfer: nothing here is a stable API.
+//! Runs programs on the CPU. Internal to vkinfer: nothing here is a stable API.
 // Indexed loops over tiles of a constant size are what keeps their sums in registers.
 #![allow(clippy::needless_range_loop)]
 
@@ -8,13 +8,13 @@ mod columns;
 pub mod conformance;
 mod delta_net;
 mod experts;
+mod matmul;
 mod memory;
 mod pass;
 mod pool;
-mod product;
 mod reduction;
 mod reference;
-mod rotation;
+mod rope;
 mod simd;
 mod stage;
 

@@ -39,7 +39,7 @@ fn map_pages(bytes: u64, is_dense: bool) -> Result<MmapMut, Fault> {
     Ok(pages)
 }
 
-/// Copies a member's columns of every row, and lets go of the pages that they came from.
+/// Copies a rank's columns of every row, and lets go of the pages that they came from.
 fn gather(file: &Gguf, matrix: &Matrix, mut rest: &mut [u8]) {
     let rows = (0..matrix.experts()).flat_map(|expert| matrix.rows.clone().map(move |row| (expert, row)));
     for run in rows.flat_map(|(expert, row)| matrix.sources[0].runs(file, expert, row)) {
@@ -109,17 +109,17 @@ impl Memory {
         }
     }
 
-    /// Some rows of an expert's matrix, counted from the product's first.
+    /// Some rows of an expert's matrix, counted from the matmul's first.
     pub fn rows<'a>(&'a self, file: &'a Gguf, op: &Matmul, expert: usize, rows: Range<usize>) -> &'a [u8] {
-        let (Matrix { sources, rows: own, .. }, row_bytes) =
-            (&op.matrix, op.matrix.format().bytes(op.matrix.columns()));
+        let Matrix { sources, rows: matrix_rows, .. } = &op.matrix;
+        let row_bytes = op.matrix.format().bytes(op.matrix.columns());
         match self.get(op.weights) {
-            [] => sources[0].stored(file, expert, own.start + rows.start..own.start + rows.end),
-            copy => &copy[(expert * own.len() + rows.start) * row_bytes..][..rows.len() * row_bytes],
+            [] => sources[0].stored(file, expert, matrix_rows.start + rows.start..matrix_rows.start + rows.end),
+            copy => &copy[(expert * matrix_rows.len() + rows.start) * row_bytes..][..rows.len() * row_bytes],
         }
     }
 
-    /// Lends scratch or cache for writing, beside the other buffers for reading.
+    /// Lends scratch or KV cache for writing, beside the other buffers for reading.
     pub fn write<T: Pod, R>(&mut self, id: BufferId, work: impl FnOnce(&mut [T], &mut Memory) -> R) -> R {
         if let Buffer::Scratch(place) = &self.buffers[id.0] {
             // SAFETY: the place is mapped and not lent. Listing it keeps every other slice away until this one is gone.

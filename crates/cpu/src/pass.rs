@@ -14,14 +14,14 @@ use crate::cache::Tile;
 use crate::columns::Columns;
 use crate::delta_net::DeltaNet;
 use crate::experts::Routes;
+use crate::matmul::{Cutter, apply_epilogue, multiply, quantize_row, quantized_words};
 use crate::memory::Memory;
 use crate::pool::Pool;
-use crate::product::{Cutter, finish, multiply, prepare, quantized_words};
-use crate::rotation::{self, Rotation};
+use crate::rope::{self, RopeKernel};
 use crate::simd::{Isa, Simd, activate, normalize, with_simd};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Pass<'a, S> {
+pub(crate) struct ForwardPass<'a, S> {
     pub simd: S,
     pub isa: Isa,
     pub pool: &'a Pool,
@@ -33,7 +33,7 @@ pub(crate) struct Pass<'a, S> {
     pub transport: Option<&'a dyn Transport>,
 }
 
-impl<S: Simd> Pass<'_, S> {
+impl<S: Simd> ForwardPass<'_, S> {
     pub fn run(self, memory: &mut Memory, spans: &mut Option<Vec<Span>>, segment: usize) -> Result<Vec<Logits>, Fault> {
         let Program { segments, capacity, vocabulary, .. } = self.program;
         let (segment, mut logits) = (&segments[segment], Vec::new());
@@ -42,7 +42,7 @@ impl<S: Simd> Pass<'_, S> {
         let Some(output) = &segment.output else { return Ok(logits) };
         for turn in self.batch.outputs.chunks(capacity.output_rows()) {
             let rows = Vec::from_iter(turn.iter().map(|output| output.row));
-            Pass { offload: None, ..self }.ops(memory, spans, &output.ops, &rows)?;
+            ForwardPass { offload: None, ..self }.ops(memory, spans, &output.ops, &rows)?;
             let results = turn.iter().zip(memory.get(output.logits).chunks(*vocabulary));
             logits.extend(results.map(|(output, row)| Logits::select(row, output.wanted)));
         }
@@ -115,7 +115,7 @@ impl<S: Simd> Pass<'_, S> {
         self.pool.for_rows(&mut quantized[..rows * words], words, |row, quantized| {
             simd.enter(
                 #[inline(always)]
-                || prepare(simd, make(row).as_ref(), exact, quantized),
+                || quantize_row(simd, make(row).as_ref(), exact, quantized),
             );
         });
     }
@@ -177,10 +177,12 @@ impl<S: Simd> Pass<'_, S> {
         });
     }
 
-    /// `job` has products whose outputs lie side by side from a column on. One that gates follows the one that it gates.
+    /// `job` has matmuls whose outputs lie side by side from a column on. One that gates follows the one that it gates.
     fn matmuls(&self, memory: &mut Memory, job: &[Op], rows: usize, routes: Option<&Routes>) -> Result<(), Fault> {
         let ops = Vec::from_iter(job.iter().filter_map(Op::as_matmul));
-        let (Pass { simd, file, .. }, all, first) = (*self, [(0, 0..rows)], ops[0]);
+        let ForwardPass { simd, file, .. } = *self;
+        let all = [(0, 0..rows)];
+        let first = ops[0];
         let groups = routes.map_or(&all[..], |routes| &routes.groups);
         let words = quantized_words(first.matrix.columns(), first.input.exact || self.offload.is_some());
         memory.write(first.output, |mut output: &mut [f32], memory| {
@@ -218,7 +220,13 @@ impl<S: Simd> Pass<'_, S> {
                     card.multiply(&op.matrix.expert(expert), bytemuck::cast_slice(input), &mut |run, sums| {
                         let bias = bias(op, expert).map(|bias| &bias[run.start..]);
                         for (token, sums) in sums.chunks(run.len()).take(output.rows()).enumerate() {
-                            finish(simd, op.epilogue, &mut sums.to_vec(), bias, &mut output.row(token)[run.start..]);
+                            apply_epilogue(
+                                simd,
+                                op.epilogue,
+                                &mut sums.to_vec(),
+                                bias,
+                                &mut output.row(token)[run.start..],
+                            );
                         }
                     })?;
                 }
@@ -242,25 +250,25 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     fn rope(&self, memory: &mut Memory, op: &ApplyRope) {
-        let Pass { simd, pool, batch, .. } = *self;
-        let angles = &rotation::angles(pool, op, memory.get(op.turns), batch);
-        let rotating = |memory: &Memory, work: &mut dyn FnMut(Rotation<S>)| {
+        let ForwardPass { simd, pool, batch, .. } = *self;
+        let angles = &rope::angles(pool, op, memory.get(op.turns), batch);
+        let with_kernel = |memory: &Memory, work: &mut dyn FnMut(RopeKernel<S>)| {
             let norms = op.head_norms.map(|(weights, epsilon)| (memory.get(weights), epsilon));
-            work(Rotation { simd, op, batch, norms, projected: memory.get(op.input), angles });
+            work(RopeKernel { simd, op, batch, norms, projected: memory.get(op.input), angles });
         };
-        memory.write(op.queries, |queries, memory| rotating(memory, &mut |rotation| rotation.queries(pool, queries)));
+        memory.write(op.queries, |queries, memory| with_kernel(memory, &mut |kernel| kernel.queries(pool, queries)));
         if op.sources > 0 {
             let tile = Tile { format: self.program.capacity.cache, size: op.heads.size };
             memory.write(op.cache.keys, |keys, memory| {
                 memory.write(op.cache.values, |values, memory| {
-                    rotating(memory, &mut |rotation| rotation.store(pool, tile, keys, values));
+                    with_kernel(memory, &mut |kernel| kernel.store(pool, tile, keys, values));
                 });
             });
         }
     }
 
     fn attend(&self, memory: &mut Memory, op: &Attend) {
-        let (Pass { pool, batch, .. }, width) = (*self, op.heads.query_width());
+        let (ForwardPass { pool, batch, .. }, width) = (*self, op.heads.query_width());
         let tile = Tile { format: self.program.capacity.cache, size: op.heads.size };
         memory.write(op.parts, |mixed, memory| {
             let (keys, values, queries) =
@@ -274,7 +282,7 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     fn delta_rule(&self, memory: &mut Memory, op: &DeltaRule) {
-        let Pass { simd, pool, batch, .. } = *self;
+        let ForwardPass { simd, pool, batch, .. } = *self;
         memory.write(op.convolved, |convolved, memory| {
             memory.write(op.history, |history, memory| {
                 let (constants, projected) = (memory.get(op.constants), memory.get(op.input));
@@ -283,7 +291,7 @@ impl<S: Simd> Pass<'_, S> {
             memory.write(op.state, |states, memory| {
                 memory.write(op.output, |results, _| {
                     with_simd!(self.isa.for_heads(op.heads.size), simd => {
-                        DeltaNet { simd, pool, op, batch }.recur(convolved, states, results);
+                        DeltaNet { simd, pool, op, batch }.delta_rule(convolved, states, results);
                     });
                 });
             });

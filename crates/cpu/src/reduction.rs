@@ -1,4 +1,4 @@
-//! Sums what a tensor group's members give for one branch, and takes that into the residual.
+//! The all-reduce: sums what the ranks give for one branch, and takes that into the residual.
 
 use vkinfer_gguf::Gguf;
 use vkinfer_model::Model;
@@ -14,14 +14,15 @@ pub struct Reduction {
     hidden: usize,
     scale: f32,
     norm: Norm,
-    /// With its factor.
+    /// The norm that ends the branch, and the factor on the residual.
     ending: Option<(Norm, f32)>,
 }
 
 impl Reduction {
     pub fn new(file: &Gguf, model: &Model, branch: Branch) -> Reduction {
         let read = |norm: Option<&vkinfer_model::Norm>| norm.map(|norm| (file.decode(&norm.weight), norm.epsilon));
-        let ending = branch.ending.map(|own| (read(own.norm), own.factor.map_or(1.0, |factor| file.decode(factor)[0])));
+        let ending =
+            branch.ending.map(|ending| (read(ending.norm), ending.factor.map_or(1.0, |factor| file.decode(factor)[0])));
         Reduction { hidden: model.hidden, scale: model.residual_scale, norm: read(branch.norm), ending }
     }
 
@@ -32,8 +33,9 @@ impl Reduction {
         pool.for_each(
             waiting.chunks_mut(len).zip(residual.chunks_mut(len)).enumerate(),
             |(task, (waiting, residual))| {
-                for (row, own) in waiting.chunks_mut(self.hidden).zip(residual.chunks_mut(self.hidden)).enumerate() {
-                    self.row(parts.iter().map(|part| &part[task * len + row * self.hidden..]), own);
+                for (row, buffers) in waiting.chunks_mut(self.hidden).zip(residual.chunks_mut(self.hidden)).enumerate()
+                {
+                    self.row(parts.iter().map(|part| &part[task * len + row * self.hidden..]), buffers);
                 }
             },
         );

@@ -6,7 +6,7 @@ use vkinfer_model::tensor_parallel::Transport;
 use vkinfer_model::{Batch, Fault, MatmulOffload, Output, Span, Stage, StateLocation, Ticket};
 
 use crate::memory::Memory;
-use crate::pass::Pass;
+use crate::pass::ForwardPass;
 use crate::pool::Pool;
 use crate::simd::{Isa, with_simd};
 
@@ -78,7 +78,7 @@ impl Stage for CpuStage {
         let offload = offload.as_ref().filter(|offload| batch.rows.len() >= offload.from_rows);
         let offload = offload.map(|offload| &*offload.card);
         let logits = with_simd!(isa, simd => {
-            Pass { simd, isa, pool, file, program, batch, offload, transport }.run(memory, spans, segment)
+            ForwardPass { simd, isa, pool, file, program, batch, offload, transport }.run(memory, spans, segment)
         })?;
         let (floats, plane) = (program.activation_floats(segment, batch)[1], batch.rows.len() * program.hidden);
         if floats <= plane {

@@ -1,4 +1,4 @@
-//! The SIMD backend against the scalar reference, with every instruction set that this processor has.
+//! The SIMD backend against the scalar reference, with every instruction set that this CPU has.
 
 use std::sync::Arc;
 
@@ -43,7 +43,7 @@ fn float_formats() {
 }
 
 #[test]
-fn biases_head_norms_and_partial_rotation() {
+fn biases_head_norms_and_partial_rope() {
     let shape = Shape { style: Style::Qwen3, biases: true, rope_dimensions: 10, ..Shape::awkward(Format::F32) };
     check(&shape, EXACT_TOLERANCE);
 }
@@ -92,9 +92,9 @@ fn a_window_goes_round_its_ring_and_every_router_looks_at_its_input() {
     }
 }
 
-/// A card whose likeness failed by rounding alone would lose its integer kernels for nothing.
+/// A card whose test model failed by rounding alone would lose its integer kernels for nothing.
 #[test]
-fn rounding_leaves_the_likeness_of_every_family_well_within_the_tolerance() {
+fn rounding_leaves_the_test_model_of_every_family_well_within_the_tolerance() {
     let families = [
         (Style::Llama, (32, 8, 128), Some((8, 2))),
         (Style::Qwen3, (32, 4, 128), None),
@@ -160,8 +160,8 @@ fn a_context_of_several_segments() {
     let program = Blueprint::new(&model, capacity, Target::Host).program(&conformance::ranges(&model)).unwrap();
     let (file, passes) = (Arc::new(file), [[370, 0], [370, 0], [1, 3], [360, 0], [1, 0]]);
     let mut stage = CpuStage::new(file.clone(), program, 2, Isa::best()).unwrap();
-    let mut exam = Comparison::new(&file, &model, capacity);
-    assert!(passes.into_iter().all(|pass| exam.error(&mut stage, 0, pass).unwrap() < EXACT_TOLERANCE));
+    let mut comparison = Comparison::new(&file, &model, capacity);
+    assert!(passes.into_iter().all(|pass| comparison.error(&mut stage, 0, pass).unwrap() < EXACT_TOLERANCE));
 }
 
 #[test]

@@ -53,11 +53,11 @@ pub fn join(shards: Vec<(String, Gguf)>) -> Result<Gguf> {
     };
     let tensors = whole.integer("split.tensors.count")?;
     let check = |name: &str, shard: &Gguf, number: usize| {
-        let (own_number, own_total) = (shard.integer("split.no")?.unwrap_or(0), count(shard)?);
-        if (own_number, own_total) != (number, total) {
+        let (stated_number, stated_total) = (shard.integer("split.no")?.unwrap_or(0), count(shard)?);
+        if (stated_number, stated_total) != (number, total) {
             return Err(foreign(
                 name,
-                format!("it calls itself number {} of {own_total}", own_number.saturating_add(1)),
+                format!("it calls itself number {} of {stated_total}", stated_number.saturating_add(1)),
             ));
         }
         if shard.integer("split.tensors.count")? != tensors {

@@ -70,7 +70,11 @@ fn other_kinds_of_file_are_named() {
 #[test]
 fn impossible_headers_are_refused() {
     // Byte offsets of: the counts, the array's length, and the fields of tensors `a` and `b`.
-    let (tensors, keys, array, a, b) = (8, 16, 43, 59, 92);
+    let tensors = 8;
+    let keys = 16;
+    let array = 43;
+    let a = 59;
+    let b = 92;
     let (shape, format, offset) = (13, 21, 25);
     let cases: [(usize, &[u8], &str); 9] = [
         (tensors, &[0xff; 8], "the limit is"),

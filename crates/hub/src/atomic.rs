@@ -19,11 +19,11 @@ pub fn write_atomically(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -
     let path = &path.canonicalize().unwrap_or_else(|_| path.into());
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let host = gethostname::gethostname().to_string_lossy().replace(|c: char| !c.is_alphanumeric(), "_");
-    let own_prefix = format!("{PREFIX}{host}-");
-    remove_abandoned(folder, &own_prefix);
+    let host_prefix = format!("{PREFIX}{host}-");
+    remove_abandoned(folder, &host_prefix);
     // Made by hand because a temporary file would otherwise be readable by its owner alone.
     let create = |path: &Path| File::options().write(true).create_new(true).open(path);
-    let temporary = tempfile::Builder::new().prefix(&own_prefix).suffix(SUFFIX).make_in(folder, create)?;
+    let temporary = tempfile::Builder::new().prefix(&host_prefix).suffix(SUFFIX).make_in(folder, create)?;
     // Where locks or permissions do not exist, the file is still written.
     let _ = temporary.as_file().lock();
     let _ = path.metadata().and_then(|old| temporary.as_file().set_permissions(old.permissions()));
@@ -37,12 +37,12 @@ pub fn write_atomically(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -
 
 /// A writer that was killed may have left gigabytes. One that lives locks its file before it writes the first byte, but
 /// in a shared folder another host's lock may not show.
-fn remove_abandoned(folder: &Path, own_prefix: &str) {
+fn remove_abandoned(folder: &Path, host_prefix: &str) {
     for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let is_stale = |found: std::fs::Metadata| {
             let is_old = found.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER));
-            found.is_file() && (is_old || name.starts_with(own_prefix) && found.len() > 0)
+            found.is_file() && (is_old || name.starts_with(host_prefix) && found.len() > 0)
         };
         if name.starts_with(PREFIX)
             && name.ends_with(SUFFIX)

@@ -49,7 +49,7 @@ impl Capacity {
         Capacity { rows, context, sequences, cache: CacheFormat::F16 }
     }
 
-    /// Pages in the cache of each layer.
+    /// Pages in the KV cache of each layer.
     pub fn pages(self) -> usize {
         self.sequences * self.context.div_ceil(PAGE_TOKENS)
     }

@@ -33,7 +33,7 @@ pub struct Mlp {
 pub enum Activation {
     #[default]
     Silu = 0,
-    /// In its tanh form.
+    /// GELU in its tanh form.
     Gelu = 1,
     /// gpt-oss: both inputs are clamped at 7, the sigmoid is steeper, and 1 is added to `up`.
     Clamped = 2,

@@ -8,9 +8,9 @@ use vkinfer_gguf::{Format, with_block};
 pub const TILE_ROWS: usize = 64;
 /// Weights of one row that a kernel takes at a time.
 pub const STEP_LEN: usize = 64;
-/// The most tokens that a kernel handles together. Buffers of prepared activations are padded to it.
+/// The most tokens that a kernel handles together. Buffers of quantized activations are padded to it.
 pub const TOKEN_TILE: usize = 32;
-/// Batches up to this size use the matrix-vector kernel, which also prepares the next product's input.
+/// Batches up to this size use the matrix-vector kernel, which also quantizes the next matmul's input.
 pub const MATVEC_ROWS: usize = 32;
 /// Activations that share a scale.
 pub const BLOCK_LEN: usize = 32;
@@ -52,7 +52,7 @@ pub fn float_bytes(rows: usize, width: usize) -> u64 {
     4 * rows as u64 * width as u64
 }
 
-/// Room for prepared activations in their wider form: per block, 32 floats and four of scale and sums.
+/// Room for quantized activations in their wider form: per block, 32 floats and four of scale and sums.
 pub fn quantized_bytes(rows: usize, width: usize) -> u64 {
     (rows.next_multiple_of(TOKEN_TILE) * width.next_multiple_of(STEP_LEN) / BLOCK_LEN * (BLOCK_LEN + 4) * 4) as u64
 }
@@ -80,14 +80,15 @@ pub fn split_bytes(rows: usize) -> u64 {
     (4 * MAX_SPLITS * 2 * rows.next_multiple_of(TILE_ROWS).min(8192)) as u64
 }
 
-/// A pick's shortlist comes in this many parts, each a count and then tokens with their logits, in pairs of words.
+/// An output row's top-k list comes in this many parts, each a count and then tokens with their logits, in pairs of
+/// words.
 pub const TOP_K_PARTS: usize = 4;
 pub const TOP_K_ROOM: usize = 256;
 pub const TOP_K_WORDS: usize = 2 * TOP_K_PARTS * TOP_K_ROOM;
-/// The most logits that a shortlist can be asked for. For this many, a part holds about 180.
+/// The most logits that a top-k list can be asked for. For this many, a part holds about 180.
 pub const MAX_TOP_K: usize = 128;
 
-/// Tokens past its end that a product over experts' slots may read, and then drops.
+/// Tokens past its end that a matmul over experts' slots may read, and then drops.
 pub const SLOT_PADDING: usize = 128;
 /// A dispatch has at most this many workgroups along one axis.
 pub const MAX_SLOTS: usize = 65_535;

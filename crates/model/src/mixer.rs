@@ -1,4 +1,4 @@
-//! The half of a layer in which tokens meet.
+//! The half of a layer that mixes tokens: attention or a delta net.
 
 use vkinfer_gguf::Tensor;
 
@@ -18,7 +18,7 @@ pub struct Attention {
     /// Each query head is followed by as many gates, whose sigmoids multiply the head's result.
     pub gated: bool,
     pub source: Source,
-    /// Applied to each query head and each key head before rotation.
+    /// Applied to each query head and each key head before RoPE.
     pub head_norms: Option<[Norm; 2]>,
     /// Whether value heads are normalised too, without weights. Only beside `head_norms`.
     pub normalizes_values: bool,
@@ -38,8 +38,8 @@ pub struct Attention {
 #[derive(Clone, Debug)]
 pub enum Source {
     /// The keys' matrix, then the values'. With only the first, it makes both.
-    Own(Vec<Linear>),
-    /// The cache of this earlier layer, which has the same heads and window.
+    Projections(Vec<Linear>),
+    /// The KV cache of this earlier layer, which has the same heads and window.
     Layer(usize),
 }
 
@@ -136,10 +136,10 @@ impl Temperature {
 }
 
 impl Attention {
-    /// Those whose outputs lie side by side before rotation.
+    /// The projections whose outputs lie side by side before RoPE.
     pub fn projections(&self) -> Vec<&Linear> {
         match &self.source {
-            Source::Own(linears) => [&self.query].into_iter().chain(linears).collect(),
+            Source::Projections(linears) => [&self.query].into_iter().chain(linears).collect(),
             Source::Layer(_) => vec![&self.query],
         }
     }
@@ -162,9 +162,10 @@ impl Mixer {
         if let Mixer::Attention(attention) = self { Some(attention) } else { None }
     }
 
-    /// The layer whose cache it reads, unless that is its own.
+    /// The layer whose KV cache it reads, unless that is its own.
     pub fn shares(&self) -> Option<usize> {
-        self.attention().and_then(|own| if let Source::Layer(layer) = own.source { Some(layer) } else { None })
+        self.attention()
+            .and_then(|attention| if let Source::Layer(layer) = attention.source { Some(layer) } else { None })
     }
 
     /// The projections, then the output.

@@ -167,7 +167,7 @@ impl Model {
         }
     }
 
-    /// The units that must be on one device, because later layers read an earlier one's cache. Usually none.
+    /// The blocks that must be on one device, because later layers read an earlier one's KV cache. Usually none.
     pub fn inseparable(&self) -> std::ops::Range<usize> {
         let sharers =
             || self.layers.iter().enumerate().filter_map(|(index, layer)| Some((layer.mixer.shares()?, index)));

@@ -10,7 +10,7 @@ pub struct Linear {
     pub bias: Option<Tensor>,
     /// Which rows of the tensor, or of each expert's share of it.
     pub rows: Range<usize>,
-    /// Which of its columns, in whole blocks. All of them, except in a member of a tensor group.
+    /// Which of its columns, in whole blocks. All of them, except in a rank of a tensor-parallel group.
     pub columns: Vec<Range<usize>>,
     /// 1 for a dense matrix.
     pub experts: usize,

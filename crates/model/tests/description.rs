@@ -113,9 +113,9 @@ fn ollamas_spellings_describe_the_same_model() {
 fn a_window_and_a_recurrent_state_do_not_grow_with_the_context() {
     for (name, growing) in [("gemma3", 1), ("gpt-oss", 1), ("qwen35", 1)] {
         let model = edit(name, str::to_owned, |_| ()).unwrap();
-        let bytes = |unit, context| model.block(unit).cache_bytes(Capacity::new(64, context, 1));
+        let bytes = |block, context| model.block(block).cache_bytes(Capacity::new(64, context, 1));
         assert_eq!(
-            (0..model.block_count()).filter(|&unit| bytes(unit, 1 << 20) > bytes(unit, 512)).count(),
+            (0..model.block_count()).filter(|&block| bytes(block, 1 << 20) > bytes(block, 512)).count(),
             growing,
             "{name}"
         );
@@ -133,10 +133,11 @@ fn a_programs_bytes_are_the_sum_that_the_planner_takes() {
             let blueprint =
                 Blueprint { streams: target != Target::Host && rng.bool(), ..Blueprint::new(&model, capacity, target) };
             let ranges = [0..rng.usize(1..3), 3..rng.usize(4..6)];
-            let units: u64 = ranges.iter().cloned().flatten().map(|unit| blueprint.sizes().unwrap().blocks[unit]).sum();
+            let block_bytes: u64 =
+                ranges.iter().cloned().flatten().map(|block| blueprint.sizes().unwrap().blocks[block]).sum();
             assert_eq!(
                 blueprint.program(&ranges).unwrap().bytes(),
-                units
+                block_bytes
                     + blueprint.sizes().unwrap().scratch[usize::from(blueprint.streams)]
                         [usize::from(ranges[1].end == 5)]
             );

@@ -19,12 +19,12 @@ const REPACK_SHARE: f64 = 0.4;
 /// Streaming must beat the host by this factor, since it also takes memory on the card.
 const STREAMING_MARGIN: f64 = 1.25;
 
-/// What an exchange adds to a card's hop: waking the members' threads, waiting for the last, and summing.
+/// What an all-reduce adds to a card's hop: waking the ranks' threads, waiting for the last, and summing.
 const MEETING_US: f64 = 20.0;
-/// Stages on the processor have no hop, and spin while they wait.
+/// Stages on the CPU have no hop, and spin while they wait.
 const HOST_MEETING_US: f64 = 5.0;
 
-/// Over an hour for one unit is as good as never, and the cap keeps every sum far from overflow.
+/// Over an hour for one block is as good as never, and the cap keeps every sum far from overflow.
 fn nanos(time: f64) -> Nanos {
     time.round().clamp(0.0, 4e12) as Nanos
 }
@@ -33,7 +33,7 @@ fn nanos(time: f64) -> Nanos {
 pub(crate) struct Workload<'a> {
     model: &'a Model,
     cache: CacheFormat,
-    units: Vec<BlockWork>,
+    blocks: Vec<BlockWork>,
     depth: usize,
     prompt: usize,
 }
@@ -45,9 +45,9 @@ pub struct Prediction {
     pub prefill_tps: f64,
 }
 
-/// A pass of some number of rows on one device.
+/// The times of a forward pass of some number of rows on one device.
 pub(crate) struct Times {
-    /// The sum of all units before each index.
+    /// Prefix sums: the total of all blocks before each index.
     pub before: Vec<Nanos>,
     pub hop: Nanos,
     pub first_hop: Nanos,
@@ -72,23 +72,24 @@ impl Times {
         }
     }
 
-    /// As if each of these units were a visit to the host. The unit after one pays for the hop back.
-    pub fn with_visits(mut self, host: &Times, units: &[usize]) -> Times {
-        let own = self.before.clone();
-        for unit in 0..own.len() - 1 {
-            let time = match units.binary_search(&unit) {
-                Ok(_) => host.visit(&(unit..unit + 1)),
+    /// As if each of these blocks were a visit to the host. The block after one pays for the hop back.
+    pub fn with_visits(mut self, host: &Times, blocks: &[usize]) -> Times {
+        let before = self.before.clone();
+        for block in 0..before.len() - 1 {
+            let time = match blocks.binary_search(&block) {
+                Ok(_) => host.visit(&(block..block + 1)),
                 Err(earlier) => {
-                    own[unit + 1] - own[unit] + if earlier > 0 && units[earlier - 1] + 1 == unit { self.hop } else { 0 }
+                    before[block + 1] - before[block]
+                        + if earlier > 0 && blocks[earlier - 1] + 1 == block { self.hop } else { 0 }
                 }
             };
-            self.before[unit + 1] = self.before[unit] + time;
+            self.before[block + 1] = self.before[block] + time;
         }
         self
     }
 
-    pub fn visit(&self, units: &Range<usize>) -> Nanos {
-        self.before[units.end] - self.before[units.start] + if units.start == 0 { self.first_hop } else { self.hop }
+    pub fn visit(&self, blocks: &Range<usize>) -> Nanos {
+        self.before[blocks.end] - self.before[blocks.start] + if blocks.start == 0 { self.first_hop } else { self.hop }
     }
 }
 
@@ -96,8 +97,8 @@ impl<'a> Workload<'a> {
     pub fn new(model: &'a Model, cache: CacheFormat, depth: usize, prompt: usize) -> Self {
         let blueprint = Blueprint::new(model, Capacity::new(1, 1, 1), Target::Device { max_binding: u64::MAX });
         // Nothing is too large for this target.
-        let units = blueprint.block_ops().unwrap_or_default().into_iter().map(|ops| BlockWork::of(&ops));
-        Workload { model, cache, units: units.collect(), depth, prompt }
+        let blocks = blueprint.block_ops().unwrap_or_default().into_iter().map(|ops| BlockWork::of(&ops));
+        Workload { model, cache, blocks: blocks.collect(), depth, prompt }
     }
 
     /// The rows of a prefill pass, and how many more such passes follow the first.
@@ -114,34 +115,36 @@ impl<'a> Workload<'a> {
         2.0 * multiply_adds / (speeds.prefill_tflops * 1e3)
     }
 
-    /// The products of a pass, where the weights are or through a card.
+    /// The time of a forward pass's matmuls, on the device that holds the weights or streamed through a card.
     fn multiplying(work: &BlockWork, rows: usize, home: &Speeds, card: Option<&Speeds>) -> f64 {
-        let own =
-            |speeds| Workload::reading(work, rows, speeds) + Workload::computing(rows as f64 * work.products, speeds);
-        let Some(card) = card else { return own(home) };
+        let time_on = |speeds| {
+            Workload::reading(work, rows, speeds) + Workload::computing(rows as f64 * work.multiply_adds, speeds)
+        };
+        let Some(card) = card else { return time_on(home) };
         let bytes: f64 = work.weights.iter().map(|weights| weights.bytes_read(rows)).sum();
         let carrying = bytes / card.link_gbs.min(REPACK_SHARE * home.weights_gbs);
         let submits = 2.0 * work.weights.iter().map(|weights| weights.reached(rows)).sum::<f64>()
             + bytes / STREAMED_PIECE_BYTES as f64;
-        carrying.max(own(card)) + rows as f64 * work.product_traffic / card.link_gbs + submits * card.hop_us * 1e3
+        carrying.max(time_on(card)) + rows as f64 * work.matmul_traffic / card.link_gbs + submits * card.hop_us * 1e3
     }
 
-    fn times(&self, device: &Device, rows: usize, unit_time: impl Fn(&BlockWork, bool) -> f64) -> Times {
+    fn times(&self, device: &Device, rows: usize, block_time: impl Fn(&BlockWork, bool) -> f64) -> Times {
         let speeds = &device.speeds;
         let carrying = |floats: usize| if device.is_host() { 0.0 } else { 4.0 * floats as f64 / speeds.link_gbs };
         let mut before = vec![0];
-        for (index, work) in self.units.iter().enumerate() {
-            let is_head = index == self.units.len() - 1;
-            let logits = if is_head { carrying(self.model.vocabulary.min(TOP_K_WORDS)) } else { 0.0 };
+        for (index, work) in self.blocks.iter().enumerate() {
+            let is_output_layer = index == self.blocks.len() - 1;
+            let logits = if is_output_layer { carrying(self.model.vocabulary.min(TOP_K_WORDS)) } else { 0.0 };
             before.push(
-                before[index] + nanos(unit_time(work, is_head) + work.dispatches * speeds.dispatch_us * 1e3 + logits),
+                before[index]
+                    + nanos(block_time(work, is_output_layer) + work.dispatches * speeds.dispatch_us * 1e3 + logits),
             );
         }
         let hop = |us: f64| nanos(us * 1e3 + carrying(2 * rows * self.model.hidden));
         Times { before, hop: hop(speeds.hop_us), first_hop: hop(speeds.hop_us.min(MAX_FIRST_HOP_US)) }
     }
 
-    /// Of one token in a unit: the time to read the weights, and the cache or the state.
+    /// Of one token in a block: the time to read the weights, and the KV cache or the state.
     fn decoding(&self, work: &BlockWork, speeds: &Speeds) -> [f64; 2] {
         [Workload::reading(work, 1, speeds), work.mixing(self.depth as f64, self.cache).0 / speeds.cache_gbs]
     }
@@ -150,18 +153,18 @@ impl<'a> Workload<'a> {
         self.times(device, 1, |work, _| self.decoding(work, &device.speeds).iter().sum())
     }
 
-    /// A pass in which this many sequences each decode a token.
+    /// A forward pass in which this many sequences each decode a token.
     fn batch(&self, device: &Device, rows: usize) -> Times {
         let speeds = &device.speeds;
         self.times(device, rows, |work, _| {
             Workload::reading(work, rows, speeds)
-                + Workload::computing((rows - 1) as f64 * work.products, speeds)
+                + Workload::computing((rows - 1) as f64 * work.multiply_adds, speeds)
                 + rows as f64 * self.decoding(work, speeds)[1]
         })
     }
 
-    /// Nanoseconds for one sum of so many rows, as far as this member decides it.
-    pub fn exchange(&self, device: &Device, rows: usize) -> f64 {
+    /// Nanoseconds for one all-reduce of so many rows, if this rank is the slowest.
+    pub fn all_reduce(&self, device: &Device, rows: usize) -> f64 {
         let (speeds, row_bytes) = (&device.speeds, 8.0 * self.model.hidden as f64);
         let (row, meeting) = match device.is_host() {
             true => (row_bytes / speeds.weights_gbs, HOST_MEETING_US),
@@ -170,12 +173,12 @@ impl<'a> Workload<'a> {
         speeds.exchange_us.map_or(meeting * 1e3 + row, |us| us * 1e3) + (rows - 1) as f64 * row
     }
 
-    /// In one unit. The members' logits come back as their sums do.
-    pub fn exchanges(&self, unit: usize) -> usize {
-        self.model.branches(unit).len().max(1)
+    /// The all-reduces in one block. Gathering the ranks' logits counts as one.
+    pub fn all_reduces(&self, block: usize) -> usize {
+        self.model.branches(block).len().max(1)
     }
 
-    /// A device's times, or its group's: each unit takes as long as its slowest member, and then the exchanges.
+    /// A device's times, or its group's: each block takes as long as its slowest rank, and then the all-reduces.
     pub fn of_place(
         &self,
         devices: &[Device],
@@ -185,33 +188,33 @@ impl<'a> Workload<'a> {
         alone: impl Fn(&Device) -> Times,
     ) -> Times {
         let Some(group) = group else { return alone(&devices[first]) };
-        let (division, members) =
-            (group.division(self.model), Vec::from_iter(group.members.iter().map(|&index| &devices[index])));
-        let (times, mut before) = (Vec::from_iter(members.iter().map(|device| alone(device))), vec![0]);
-        for (unit, work) in self.units.iter().enumerate() {
-            let (mut slowest, mut exchange) = (0.0f64, 0.0f64);
-            for (member, (device, times)) in members.iter().zip(&times).enumerate() {
+        let (division, ranks) =
+            (group.division(self.model), Vec::from_iter(group.ranks.iter().map(|&index| &devices[index])));
+        let (times, mut before) = (Vec::from_iter(ranks.iter().map(|device| alone(device))), vec![0]);
+        for (block, work) in self.blocks.iter().enumerate() {
+            let (mut slowest, mut all_reduce) = (0.0f64, 0.0f64);
+            for (rank, (device, times)) in ranks.iter().zip(&times).enumerate() {
                 let (share, whole) =
-                    (division.share(unit, member), (times.before[unit + 1] - times.before[unit]) as f64);
+                    (division.share(block, rank), (times.before[block + 1] - times.before[block]) as f64);
                 if share > 0.0 {
-                    // A member starts every kernel however small its share, and one more for the norm.
+                    // A rank starts every kernel however small its share, and one more for the norm.
                     let starting = |dispatches: f64| dispatches * device.speeds.dispatch_us * 1e3;
                     slowest =
                         slowest.max(share * (whole - starting(work.dispatches)) + starting(work.dispatches + 1.0));
-                    exchange = exchange.max(self.exchange(device, rows));
+                    all_reduce = all_reduce.max(self.all_reduce(device, rows));
                 }
             }
-            before.push(before[unit] + nanos(slowest + self.exchanges(unit) as f64 * exchange));
+            before.push(before[block] + nanos(slowest + self.all_reduces(block) as f64 * all_reduce));
         }
         Times { before, hop: 0, first_hop: 0 }
     }
 
-    /// How many tokens a second it could read the weights and the cache for.
+    /// How many tokens a second it could read the weights and the KV cache for.
     pub fn reading_rate(&self, device: &Device) -> f64 {
-        1e9 / self.units.iter().flat_map(|work| self.decoding(work, &device.speeds)).sum::<f64>()
+        1e9 / self.blocks.iter().flat_map(|work| self.decoding(work, &device.speeds)).sum::<f64>()
     }
 
-    /// The sequences go round in groups, each a pass. More groups keep more stages busy, and each reads the weights.
+    /// The sequences are split into batches. More batches keep more stages busy, and each reads the weights.
     pub fn loaded_tps(&self, devices: &[Device], layout: &Layout) -> f64 {
         let (stages, Capacity { sequences, rows, .. }) = (layout.places(self.model), layout.capacity);
         let rate = |groups: usize| {
@@ -219,7 +222,7 @@ impl<'a> Workload<'a> {
             let time = |(device, ranges): &(usize, Vec<_>)| {
                 let group = layout.group_of(*device).map(|(group, _)| group);
                 let times = self.of_place(devices, *device, group, rows, |device| self.batch(device, rows));
-                ranges.iter().map(|units| times.visit(units)).sum::<Nanos>()
+                ranges.iter().map(|blocks| times.visit(blocks)).sum::<Nanos>()
             };
             let (sum, most) = stages.iter().map(time).fold((0, 0), |all, time| (all.0 + time, all.1.max(time)));
             (groups * rows) as f64 * 1e9 / (sum as f64).max(groups as f64 * most as f64)
@@ -227,10 +230,10 @@ impl<'a> Workload<'a> {
         (1..=stages.len().min(sequences)).map(rate).fold(0.0, f64::max)
     }
 
-    /// What most of a token's time in these units goes to.
+    /// What most of a token's time in these blocks goes to.
     pub fn main_cost(&self, speeds: &Speeds, ranges: &[Range<usize>]) -> &'static str {
         let sum = |time: &dyn Fn(&BlockWork) -> f64| {
-            ranges.iter().flat_map(|units| &self.units[units.clone()]).map(time).sum::<f64>()
+            ranges.iter().flat_map(|blocks| &self.blocks[blocks.clone()]).map(time).sum::<f64>()
         };
         let causes = [
             (sum(&|work| self.decoding(work, speeds)[0]), "reading weights"),
@@ -246,8 +249,8 @@ impl<'a> Workload<'a> {
         let (speeds, (rows, more_passes)) = (&device.speeds, self.chunking(chunk));
         let card = helper.filter(|&(_, from_rows)| device.is_host() && rows >= from_rows).map(|(card, _)| &card.speeds);
         let depth = self.depth as f64 + self.prompt as f64 / 2.0;
-        self.times(device, rows, |work, is_head| match is_head {
-            // It runs once, for the prompt's last token.
+        self.times(device, rows, |work, is_output_layer| match is_output_layer {
+            // The output layer runs once, for the prompt's last token.
             true => Workload::reading(work, 1, speeds) / (1.0 + more_passes),
             false => {
                 Workload::multiplying(work, rows, speeds, card)
@@ -256,16 +259,16 @@ impl<'a> Workload<'a> {
         })
     }
 
-    /// The time of all the layers' products in one pass on the host, perhaps through a card.
-    pub fn host_products(&self, rows: usize, host: &Device, card: Option<&Device>) -> f64 {
-        let layers = &self.units[..self.units.len() - 1];
+    /// The time of all the layers' matmuls in one pass on the host, perhaps through a card.
+    pub fn host_matmuls(&self, rows: usize, host: &Device, card: Option<&Device>) -> f64 {
+        let layers = &self.blocks[..self.blocks.len() - 1];
         layers.iter().map(|work| Workload::multiplying(work, rows, &host.speeds, card.map(|card| &card.speeds))).sum()
     }
 
     /// The smallest batch for which streaming through `card` pays, if one up to `chunk` does.
     pub fn streaming_pays_from(&self, chunk: usize, host: &Device, card: &Device) -> Option<usize> {
         let pays = |&rows: &usize| {
-            STREAMING_MARGIN * self.host_products(rows, host, Some(card)) < self.host_products(rows, host, None)
+            STREAMING_MARGIN * self.host_matmuls(rows, host, Some(card)) < self.host_matmuls(rows, host, None)
         };
         (4..=chunk.ilog2()).map(|power| 1 << power).find(pays)
     }
@@ -285,7 +288,7 @@ impl<'a> Workload<'a> {
     pub fn visits(&self, devices: &[Device], layout: &Layout) -> Vec<Visit> {
         let (chunk, mut known) = (layout.capacity.rows, HashMap::new());
         let helper = layout.streaming.map(|Streaming { device, from_rows }| (&devices[device], from_rows));
-        let visit = |(index, units): (usize, _)| {
+        let visit = |(index, blocks): (usize, _)| {
             let (group, rows) = (layout.group_of(index).map(|(group, _)| group), self.chunking(chunk).0);
             let all_times = || {
                 let decode = self.of_place(devices, index, group, 1, |device| self.decode(device));
@@ -297,12 +300,12 @@ impl<'a> Workload<'a> {
                 (decode, prefill, terms)
             };
             let (decode, prefill, (cost, load)) = known.entry(index).or_insert_with(all_times);
-            let prefill = prefill.visit(&units);
+            let prefill = prefill.visit(&blocks);
             let prompt_terms = match layout.host_experts {
                 Some(_) => ((prefill as f64 * (1.0 + self.chunking(chunk).1)).min(1e15) as Nanos, 0),
-                None => (cost.visit(&units), load.visit(&units)),
+                None => (cost.visit(&blocks), load.visit(&blocks)),
             };
-            Visit { device: index, decode: decode.visit(&units), prefill, prompt_terms }
+            Visit { device: index, decode: decode.visit(&blocks), prefill, prompt_terms }
         };
         layout.legs(self.model).into_iter().map(visit).collect()
     }

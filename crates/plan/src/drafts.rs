@@ -1,4 +1,4 @@
-//! Finds a home for the small model that drafts for a plan.
+//! Places a plan's draft model.
 
 use vkinfer_model::Model;
 use vkinfer_model::layout::BLOCK_LEN;
@@ -10,11 +10,11 @@ use crate::{Device, Grouping, Objective, Placement, Plan, Planner, Request, Stag
 const DRAFTED_TOKENS: f64 = 3.0;
 /// Drafts may not pay, so in giving up memory the model must keep this share of its own speeds.
 const KEPT_SPEED: f64 = 0.95;
-/// It reads a prompt only if drafts are expected to pay, so its chunk need not take the model's memory.
+/// The draft model reads a prompt only if drafts are expected to pay, so its chunk need not take the model's memory.
 const DRAFT_CHUNK: usize = 128;
 
 impl Plan {
-    /// Its own, then its draft's.
+    /// The model's stages, then its draft's.
     pub fn all_stages(&self) -> impl Iterator<Item = &StagePlan> {
         self.stages.iter().chain(self.draft.iter().flat_map(|draft| &draft.stages))
     }
@@ -44,7 +44,7 @@ impl Planner<'_> {
     /// The whole of a draft on each device that it fits, at the capacity of `plan`.
     fn homes(&self, draft: &Model, plan: &Plan, devices: &[Device]) -> Vec<Plan> {
         let capacity = plan.layout.capacity;
-        let sizes_suit = draft.attentions().all(|own| own.heads.size.is_multiple_of(BLOCK_LEN));
+        let sizes_suit = draft.attentions().all(|attention| attention.heads.size.is_multiple_of(BLOCK_LEN));
         let request = Request {
             objective: Objective::Latency,
             placement: Placement::Auto,
@@ -85,7 +85,7 @@ impl Planner<'_> {
     }
 
     /// Gives each replica a draft where a round of both is fastest: beside it, on a spare device, or in memory that a
-    /// lone replica can give up. Replicas wholly on other ranks go without.
+    /// lone replica can give up. Replicas wholly on other machines go without.
     pub fn with_drafts(&self, draft: &Model, mut plans: Vec<Plan>) -> Result<Vec<Plan>> {
         let may_move = plans.len() == 1 && !matches!(self.request.placement, Placement::Saved(_));
         for index in 0..plans.len() {
@@ -93,8 +93,11 @@ impl Planner<'_> {
             let others = plans.iter().enumerate().filter(|(other, _)| *other != index);
             others.flat_map(|(_, other)| other.all_stages()).for_each(|stage| left[stage.index].memory = 0);
             let mut choices = self.beside(draft, plan, &left);
-            let fastest =
-                choices.iter().flat_map(|own| &own.draft).map(|own| own.predicted.decode_tps).fold(0.0, f64::max);
+            let fastest = choices
+                .iter()
+                .flat_map(|choice| &choice.draft)
+                .map(|draft| draft.predicted.decode_tps)
+                .fold(0.0, f64::max);
             if may_move {
                 choices.extend(self.making_room(draft, plan, Some(plan.layout.capacity.context), fastest));
             }

@@ -98,7 +98,7 @@ impl Planner<'_> {
 
     fn why_unused(&self, device: &Device, plan: &Plan) -> String {
         let smallest = self.footprint(plan.layout.capacity, device.target).map(|footprint| {
-            (0..self.model.block_count()).map(|unit| footprint.bytes(&(unit..unit + 1), false)).min().unwrap_or(0)
+            (0..self.model.block_count()).map(|block| footprint.bytes(&(block..block + 1), false)).min().unwrap_or(0)
         });
         let prefilling = self.request.objective == Objective::Prefill;
         let whole_model = |device: &Device| {
@@ -151,7 +151,7 @@ impl Planner<'_> {
         }
         let layers = self.model.layers.len();
         let layout = |on_host: usize| {
-            // The head is dealt out as one more layer, the last.
+            // The output layer is dealt out as one more layer, the last.
             let mut counts = apportion(layers - on_host + 1, &shares);
             counts.iter_mut().rfind(|count| **count > 0).into_iter().for_each(|count| *count -= 1);
             let counts = cards.iter().copied().zip(counts);

@@ -9,15 +9,15 @@ use crate::{Group, Planner};
 
 /// The bytes of a model on one kind of device at one capacity.
 pub(crate) struct Footprint {
-    /// The sum of all units before each index.
+    /// Prefix sums: the total of all blocks before each index.
     pub before: Vec<u64>,
-    /// By whether the device streams, then whether it has the head.
+    /// By whether the device streams, then whether it has the output layer.
     pub scratch: [[u64; 2]; 2],
 }
 
 impl Footprint {
-    pub fn block_bytes(&self, units: &Range<usize>) -> u64 {
-        self.before[units.end] - self.before[units.start]
+    pub fn block_bytes(&self, blocks: &Range<usize>) -> u64 {
+        self.before[blocks.end] - self.before[blocks.start]
     }
 
     /// For a device whose last range has this end.
@@ -25,23 +25,24 @@ impl Footprint {
         self.scratch[usize::from(streams)][usize::from(end == self.before.len() - 1)]
     }
 
-    pub fn bytes(&self, units: &Range<usize>, streams: bool) -> u64 {
-        self.scratch_bytes(units.end, streams) + self.block_bytes(units)
+    pub fn bytes(&self, blocks: &Range<usize>, streams: bool) -> u64 {
+        self.scratch_bytes(blocks.end, streams) + self.block_bytes(blocks)
     }
 
-    /// As if these units, which are in order, took no room.
-    pub fn without(&self, units: &[usize]) -> Footprint {
+    /// As if these blocks, which are in order, took no room.
+    pub fn without(&self, blocks: &[usize]) -> Footprint {
         let mut before = vec![0];
-        for unit in 0..self.before.len() - 1 {
+        for block in 0..self.before.len() - 1 {
             before.push(
-                before[unit] + if units.binary_search(&unit).is_ok() { 0 } else { self.block_bytes(&(unit..unit + 1)) },
+                before[block]
+                    + if blocks.binary_search(&block).is_ok() { 0 } else { self.block_bytes(&(block..block + 1)) },
             );
         }
         Footprint { before, ..*self }
     }
 }
 
-/// Also by a member's place and its group's weights.
+/// The key includes the rank and its group's weights.
 pub(crate) type Footprints = HashMap<(Capacity, Target, Option<(usize, Vec<u32>)>), Result<Rc<Footprint>, String>>;
 
 fn measure(model: &Model, capacity: Capacity, target: Target) -> Result<Rc<Footprint>, vkinfer_model::Error> {
@@ -56,18 +57,18 @@ impl Planner<'_> {
         self.footprint_of(capacity, target, None)
     }
 
-    /// Of the whole model, or of a member's share.
+    /// Of the whole model, or of a rank's shard.
     pub(crate) fn footprint_of(
         &self,
         capacity: Capacity,
         target: Target,
-        member: Option<(&Group, usize)>,
+        rank: Option<(&Group, usize)>,
     ) -> Result<Rc<Footprint>, String> {
         let measured = || {
-            let share = member.map(|(group, member)| group.division(self.model).shard(self.model, member));
+            let share = rank.map(|(group, rank)| group.division(self.model).shard(self.model, rank));
             measure(share.as_ref().unwrap_or(self.model), capacity, target).map_err(|error| error.to_string())
         };
-        let key = (capacity, target, member.map(|(group, member)| (member, group.weights.clone())));
+        let key = (capacity, target, rank.map(|(group, rank)| (rank, group.weights.clone())));
         self.footprints.borrow_mut().entry(key).or_insert_with(measured).clone()
     }
 }

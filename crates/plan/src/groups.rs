@@ -1,4 +1,4 @@
-//! Tensor groups: which cards form one, with what shares, and whether that beats a split by layers.
+//! Tensor-parallel groups: which cards form one, with what shares, and whether that beats a split by layers.
 
 use vkinfer_model::Capacity;
 
@@ -9,28 +9,28 @@ use crate::planner::longest_context;
 use crate::search::Class;
 use crate::{DeviceKind, Group, Grouping, Layout, Objective, Placement, Plan, Planner, Prediction};
 
-/// A group's time counts as this much longer, since an exchange's is known less well than a layer's.
+/// A group's time counts as this much longer, since an all-reduce's time is known less well than a layer's.
 pub(crate) const GROUP_MARGIN: f64 = 1.05;
-const MAX_MEMBERS: usize = 16;
+const MAX_RANKS: usize = 16;
 /// Of the groups that could win, this many of the fastest are tried against the cards' memory.
 const MAX_TRIED: usize = 6;
 /// The largest of a group's weights.
 const WEIGHT_SCALE: f64 = 1000.0;
-/// How often shares are moved off members that are too full.
+/// How many times shares are moved off ranks that are too full.
 const MAX_REBALANCES: usize = 6;
-/// How full they are then meant to be, since shares are whole heads and blocks.
+/// How full they are then meant to be, since shares are whole heads and quantisation blocks.
 const HEADROOM: f64 = 0.99;
-/// The answer that a group's faster decoding has in which to make up for a slower prompt.
+/// Tokens in a typical answer, over which a group's faster decoding must make up for a slower prefill.
 const TYPICAL_ANSWER: f64 = 128.0;
 
-/// The best plan with tensor groups, against the best without.
+/// The best plan with tensor-parallel groups, against the best without.
 #[derive(Clone, Debug)]
 pub struct Comparison {
     pub members: usize,
     pub grouped: Prediction,
     pub by_layers: Option<Prediction>,
     pub exchange_us: f64,
-    /// The exchange up to which groups decode faster, by their margin.
+    /// The all-reduce time below which groups decode faster, allowing for `GROUP_MARGIN`.
     pub break_even_us: Option<f64>,
     /// Whether what they lose on the prompt outweighs what they gain on a typical answer.
     pub delays_requests: bool,
@@ -42,17 +42,17 @@ fn weights(shares: &[f64]) -> Vec<u32> {
 }
 
 impl Planner<'_> {
-    fn group(&self, members: &[usize]) -> Group {
-        let rates = Vec::from_iter(members.iter().map(|&member| self.workload.reading_rate(&self.devices[member])));
-        Group { members: members.into(), weights: weights(&rates) }
+    fn group(&self, cards: &[usize]) -> Group {
+        let rates = Vec::from_iter(cards.iter().map(|&card| self.workload.reading_rate(&self.devices[card])));
+        Group { ranks: cards.into(), weights: weights(&rates) }
     }
 
     fn alone(&self, group: Group, capacity: Capacity) -> Layout {
-        let route = vec![(group.members[0], 0..self.model.block_count())];
+        let route = vec![(group.ranks[0], 0..self.model.block_count())];
         Layout { groups: vec![group], ..Layout::new(capacity, route) }
     }
 
-    /// Moves shares off members that are too full, for as long as the others have room.
+    /// Moves shares off ranks that are too full, for as long as the others have room.
     fn fitted(&self, mut layout: Layout) -> Option<Layout> {
         for _ in 0..MAX_REBALANCES {
             if self.check_fit(&layout).is_ok() {
@@ -65,19 +65,19 @@ impl Planner<'_> {
     }
 
     fn rebalanced(&self, layout: &Layout, group: &Group) -> Option<Group> {
-        let ranges = [layout.units_of(group.members[0])?.clone()];
+        let ranges = [layout.units_of(group.ranks[0])?.clone()];
         let (mut loads, mut rooms) = (Vec::new(), Vec::new());
-        for &member in &group.members {
-            let (bytes, scratch) = self.stage_bytes(layout, member, &ranges).ok()?;
+        for &card in &group.ranks {
+            let (bytes, scratch) = self.stage_bytes(layout, card, &ranges).ok()?;
             loads.push((bytes - scratch) as f64);
-            rooms.push(self.devices[member].budget().saturating_sub(scratch) as f64);
+            rooms.push(self.devices[card].budget().saturating_sub(scratch) as f64);
         }
         let total: f64 = loads.iter().sum();
-        // Members with room all grow by one factor, until they have taken what the others shed.
-        let factor = |member: usize, growth: f64| growth.min(HEADROOM * rooms[member] / loads[member].max(1.0));
-        let held = |growth: f64| (0..loads.len()).map(|member| loads[member] * factor(member, growth)).sum::<f64>();
+        // Ranks with room all grow by one factor, until they have taken what the others shed.
+        let factor = |rank: usize, growth: f64| growth.min(HEADROOM * rooms[rank] / loads[rank].max(1.0));
+        let held = |growth: f64| (0..loads.len()).map(|rank| loads[rank] * factor(rank, growth)).sum::<f64>();
         let growth = (0..64).fold(1.0, |growth, _| growth * total / held(growth).max(1.0));
-        let shares = (0..loads.len()).map(|member| f64::from(group.weights[member]) * factor(member, growth));
+        let shares = (0..loads.len()).map(|rank| f64::from(group.weights[rank]) * factor(rank, growth));
         (total <= rooms.iter().sum()).then(|| Group { weights: weights(&Vec::from_iter(shares)), ..group.clone() })
     }
 
@@ -92,21 +92,21 @@ impl Planner<'_> {
         cards
     }
 
-    /// For each card, the fastest few of those in its machine whose exchange is no slower than its own.
+    /// For each card, the fastest few of those in its machine whose all-reduce is no slower than its own.
     fn candidates(&self) -> Vec<Group> {
         let (cards, mut all) = (self.joiners(), Vec::new());
-        let exchange = |card: usize| self.workload.exchange(&self.devices[card], 1);
+        let all_reduce = |card: usize| self.workload.all_reduce(&self.devices[card], 1);
         for &last in &cards {
             let peers = cards.iter().filter(|&&card| {
-                self.devices[card].rank == self.devices[last].rank && exchange(card) <= exchange(last)
+                self.devices[card].rank == self.devices[last].rank && all_reduce(card) <= all_reduce(last)
             });
-            let peers = Vec::from_iter(peers.copied().take(MAX_MEMBERS));
+            let peers = Vec::from_iter(peers.copied().take(MAX_RANKS));
             all.extend((2..=peers.len()).map(|count| peers[..count].to_vec()));
         }
-        all.iter_mut().for_each(|members| members.sort_unstable());
+        all.iter_mut().for_each(|cards| cards.sort_unstable());
         all.sort();
         all.dedup();
-        all.iter().map(|members| self.group(members)).collect()
+        all.iter().map(|cards| self.group(cards)).collect()
     }
 
     /// The best layout with groups whose score is at most `to_beat`, among those that `is_worth_it` accepts.
@@ -145,11 +145,11 @@ impl Planner<'_> {
     /// A group that cannot hold the model, followed by single cards or by each machine's other cards as a group.
     fn pipeline(&self, first: &Group, capacity: Capacity) -> Option<Layout> {
         let mut others = self.joiners();
-        others.retain(|card| !first.members.contains(card));
+        others.retain(|card| !first.ranks.contains(card));
         others.sort_by_key(|&card| self.devices[card].rank);
         let machines = others
             .chunk_by(|&a, &b| self.devices[a].rank == self.devices[b].rank)
-            .flat_map(|cards| cards.chunks(MAX_MEMBERS));
+            .flat_map(|cards| cards.chunks(MAX_RANKS));
         let all =
             [first.clone()].into_iter().chain(machines.filter(|cards| cards.len() > 1).map(|cards| self.group(cards)));
         let mut choices = vec![vec![first.clone()], all.collect()];
@@ -158,12 +158,12 @@ impl Planner<'_> {
             let scenario = self.scenarios(capacity, 0).next().filter(|scenario| !scenario.with_host)?;
             let (mut search, mut members) = self.search(scenario, None);
             for (class, cards) in search.classes.iter_mut().zip(&mut members) {
-                cards.retain(|card| groups.iter().all(|group| !group.members.contains(card)));
+                cards.retain(|card| groups.iter().all(|group| !group.ranks.contains(card)));
                 class.count = class.count.min(cards.len());
             }
             for group in &groups {
                 search.classes.push(self.class(group, capacity)?);
-                members.push(vec![group.members[0]]);
+                members.push(vec![group.ranks[0]]);
             }
             self.solve_with((search, members), scenario, None, groups, f64::INFINITY)
         });
@@ -171,17 +171,18 @@ impl Planner<'_> {
     }
 
     fn class(&self, group: &Group, capacity: Capacity) -> Option<Class> {
-        let member = |(member, &index): (usize, &usize)| {
+        let shard = |(rank, &index): (usize, &usize)| {
             let device = &self.devices[index];
-            Some((self.footprint_of(capacity, device.target, Some((group, member))).ok()?, device.budget()))
+            Some((self.footprint_of(capacity, device.target, Some((group, rank))).ok()?, device.budget()))
         };
-        let members = group.members.iter().enumerate().map(member).collect::<Option<Vec<_>>>()?;
-        let too_large =
-            |start: usize, end| members.iter().any(|(own, budget)| own.bytes(&(start..end), false) > *budget);
+        let shards = group.ranks.iter().enumerate().map(shard).collect::<Option<Vec<_>>>()?;
+        let too_large = |start: usize, end| {
+            shards.iter().any(|(footprint, budget)| footprint.bytes(&(start..end), false) > *budget)
+        };
         let starts = Vec::from_iter(0..=self.model.block_count());
         let earliest =
             starts.iter().map(|&end| starts[..end].partition_point(|&start| too_large(start, end))).collect();
-        let (workload, first, rows) = (&self.workload, group.members[0], self.workload.chunking(capacity.rows).0);
+        let (workload, first, rows) = (&self.workload, group.ranks[0], self.workload.chunking(capacity.rows).0);
         let load = || {
             workload.of_place(self.devices, first, Some(group), rows, |device| {
                 workload.prefill(device, capacity.rows, None)
@@ -194,7 +195,7 @@ impl Planner<'_> {
         Some(Class { count: 1, is_card: true, earliest, cost, load: load() })
     }
 
-    /// Whether a prompt and a typical answer take longer with groups, whose exchanges carry whole chunks.
+    /// Whether a prompt and a typical answer take longer with groups, whose all-reduces carry whole chunks.
     pub(crate) fn delays_requests(&self, grouped: &Layout, by_layers: &Layout) -> bool {
         let seconds = |Prediction { decode_tps, prefill_tps }| {
             self.request.prompt as f64 / prefill_tps + TYPICAL_ANSWER / decode_tps
@@ -232,15 +233,15 @@ impl Planner<'_> {
             Placement::Auto | Placement::Saved(_) => (vec![layers], None),
         };
         let mut groups =
-            Vec::from_iter(all.chunks(all.len().div_ceil(counts.len()).max(1)).map(|members| self.group(members)));
+            Vec::from_iter(all.chunks(all.len().div_ceil(counts.len()).max(1)).map(|cards| self.group(cards)));
         if let Some(shares) = shares {
             check_shares(shares)?;
-            (groups[0].members, groups[0].weights) =
+            (groups[0].ranks, groups[0].weights) =
                 all.iter().zip(weights(shares)).filter(|(_, weight)| *weight > 0).unzip();
         }
-        let route = route_of_layers(groups.iter().map(|group| group.members[0]).zip(counts));
-        route.iter().try_for_each(|(_, units)| self.check_cut(units.end))?;
-        groups.retain(|group| group.members.len() > 1);
+        let route = route_of_layers(groups.iter().map(|group| group.ranks[0]).zip(counts));
+        route.iter().try_for_each(|(_, blocks)| self.check_cut(blocks.end))?;
+        groups.retain(|group| group.ranks.len() > 1);
         Ok((groups, route, shares.is_none()))
     }
 
@@ -271,19 +272,20 @@ impl Planner<'_> {
             [] => (self.best_grouped(context, f64::INFINITY, |_| true)?, Some(plan.layout.clone())),
             _ => (plan.layout.clone(), self.best(None, context, self.expert_counts(), f64::INFINITY)),
         };
-        let members = || grouped.groups.iter().flat_map(|group| &group.members);
+        let cards = || grouped.groups.iter().flat_map(|group| &group.ranks);
         let exchange_us =
-            members().map(|&member| self.workload.exchange(&self.devices[member], 1) / 1e3).fold(0.0, f64::max);
-        let units = grouped.groups.iter().filter_map(|group| grouped.units_of(group.members[0])).cloned().flatten();
-        let (exchanges, own) = (units.map(|unit| self.workload.exchanges(unit)).sum::<usize>(), self.predict(&grouped));
+            cards().map(|&card| self.workload.all_reduce(&self.devices[card], 1) / 1e3).fold(0.0, f64::max);
+        let blocks = grouped.groups.iter().filter_map(|group| grouped.units_of(group.ranks[0])).cloned().flatten();
+        let (all_reduces, predicted) =
+            (blocks.map(|block| self.workload.all_reduces(block)).sum::<usize>(), self.predict(&grouped));
         let other = by_layers.as_ref().map(|layout| self.predict(layout));
-        let slack_us = |other: Prediction| 1e6 / other.decode_tps / GROUP_MARGIN - 1e6 / own.decode_tps;
+        let slack_us = |other: Prediction| 1e6 / other.decode_tps / GROUP_MARGIN - 1e6 / predicted.decode_tps;
         Some(Comparison {
-            members: members().count(),
-            grouped: own,
+            members: cards().count(),
+            grouped: predicted,
             by_layers: other,
             exchange_us,
-            break_even_us: other.map(|other| (exchange_us + slack_us(other) / exchanges as f64).max(0.0)),
+            break_even_us: other.map(|other| (exchange_us + slack_us(other) / all_reduces as f64).max(0.0)),
             delays_requests: by_layers.is_some_and(|other| self.delays_requests(&grouped, &other)),
         })
     }

@@ -3,7 +3,7 @@ use std::ops::Range;
 use vkinfer_model::tensor_parallel::Division;
 use vkinfer_model::{Capacity, Model};
 
-/// Which device runs which units, in order.
+/// Which device runs which blocks, in order.
 pub(crate) type Route = Vec<(usize, Range<usize>)>;
 
 /// Every decision of a plan. Devices are indices into the planner's list.
@@ -12,17 +12,18 @@ pub struct Layout {
     pub capacity: Capacity,
     /// Each device appears at most once.
     pub route: Route,
-    /// The route names each by its first member. A layout with any has neither of the next two.
+    /// The route names each group by its first device. A layout with groups has no host experts and no streaming.
     pub groups: Vec<Group>,
     pub host_experts: Option<HostExperts>,
     pub streaming: Option<Streaming>,
 }
 
-/// Devices that each hold a share of the same units.
+/// Devices that each hold a share of the same blocks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
-    pub members: Vec<usize>,
-    /// In proportion to the members' shares, and not all zero.
+    /// The device of each rank.
+    pub ranks: Vec<usize>,
+    /// In proportion to the ranks' shares, and not all zero.
     pub weights: Vec<u32>,
 }
 
@@ -32,7 +33,7 @@ impl Group {
     }
 }
 
-/// A card does the products of the host's layers, for batches of at least `from_rows`.
+/// A card does the matmuls of the host's layers, for batches of at least `from_rows`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Streaming {
     pub device: usize,
@@ -47,10 +48,10 @@ pub struct HostExperts {
 }
 
 impl HostExperts {
-    pub(crate) fn units(self, model: &Model) -> impl Iterator<Item = usize> {
+    pub(crate) fn blocks(self, model: &Model) -> impl Iterator<Item = usize> {
         let inseparable = model.inseparable();
         (0..2 * self.layers.min(model.layers.len()))
-            .filter(move |unit| model.block(*unit).has_experts() && !inseparable.contains(unit))
+            .filter(move |block| model.block(*block).has_experts() && !inseparable.contains(block))
     }
 }
 
@@ -64,31 +65,33 @@ impl Layout {
         let on_route = self.route.iter_mut().map(|(device, _)| device);
         let experts = self.host_experts.iter_mut().map(|experts| &mut experts.device);
         let streamer = self.streaming.iter_mut().map(|streaming| &mut streaming.device);
-        let members = self.groups.iter_mut().flat_map(|group| &mut group.members);
-        on_route.chain(members).chain(experts).chain(streamer).for_each(|device| *device = indices[*device]);
+        let ranks = self.groups.iter_mut().flat_map(|group| &mut group.ranks);
+        on_route.chain(ranks).chain(experts).chain(streamer).for_each(|device| *device = indices[*device]);
         self
     }
 
-    /// With its place among the members.
+    /// The device's group, and its rank there.
     pub fn group_of(&self, device: usize) -> Option<(&Group, usize)> {
-        self.groups.iter().find_map(|group| Some((group, group.members.iter().position(|&member| member == device)?)))
+        self.groups.iter().find_map(|group| Some((group, group.ranks.iter().position(|&other| other == device)?)))
     }
 
     /// Its range in the route. A device that only streams, or only holds others' experts, has none.
     pub fn units_of(&self, device: usize) -> Option<&Range<usize>> {
-        let device = self.group_of(device).map_or(device, |(group, _)| group.members[0]);
-        self.route.iter().find(|(other, _)| *other == device).map(|(_, units)| units)
+        let device = self.group_of(device).map_or(device, |(group, _)| group.ranks[0]);
+        self.route.iter().find(|(other, _)| *other == device).map(|(_, blocks)| blocks)
     }
 
     /// The way that a token takes: the route, with its visits to the host's experts.
     pub fn legs(&self, model: &Model) -> Route {
         let Some(experts) = self.host_experts else { return self.route.clone() };
-        let (mut moved, mut legs) = (experts.units(model).peekable(), Route::new());
-        for (device, unit) in self.route.iter().flat_map(|(device, units)| units.clone().map(|unit| (*device, unit))) {
-            let device = moved.next_if_eq(&unit).map_or(device, |_| experts.device);
+        let (mut moved, mut legs) = (experts.blocks(model).peekable(), Route::new());
+        for (device, block) in
+            self.route.iter().flat_map(|(device, blocks)| blocks.clone().map(|block| (*device, block)))
+        {
+            let device = moved.next_if_eq(&block).map_or(device, |_| experts.device);
             match legs.last_mut() {
-                Some((last, units)) if *last == device => units.end += 1,
-                _ => legs.push((device, unit..unit + 1)),
+                Some((last, blocks)) if *last == device => blocks.end += 1,
+                _ => legs.push((device, block..block + 1)),
             }
         }
         legs
@@ -96,41 +99,41 @@ impl Layout {
 
     /// Each device to open with its ranges, in order of first use.
     pub fn stages(&self, model: &Model) -> Vec<(usize, Vec<Range<usize>>)> {
-        let members = |(first, ranges): (usize, Vec<_>)| {
-            let members = self.group_of(first).map_or(vec![first], |(group, _)| group.members.clone());
-            members.into_iter().map(move |device| (device, ranges.clone()))
+        let ranks = |(first, ranges): (usize, Vec<_>)| {
+            let ranks = self.group_of(first).map_or(vec![first], |(group, _)| group.ranks.clone());
+            ranks.into_iter().map(move |device| (device, ranges.clone()))
         };
-        self.places(model).into_iter().flat_map(members).collect()
+        self.places(model).into_iter().flat_map(ranks).collect()
     }
 
     /// As [`Layout::stages`], with one entry for a whole group. A card that only streams has no ranges.
     pub fn places(&self, model: &Model) -> Vec<(usize, Vec<Range<usize>>)> {
         let mut stages: Vec<(usize, Vec<_>)> = Vec::new();
-        let legs = self.legs(model).into_iter().map(|(device, units)| (device, Some(units)));
-        for (device, units) in legs.chain(self.streaming.map(|streaming| (streaming.device, None))) {
+        let legs = self.legs(model).into_iter().map(|(device, blocks)| (device, Some(blocks)));
+        for (device, blocks) in legs.chain(self.streaming.map(|streaming| (streaming.device, None))) {
             match stages.iter_mut().find(|(other, _)| *other == device) {
-                Some((_, ranges)) => ranges.extend(units),
-                None => stages.push((device, Vec::from_iter(units))),
+                Some((_, ranges)) => ranges.extend(blocks),
+                None => stages.push((device, Vec::from_iter(blocks))),
             }
         }
         stages
     }
 
-    /// The device's own model, if it is a member of a group.
+    /// The device's shard of the model, if it is in a group.
     pub fn share_of(&self, model: &Model, device: usize) -> Option<Model> {
-        self.group_of(device).map(|(group, member)| group.division(model).shard(model, member))
+        self.group_of(device).map(|(group, rank)| group.division(model).shard(model, rank))
     }
 }
 
-/// Turns a count of whole layers for each of these devices into a route. The head follows the last layer.
+/// Turns a count of whole layers for each of these devices into a route. The output layer follows the last layer.
 pub(crate) fn route_of_layers(counts: impl Iterator<Item = (usize, usize)>) -> Route {
     let mut route: Route = Vec::new();
     for (device, layers) in counts.filter(|(_, layers)| *layers > 0) {
-        let start = route.last().map_or(0, |(_, units)| units.end);
+        let start = route.last().map_or(0, |(_, blocks)| blocks.end);
         route.push((device, start..start + 2 * layers));
     }
-    if let Some((_, units)) = route.last_mut() {
-        units.end += 1;
+    if let Some((_, blocks)) = route.last_mut() {
+        blocks.end += 1;
     }
     route
 }

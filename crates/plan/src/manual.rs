@@ -47,11 +47,12 @@ impl Planner<'_> {
         self.host().filter(|_| layers > 0).map(|device| HostExperts { device, layers })
     }
 
-    /// For a route made from proportions: moves each cut among layers that share their caches to the nearer edge of those.
+    /// For a route made from proportions: moves each cut among layers that share their KV caches to the nearer edge of
+    /// those.
     pub(crate) fn uncut(&self, route: Route) -> Route {
-        let (shared, units) = (self.model.inseparable(), self.model.block_count());
-        // The head follows the last layer.
-        let after = if shared.end + 2 == units { units } else { shared.end + 1 };
+        let (shared, blocks) = (self.model.inseparable(), self.model.block_count());
+        // The output layer follows the last layer.
+        let after = if shared.end + 2 == blocks { blocks } else { shared.end + 1 };
         let moved = |cut: usize| match self.check_cut(cut) {
             Ok(()) => cut,
             Err(_) if 2 * cut <= shared.start + after => shared.start,
@@ -99,7 +100,7 @@ impl Planner<'_> {
         if matches!(self.request.placement, Placement::Cards { .. }) {
             route = self.uncut(route);
         }
-        route.iter().try_for_each(|(_, units)| self.check_cut(units.end))?;
+        route.iter().try_for_each(|(_, blocks)| self.check_cut(blocks.end))?;
         if self.request.one_card && route.iter().filter(|(device, _)| !self.devices[*device].is_host()).count() > 1 {
             return Err(Error::Request("--split-mode none keeps to one card, but the split uses several".into()));
         }

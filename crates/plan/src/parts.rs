@@ -15,7 +15,7 @@ pub enum PartKind {
     Head,
 }
 
-/// Units of one kind in adjacent layers. The head counts as one more layer after the last.
+/// Blocks of one kind in adjacent layers. The output layer counts as one more layer after the last.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Part {
     pub kind: PartKind,
@@ -25,20 +25,20 @@ pub struct Part {
 }
 
 pub(crate) fn parts(model: &Model, ranges: &[Range<usize>], share: impl Fn(usize) -> f64) -> Vec<Part> {
-    let kind = |unit| match model.block(unit) {
+    let kind = |block| match model.block(block) {
         Block::Mixer(_) => PartKind::Mixer,
-        unit if unit.has_experts() => PartKind::Experts,
+        block if block.has_experts() => PartKind::Experts,
         Block::FeedForward(_) => PartKind::FeedForward,
         Block::Output(_) => PartKind::Head,
     };
-    let mut units: Vec<_> = ranges.iter().cloned().flatten().map(|unit| (kind(unit), unit)).collect();
-    units.sort();
+    let mut blocks: Vec<_> = ranges.iter().cloned().flatten().map(|block| (kind(block), block)).collect();
+    blocks.sort();
     let part = |run: &[(PartKind, usize)]| Part {
         kind: run[0].0,
         layers: run[0].1 / 2..run[0].1 / 2 + run.len(),
-        share: run.iter().map(|(_, unit)| share(*unit)).sum::<f64>() / run.len() as f64,
+        share: run.iter().map(|(_, block)| share(*block)).sum::<f64>() / run.len() as f64,
     };
-    units.chunk_by(|a, b| (a.0, a.1 + 2) == *b).map(part).filter(|part| part.share > 0.0).collect()
+    blocks.chunk_by(|a, b| (a.0, a.1 + 2) == *b).map(part).filter(|part| part.share > 0.0).collect()
 }
 
 impl StagePlan {

@@ -28,7 +28,7 @@ pub struct StagePlan {
     pub device: Device,
     /// Its index among the planner's devices.
     pub index: usize,
-    /// Its place in the pipeline, which the members of a group have in common.
+    /// Its place in the pipeline, which the ranks of a group have in common.
     pub place: usize,
     /// In a group, how much of the group's weights it holds.
     pub share: Option<f64>,
@@ -36,7 +36,7 @@ pub struct StagePlan {
     pub parts: Vec<Part>,
     pub streams: bool,
     pub bytes: u64,
-    /// Of `bytes`. The rest is weights.
+    /// Parts of `bytes`. The rest is weights.
     pub cache_bytes: u64,
     pub scratch_bytes: u64,
     /// For one token, and for one chunk of the prompt. In a group they are the whole group's.
@@ -47,7 +47,7 @@ pub struct StagePlan {
 impl Plan {
     /// The first stage at each place.
     pub fn places(&self) -> impl Iterator<Item = &StagePlan> + Clone {
-        self.stages.chunk_by(|a, b| a.place == b.place).map(|members| &members[0])
+        self.stages.chunk_by(|a, b| a.place == b.place).map(|ranks| &ranks[0])
     }
 }
 
@@ -58,22 +58,22 @@ impl StagePlan {
 }
 
 impl Planner<'_> {
-    /// All, and the scratch among them.
+    /// A stage's total bytes, and how many of them are scratch.
     pub(crate) fn stage_bytes(&self, layout: &Layout, device: usize, ranges: &[Range<usize>]) -> Result<(u64, u64)> {
         let streams = layout.streaming.is_some_and(|streaming| streaming.device == device);
         let footprint = self.footprint_of(layout.capacity, self.devices[device].target, layout.group_of(device));
         let footprint = footprint.map_err(|problem| Error::NoFit(format!("{}: {problem}", self.devices[device].id)))?;
-        let scratch = footprint.scratch_bytes(ranges.last().map_or(0, |units| units.end), streams);
-        Ok((scratch + ranges.iter().map(|units| footprint.block_bytes(units)).sum::<u64>(), scratch))
+        let scratch = footprint.scratch_bytes(ranges.last().map_or(0, |blocks| blocks.end), streams);
+        Ok((scratch + ranges.iter().map(|blocks| footprint.block_bytes(blocks)).sum::<u64>(), scratch))
     }
 
-    /// Refuses a range that ends at this unit if that parts a layer from a cache which it reads.
+    /// Refuses a range that ends at this block if that parts a layer from a KV cache which it reads.
     pub(crate) fn check_cut(&self, end: usize) -> Result<()> {
         let Range { start, end: last } = self.model.inseparable();
         if (start + 1..last).contains(&end) {
             let layers = format!("layers {} to {}", start / 2, last / 2);
             return Err(Error::Request(format!(
-                "{layers} share their caches, so they must be on one device; split at layer {} or earlier",
+                "{layers} share their KV caches, so they must be on one device; split at layer {} or earlier",
                 start / 2
             )));
         }
@@ -83,7 +83,7 @@ impl Planner<'_> {
     /// Says which device a layout overfills, and by how much.
     pub fn check_fit(&self, layout: &Layout) -> Result<()> {
         let mut in_pool = Vec::new();
-        layout.route.iter().try_for_each(|(_, units)| self.check_cut(units.end))?;
+        layout.route.iter().try_for_each(|(_, blocks)| self.check_cut(blocks.end))?;
         for (device, ranges) in layout.stages(self.model) {
             let (bytes, _) = self.stage_bytes(layout, device, &ranges)?;
             in_pool.extend(self.devices[device].pool.map(|pool| (&self.devices[device], pool, bytes)));
@@ -115,26 +115,25 @@ impl Planner<'_> {
         let (mut stages, places) = (Vec::new(), layout.places(self.model));
         for (index, ranges) in layout.stages(self.model) {
             let (bytes, scratch_bytes) = self.stage_bytes(&layout, index, &ranges)?;
-            let (group, own) = (layout.group_of(index), layout.share_of(self.model, index));
-            let (first, division) = group.map_or((index, None), |(group, member)| {
-                (group.members[0], Some((group.division(self.model), member)))
-            });
+            let (group, shard) = (layout.group_of(index), layout.share_of(self.model, index));
+            let (first, division) =
+                group.map_or((index, None), |(group, rank)| (group.ranks[0], Some((group.division(self.model), rank))));
             let seconds = |time: fn(&Visit) -> Nanos| {
                 visits.iter().filter(|visit| visit.device == first).map(time).sum::<Nanos>() as f64 / 1e9
             };
-            let units = ranges.iter().cloned().flatten();
+            let blocks = ranges.iter().cloned().flatten();
             stages.push(StagePlan {
                 device: self.devices[index].clone(),
                 index,
                 place: places.iter().position(|(device, _)| *device == first).unwrap_or(0),
                 share: group.map(|_| 0.0),
-                parts: parts(self.model, &ranges, |unit| {
-                    division.as_ref().map_or(1.0, |(division, member)| division.share(unit, *member))
+                parts: parts(self.model, &ranges, |block| {
+                    division.as_ref().map_or(1.0, |(division, rank)| division.share(block, *rank))
                 }),
                 streams: layout.streaming.is_some_and(|streaming| streaming.device == index),
                 bytes,
-                cache_bytes: units
-                    .map(|unit| own.as_ref().unwrap_or(self.model).block(unit).cache_bytes(layout.capacity))
+                cache_bytes: blocks
+                    .map(|block| shard.as_ref().unwrap_or(self.model).block(block).cache_bytes(layout.capacity))
                     .sum(),
                 scratch_bytes,
                 decode_seconds: seconds(|visit| visit.decode),
@@ -142,9 +141,9 @@ impl Planner<'_> {
                 ranges,
             });
         }
-        for members in stages.chunk_by_mut(|a, b| a.place == b.place) {
-            let total: u64 = members.iter().map(StagePlan::weight_bytes).sum();
-            members
+        for ranks in stages.chunk_by_mut(|a, b| a.place == b.place) {
+            let total: u64 = ranks.iter().map(StagePlan::weight_bytes).sum();
+            ranks
                 .iter_mut()
                 .for_each(|stage| stage.share = stage.share.map(|_| stage.weight_bytes() as f64 / total as f64));
         }

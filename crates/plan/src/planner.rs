@@ -14,7 +14,7 @@ use crate::{Device, Grouping, Layout, Objective, Placement, Plan, Prediction, Re
 
 /// Without `-c`, the planner plans for the first of these that fits at all,
 const USEFUL_CONTEXTS: [usize; 4] = [4096, 2048, 1024, 512];
-/// and then takes each of these that costs nothing.
+/// and then takes each of these longer contexts that costs no speed.
 pub(crate) const FREE_CONTEXTS: [usize; 3] = [8192, 16384, 32768];
 pub(crate) const CONTEXT_STEP: usize = 256;
 pub(crate) const CHUNKS: [usize; 4] = [512, 256, 128, 64];
@@ -68,7 +68,7 @@ impl<'a> Planner<'a> {
             model.attentions().map(|attention| attention.heads.size).find(|size| !size.is_multiple_of(BLOCK_LEN));
         if let Some(size) = odd_size.filter(|_| cache == CacheFormat::Q8_0) {
             return Err(Error::Request(format!(
-                "a q8_0 cache needs heads whose size is a multiple of {BLOCK_LEN}, and this model's is {size}; use --kv f16"
+                "a q8_0 KV cache needs heads whose size is a multiple of {BLOCK_LEN}, and this model's is {size}; use --kv f16"
             )));
         }
         let used = model.layers.iter().filter_map(|layer| Some(layer.feed_forward.experts.as_ref()?.used)).max();
@@ -206,7 +206,7 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// As [`Planner::best`], or else with tensor groups where those pay.
+    /// As [`Planner::best`], or else with tensor-parallel groups where those pay.
     fn best_of_all(&self, route: Option<&[(usize, Range<usize>)]>, context: usize, to_beat: f64) -> Option<Layout> {
         let by_layers = self.best(route, context, self.expert_counts(), to_beat);
         let to_beat = by_layers.as_ref().map_or(to_beat, |layout| self.score(layout));
@@ -226,9 +226,9 @@ impl<'a> Planner<'a> {
         let capacities = self.capacities(context);
         let mut best: Option<(f64, f64, Layout)> = None;
         let offer = |best: &mut Option<(f64, f64, Layout)>, layout: Layout| {
-            let rank = (self.score(&layout), -self.predict(&layout).prefill_tps);
-            if rank.0 <= to_beat && best.as_ref().is_none_or(|best| rank < (best.0, best.1)) {
-                *best = Some((rank.0, rank.1, layout));
+            let key = (self.score(&layout), -self.predict(&layout).prefill_tps);
+            if key.0 <= to_beat && best.as_ref().is_none_or(|best| key < (best.0, best.1)) {
+                *best = Some((key.0, key.1, layout));
             }
         };
         if let Some(route) = route {

@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 use crate::planner::FREE_CONTEXTS;
 use crate::{Device, DeviceKind, Grouping, Layout, Objective, Placement, Plan, Planner, Request};
 
-/// A copy on the processor takes the cores that feed the cards, so it must add this share to their throughput.
+/// A copy on the CPU takes the cores that feed the cards, so it must add this share to their throughput.
 const MIN_HOST_GAIN: f64 = 0.1;
 
 fn total_tps(plans: &[Plan]) -> f64 {
@@ -112,7 +112,7 @@ impl Planner<'_> {
         (plans.len() >= wanted.unwrap_or(2) && self.share_the_host(&plans)).then_some(plans)
     }
 
-    /// Whether integrated GPUs and the processor, which each copy's plan sees alone, also fit together.
+    /// Whether integrated GPUs and the CPU, which each copy's plan sees alone, also fit together.
     fn share_the_host(&self, plans: &[Plan]) -> bool {
         let pooled = || plans.iter().flat_map(|plan| &plan.stages).filter(|stage| stage.device.pool.is_some());
         let taken: u64 = pooled().map(|stage| stage.bytes).sum();

@@ -14,7 +14,7 @@ pub enum Objective {
     Context,
 }
 
-/// Whether devices work on the same layers, as tensor groups.
+/// Whether devices work on the same layers, as tensor-parallel groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grouping {
     Never,
@@ -27,7 +27,7 @@ pub enum Grouping {
 #[derive(Clone, Debug)]
 pub enum Placement {
     Auto,
-    /// Layers for each device, in order. The head follows the last layer.
+    /// Layers for each device, in order. The output layer follows the last layer.
     Layers(Vec<usize>),
     /// The cards' shares, in order, and how many of the last layers they hold between them. The rest are the host's.
     Cards {
@@ -49,9 +49,9 @@ pub struct Request {
     /// False where the host is there only because the user put something on it.
     pub may_spill: bool,
     pub context: Option<usize>,
-    /// Tokens in one pass.
+    /// Tokens in one batch.
     pub chunk: Option<usize>,
-    /// In each replica.
+    /// Concurrent sequences in each replica.
     pub sequences: usize,
     /// Copies of the model, if the user says. Only `Throughput` chooses more than one.
     pub replicas: Option<usize>,

@@ -22,7 +22,7 @@ pub struct Device {
     pub pci_address: Option<String>,
     pub driver: Option<String>,
     pub kind: DeviceKind,
-    /// The machine that it is in. Those other than 0 are reached over a network, and their processors count as cards.
+    /// The machine that it is in. Those other than 0 are reached over a network, and their CPUs count as cards.
     pub rank: usize,
     pub memory: u64,
     /// Left to the driver, the desktop and other programs.
@@ -34,7 +34,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// The most that a plan may allocate.
+    /// The most bytes that a plan may allocate.
     pub fn budget(&self) -> u64 {
         self.memory.saturating_sub(self.reserve)
     }
@@ -82,7 +82,7 @@ pub struct Speeds {
     pub dispatch_us: f64,
     /// Handing one token to this device from another, apart from its bytes' time on the link.
     pub hop_us: f64,
-    /// One token's sum across a tensor group, if that is known. Otherwise it follows from the hop and the link.
+    /// One token's all-reduce, if that is known. Otherwise it follows from the hop and the link.
     pub exchange_us: Option<f64>,
     pub link_gbs: f64,
 }

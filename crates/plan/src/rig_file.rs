@@ -196,7 +196,7 @@ pub fn parse(text: &str) -> Result<Vec<Device>> {
             return Err(Error::File(format!("it has more than {MAX_CARDS} cards")));
         }
         if name.eq_ignore_ascii_case("cpu") {
-            return Err(Error::File("a device cannot be named cpu; describe the processor under [host]".into()));
+            return Err(Error::File("a device cannot be named cpu; describe the CPU under [host]".into()));
         }
         let device = entry.device(name, kind).map_err(|problem| Error::File(format!("{name}: {problem}")))?;
         devices.extend(std::iter::repeat_n(device, count));

@@ -48,14 +48,15 @@ pub struct SavedStage {
     /// Which copy of the model it belongs to. They are numbered from 0, without gaps.
     #[serde(default)]
     replica: usize,
-    /// The first half-layer and the one after the last. Layer `l` is `2 l` and `2 l + 1`; the head is one more.
+    /// The first block and the one after the last. Layer `l` is `2 l` and `2 l + 1`; the output layer is one more.
     units: [usize; 2],
     #[serde(default, skip_serializing_if = "Option::is_none")]
     streams_from_rows: Option<usize>,
-    /// The host also runs the experts of this many of the first layers, whichever stage's units they are among.
+    /// The host also runs the experts of this many of the first layers, whichever stage's blocks they are among.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     experts_of_layers: Option<usize>,
-    /// Stages with the same units and one of these form a tensor group, whose shares they are in proportion to.
+    /// Stages with the same `units` and a weight form a tensor-parallel group, with shares in proportion to the
+    /// weights.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     tensor_weight: Option<u16>,
 }
@@ -83,21 +84,23 @@ impl SavedStage {
 impl SavedPlan {
     pub fn of(plans: &[Plan], model: &Model) -> SavedPlan {
         let Capacity { rows, context, sequences, cache } = plans[0].layout.capacity;
-        let all =
-            plans.iter().enumerate().flat_map(|own @ (_, plan)| plan.stages.iter().map(move |stage| (own, stage)));
+        let all = plans
+            .iter()
+            .enumerate()
+            .flat_map(|numbered @ (_, plan)| plan.stages.iter().map(move |stage| (numbered, stage)));
         let stages = all.map(|((replica, plan), stage)| SavedStage {
             replica,
             device: stage.device.id.clone(),
             name: stage.device.name.clone(),
             pci_address: stage.device.pci_address.clone(),
             driver: stage.device.driver.clone(),
-            units: plan.layout.units_of(stage.index).map_or([0, 0], |units| [units.start, units.end]),
+            units: plan.layout.units_of(stage.index).map_or([0, 0], |blocks| [blocks.start, blocks.end]),
             experts_of_layers: plan
                 .layout
                 .host_experts
                 .filter(|experts| experts.device == stage.index)
                 .map(|experts| experts.layers),
-            tensor_weight: plan.layout.group_of(stage.index).map(|(group, member)| group.weights[member] as u16),
+            tensor_weight: plan.layout.group_of(stage.index).map(|(group, rank)| group.weights[rank] as u16),
             streams_from_rows: plan.layout.streaming.filter(|_| stage.streams).map(|streaming| streaming.from_rows),
         });
         SavedPlan {
@@ -188,17 +191,17 @@ impl SavedPlan {
                 return Err(Error::File("only one stage may stream, and it must be a card".into()));
             }
             if let Some(weight) = stage.tensor_weight.map(u32::from) {
-                let (first, units) = layout.route.last().cloned().unwrap_or_default();
+                let (first, blocks) = layout.route.last().cloned().unwrap_or_default();
                 if let Some(group) = layout
                     .groups
                     .last_mut()
-                    .filter(|group| group.members[0] == first && stage.units == [units.start, units.end])
+                    .filter(|group| group.ranks[0] == first && stage.units == [blocks.start, blocks.end])
                 {
-                    group.members.push(device);
+                    group.ranks.push(device);
                     group.weights.push(weight);
                     continue;
                 }
-                layout.groups.push(Group { members: vec![device], weights: vec![weight] });
+                layout.groups.push(Group { ranks: vec![device], weights: vec![weight] });
             }
             match stage.units {
                 [0, 0] if stage.streams_from_rows.or(stage.experts_of_layers).is_some() => {}

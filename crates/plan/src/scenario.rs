@@ -54,7 +54,7 @@ impl Planner<'_> {
             let fits = self.footprint(capacity, card.target).ok()?.bytes(&(0..0), true) <= card.budget();
             let from_rows = self.workload.streaming_pays_from(capacity.rows, host, card).filter(|_| fits)?;
             Some((
-                (self.workload.host_products(capacity.rows, host, Some(card)), rank(card)),
+                (self.workload.host_matmuls(capacity.rows, host, Some(card)), speed_order(card)),
                 Streaming { device, from_rows },
             ))
         });
@@ -63,9 +63,10 @@ impl Planner<'_> {
 
     /// Drops streaming and visits to the host's experts where they would never occur.
     pub(crate) fn simplified(&self, mut layout: Layout) -> Layout {
-        let (head, legs) = (self.model.block_count() - 1, layout.legs(self.model));
+        let (output_layer, legs) = (self.model.block_count() - 1, layout.legs(self.model));
         layout.host_experts = layout.host_experts.filter(|_| legs != layout.route);
-        let host_has_layers = legs.iter().any(|(device, units)| self.devices[*device].is_host() && units.start < head);
+        let host_has_layers =
+            legs.iter().any(|(device, blocks)| self.devices[*device].is_host() && blocks.start < output_layer);
         let is_second_card = |streaming: &Streaming| {
             layout.route.iter().any(|(device, _)| !self.devices[*device].is_host() && *device != streaming.device)
         };
@@ -96,7 +97,7 @@ impl Planner<'_> {
         let taking_part = (0..self.devices.len()).filter(|&device| self.takes_part(device, scenario));
         let mut sorted: Vec<_> = taking_part.map(|index| (index, self.within(index, scenario))).collect();
         // An order that the listing does not affect, best first.
-        let key = |(index, device): &(usize, Device)| (!streams(*index), rank(device));
+        let key = |(index, device): &(usize, Device)| (!streams(*index), speed_order(device));
         sorted.sort_by(|a, b| key(a).partial_cmp(&key(b)).unwrap_or(std::cmp::Ordering::Equal));
         let mut groups: Vec<(Device, Vec<usize>)> = Vec::new();
         for equal in sorted.chunk_by(|a, b| key(a) == key(b)) {
@@ -116,7 +117,7 @@ impl Planner<'_> {
 
         let (capacity, block_count) = (scenario.capacity, self.model.block_count());
         let helper = streaming.map(|streaming| (&self.devices[streaming.device], streaming.from_rows));
-        let moved = Vec::from_iter(scenario.host_experts.into_iter().flat_map(|experts| experts.units(self.model)));
+        let moved = Vec::from_iter(scenario.host_experts.into_iter().flat_map(|experts| experts.blocks(self.model)));
         let class = |(device, members): (Device, Vec<usize>)| {
             let whole = self.footprint(capacity, device.target).ok()?;
             let footprint = whole.without(&moved);
@@ -146,17 +147,17 @@ impl Planner<'_> {
             ))
         };
         let (classes, members) = groups.into_iter().filter_map(class).unzip();
-        let units = 2 * self.host_layers().unwrap_or(0)..block_count;
-        let cut = |unit: usize| match unit.checked_sub(1) {
+        let blocks = 2 * self.host_layers().unwrap_or(0)..block_count;
+        let cut = |block: usize| match block.checked_sub(1) {
             // A cut before a visit to the host is the same as one after it.
-            _ if moved.contains(&unit) || self.check_cut(unit).is_err() => Cut::Forbidden,
+            _ if moved.contains(&block) || self.check_cut(block).is_err() => Cut::Forbidden,
             Some(last) if moved.contains(&last) => Cut::Paid,
             _ => Cut::Usual,
         };
         (
             Search {
                 classes,
-                units,
+                blocks,
                 cuts: (0..=block_count).map(cut).collect(),
                 max_cards: if self.request.one_card { 1 } else { usize::MAX },
             },
@@ -168,7 +169,7 @@ impl Planner<'_> {
         self.solve_with(self.search(scenario, streaming), scenario, streaming, Vec::new(), to_beat)
     }
 
-    /// Each of `groups` is a class of the search, under its first member.
+    /// Each of `groups` is a class of the search, under its first rank.
     pub(crate) fn solve_with(
         &self,
         (search, mut members): (Search, Vec<Vec<usize>>),
@@ -183,17 +184,19 @@ impl Planner<'_> {
             (None, Objective::Latency | Objective::Context) => search.balance(search.cheapest_pipelined(0.0, to_beat)?),
             (None, _) => search.cheapest_pipelined(self.more_passes(scenario.capacity), to_beat)?,
         };
-        let on_host = self.host().filter(|_| search.units.start > 0).map(|host| (host, 0..search.units.start));
-        let route =
-            on_host.into_iter().chain(found.route.into_iter().map(|(class, units)| (members[class].remove(0), units)));
-        let (route, Scenario { capacity, host_experts, .. }) = (Vec::from_iter(route), scenario);
-        groups.retain(|group| route.iter().any(|(device, _)| *device == group.members[0]));
+        let on_host = self.host().filter(|_| search.blocks.start > 0).map(|host| (host, 0..search.blocks.start));
+        let route = on_host
+            .into_iter()
+            .chain(found.route.into_iter().map(|(class, blocks)| (members[class].remove(0), blocks)));
+        let route = Vec::from_iter(route);
+        let Scenario { capacity, host_experts, .. } = scenario;
+        groups.retain(|group| route.iter().any(|(device, _)| *device == group.ranks[0]));
         let layout = self.simplified(Layout { capacity, route, groups, host_experts, streaming });
         self.check_fit(&layout).ok().map(|()| layout)
     }
 }
 
 /// Sorts faster devices first, and is equal only for interchangeable ones.
-fn rank(device: &Device) -> impl PartialOrd + use<> {
+fn speed_order(device: &Device) -> impl PartialOrd + use<> {
     (-device.speeds.weights_gbs, u64::MAX - device.budget(), device.kind, device.target, device.speeds.clone())
 }

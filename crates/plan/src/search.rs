@@ -1,7 +1,7 @@
 //! The exact search: which devices, in what order, with which ranges.
 //!
-//! A state is how many devices of each class are used and how many units they hold. Bytes and times add up along a
-//! range, so each class extends a state through a sliding window, in time linear in the units.
+//! A state is how many devices of each class are used and how many blocks they hold. Bytes and times add up along a
+//! range, so each class extends a state through a sliding window, in time linear in the blocks.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -32,16 +32,16 @@ pub(crate) enum Cut {
 
 pub(crate) struct Search {
     pub classes: Vec<Class>,
-    /// The units to place.
-    pub units: Range<usize>,
-    /// For each unit, and for the end, what a cut before it is.
+    /// The blocks to place.
+    pub blocks: Range<usize>,
+    /// For each block, and for the end, what a cut before it is.
     pub cuts: Vec<Cut>,
     pub max_cards: usize,
 }
 
 #[derive(Clone)]
 pub(crate) struct Found {
-    /// Classes and their units, in order.
+    /// Classes and their blocks, in order.
     pub route: Vec<(usize, Range<usize>)>,
     pub cost: Nanos,
     pub heaviest: Nanos,
@@ -50,7 +50,7 @@ pub(crate) struct Found {
 impl Search {
     /// The route of least cost in which no stage's load exceeds `limit`.
     pub fn cheapest(&self, limit: Nanos) -> Option<Found> {
-        let width = self.units.end + 1;
+        let width = self.blocks.end + 1;
         let mut strides = vec![1];
         for (index, class) in self.classes.iter().enumerate() {
             strides.push(strides[index] * (class.count + 1));
@@ -59,13 +59,13 @@ impl Search {
         let windows: Vec<_> = self.classes.iter().map(|class| class.windows(limit)).collect();
         // By state and end: the least cost, and the class and start of the last range.
         let (mut costs, mut last) = (vec![UNREACHED; states * width], vec![(0u16, 0u16); states * width]);
-        costs[self.units.start] = 0;
+        costs[self.blocks.start] = 0;
         let (mut queue, mut best) = (VecDeque::<(usize, i64)>::new(), (UNREACHED, 0));
 
         for state in 0..states {
             let (from, later) = costs[state * width..].split_at_mut(width);
-            best = best.min((from[self.units.end], state));
-            let Some(first) = from[..self.units.end].iter().position(|&cost| cost < best.0) else { continue };
+            best = best.min((from[self.blocks.end], state));
+            let Some(first) = from[..self.blocks.end].iter().position(|&cost| cost < best.0) else { continue };
             let furthest = from.iter().rposition(|&cost| cost < best.0).unwrap_or(first);
             let used = |index: usize| state / strides[index] % (self.classes[index].count + 1);
             let cards: usize = (0..self.classes.len()).filter(|&index| self.classes[index].is_card).map(used).sum();
@@ -90,7 +90,7 @@ impl Search {
                         }
                         queue.push_back((start, key));
                     }
-                    // Only the empty state starts at unit 0, and it starts nowhere else.
+                    // Only the empty state starts at block 0, and it starts nowhere else.
                     let earliest = windows[index][end][usize::from(first == 0)];
                     while queue.front().is_some_and(|&(start, _)| start < earliest) {
                         queue.pop_front();
@@ -108,13 +108,13 @@ impl Search {
         }
 
         let (cost, mut state) = Some(best).filter(|best| best.0 != UNREACHED)?;
-        let (mut route, mut end) = (Vec::new(), self.units.end);
+        let (mut route, mut end) = (Vec::new(), self.blocks.end);
         while state != 0 {
             let (class, start) = last[state * width + end];
             route.insert(0, (usize::from(class), usize::from(start)..end));
             (state, end) = (state - strides[usize::from(class)], start.into());
         }
-        let heaviest = route.iter().map(|(class, units)| self.classes[*class].load.visit(units)).max()?;
+        let heaviest = route.iter().map(|(class, blocks)| self.classes[*class].load.visit(blocks)).max()?;
         Some(Found { route, cost: cost as Nanos, heaviest })
     }
 

@@ -5,7 +5,7 @@ use crate::{Comparison, Explanation, Plan, Prediction, StagePlan};
 
 const BAR_CELLS: usize = 20;
 
-/// Weights, cache and scratch as shares of what the device may use.
+/// Weights, KV cache and scratch as shares of what the device may use.
 fn bar(stage: &StagePlan) -> String {
     let cells =
         |bytes: u64| (bytes as f64 / stage.device.budget().max(stage.bytes) as f64 * BAR_CELLS as f64).ceil() as usize;
@@ -35,16 +35,16 @@ impl Plan {
     }
 }
 
-fn comparison(own: &Comparison, is_chosen: bool) -> String {
-    let other = match own.by_layers {
+fn comparison(comparison: &Comparison, is_chosen: bool) -> String {
+    let other = match comparison.by_layers {
         Some(other) if is_chosen => format!("a split by layers would get {}", speeds(other)),
         None => "a split by layers would not fit".into(),
-        Some(_) => format!("grouping {} cards would get {}", own.members, speeds(own.grouped)),
+        Some(_) => format!("grouping {} cards would get {}", comparison.members, speeds(comparison.grouped)),
     };
-    let break_even = own.break_even_us.map_or(String::new(), |us| format!(", and the break-even is {us:.0} µs"));
-    let gains = own.break_even_us > Some(own.exchange_us);
-    let delay = if gains && own.delays_requests { "; the prompt loses more than an answer gains" } else { "" };
-    format!("{other}; an exchange takes {:.0} µs{break_even}{delay}", own.exchange_us)
+    let break_even = comparison.break_even_us.map_or(String::new(), |us| format!(", and the break-even is {us:.0} µs"));
+    let gains = comparison.break_even_us > Some(comparison.exchange_us);
+    let delay = if gains && comparison.delays_requests { "; the prompt loses more than an answer gains" } else { "" };
+    format!("{other}; an exchange takes {:.0} µs{break_even}{delay}", comparison.exchange_us)
 }
 
 /// Without `has_speeds`, whatever rests on the devices' speeds is left out.

@@ -1,4 +1,4 @@
-//! What one unit asks of any device.
+//! The work in one block, whatever the device.
 
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Op, Target, dispatch_count};
@@ -27,9 +27,9 @@ impl Weights {
 pub(crate) struct BlockWork {
     pub weights: Vec<Weights>,
     /// Multiply-adds for each token.
-    pub products: f64,
-    /// Bytes in and out of its products for each token.
-    pub product_traffic: f64,
+    pub multiply_adds: f64,
+    /// Bytes in and out of its matmuls for each token.
+    pub matmul_traffic: f64,
     pub dispatches: f64,
     attention: Option<(Heads, Option<usize>)>,
     state_floats: f64,
@@ -48,8 +48,8 @@ impl BlockWork {
                         experts,
                         used,
                     });
-                    work.products += used * matrix.weights() as f64;
-                    work.product_traffic += used * ((matrix.rows.len() + matrix.columns()) * matrix.depth() * 4) as f64;
+                    work.multiply_adds += used * matrix.weights() as f64;
+                    work.matmul_traffic += used * ((matrix.rows.len() + matrix.columns()) * matrix.depth() * 4) as f64;
                 }
                 Op::Attend(op) => work.attention = Some((op.heads, op.cache.window.map(|window| window.tokens))),
                 Op::DeltaRule(op) => work.state_floats = op.heads.state_floats().iter().sum::<usize>() as f64,
@@ -62,7 +62,7 @@ impl BlockWork {
         work
     }
 
-    /// For a token at this depth: the bytes of cache or state that it moves, and its multiply-adds with them.
+    /// For a token at this depth: the bytes of KV cache or state that it moves, and its multiply-adds with them.
     pub fn mixing(&self, depth: f64, cache: CacheFormat) -> (f64, f64) {
         // The state is read and written, and each value of it is multiplied four times.
         let Some((heads, window)) = self.attention else { return (8.0 * self.state_floats, 4.0 * self.state_floats) };

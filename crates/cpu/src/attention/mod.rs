@@ -30,7 +30,7 @@ pub(crate) struct Attention<'a, S> {
     pub keys: &'a [u8],
     pub values: &'a [u8],
     pub sinks: Option<&'a [f32]>,
-    /// As [`Rotation::queries`](crate::rotation::Rotation::queries) writes them.
+    /// As [`RopeKernel::queries`](crate::rope::RopeKernel::queries) writes them.
     pub queries: &'a [f32],
 }
 
@@ -46,11 +46,11 @@ impl<S: Simd> Attention<'_, S> {
     pub fn run(&self, pool: &Pool, mut mixed: &mut [f32]) {
         let (heads, mut tasks) = (self.op.heads, Vec::new());
         let task_rows = (TASK_QUERIES / heads.group()).max(1);
-        for run in &self.batch.sequences {
-            for first in run.rows.clone().step_by(task_rows) {
-                let rows = first..run.rows.end.min(first + task_rows);
-                let own = mixed.split_off_mut(..rows.len() * heads.query_width()).unwrap_or_default();
-                let bands = Columns::new(own, heads.query_width()).bands(heads.group() * heads.size);
+        for sequence in &self.batch.sequences {
+            for first in sequence.rows.clone().step_by(task_rows) {
+                let rows = first..sequence.rows.end.min(first + task_rows);
+                let task_mixed = mixed.split_off_mut(..rows.len() * heads.query_width()).unwrap_or_default();
+                let bands = Columns::new(task_mixed, heads.query_width()).bands(heads.group() * heads.size);
                 tasks.extend(bands.enumerate().map(|(kv_head, mixed)| (Task { rows: rows.clone(), kv_head }, mixed)));
             }
         }
@@ -58,7 +58,7 @@ impl<S: Simd> Attention<'_, S> {
         tasks.reverse();
         if tasks.len() >= 8 * pool.threads() {
             return pool.for_each(tasks, |(task, mixed)| {
-                self.finish(&task, self.segments(&task).map(|positions| self.attend(&task, positions)), mixed);
+                self.merge_into(&task, self.segments(&task).map(|positions| self.attend(&task, positions)), mixed);
             });
         }
         let pieces = |(task, _): &(Task, _)| Vec::from_iter(self.segments(task).map(|span| (task.clone(), span, None)));
@@ -67,7 +67,7 @@ impl<S: Simd> Attention<'_, S> {
             *partial = Some(self.attend(task, positions.clone()));
         });
         for ((task, mixed), pieces) in tasks.into_iter().zip(pieces) {
-            self.finish(&task, pieces.into_iter().filter_map(|(_, _, partial)| partial), mixed);
+            self.merge_into(&task, pieces.into_iter().filter_map(|(_, _, partial)| partial), mixed);
         }
     }
 
@@ -111,34 +111,33 @@ impl<S: Simd> Attention<'_, S> {
             let [keys, values] = [self.keys, self.values].map(|cache| self.tile_of(cache, task, start));
             let next_keys = self.tile_of(self.keys, task, (start + PAGE_TOKENS).min(positions.end - 1));
             scores.fill(0.0);
-            let product =
-                Matmul { left: &queries, left_width: size, depth: 0..size, width: PAGE_TOKENS, ahead: values };
-            self.multiply(product, Side::Keys, keys, &mut widened, &mut scores);
+            let matmul = Matmul { left: &queries, left_width: size, depth: 0..size, width: PAGE_TOKENS, ahead: values };
+            self.multiply(matmul, Side::Keys, keys, &mut widened, &mut scores);
 
             visible.clear();
             visible.extend(task.rows.clone().flat_map(|row| std::iter::repeat_n(in_page(self.seen_by(row)), group)));
-            partial.absorb(simd, scores.as_chunks_mut().0, &visible);
+            partial.combine(simd, scores.as_chunks_mut().0, &visible);
             // Only tokens that have been written: others may hold NaNs, which a weight of zero would not hide.
             let depth = in_page(positions.clone());
-            let product = Matmul { left: &scores, left_width: PAGE_TOKENS, depth, width: size, ahead: next_keys };
-            self.multiply(product, Side::Values, values, &mut widened, &mut partial.sums);
+            let matmul = Matmul { left: &scores, left_width: PAGE_TOKENS, depth, width: size, ahead: next_keys };
+            self.multiply(matmul, Side::Values, values, &mut widened, &mut partial.sums);
         }
         partial
     }
 
-    fn multiply(&self, product: Matmul, side: Side, tile: &[u8], widened: &mut Vec<f32>, sums: &mut [f32]) {
+    fn multiply(&self, matmul: Matmul, side: Side, tile: &[u8], widened: &mut Vec<f32>, sums: &mut [f32]) {
         if self.tile.format == CacheFormat::F16 {
-            return product.add_to::<S, Half>(self.simd, bytemuck::cast_slice(tile), sums);
+            return matmul.add_to::<S, Half>(self.simd, bytemuck::cast_slice(tile), sums);
         }
         widened.resize(PAGE_TOKENS * self.tile.size, 0.0);
         self.simd.enter(
             #[inline(always)]
             || self.tile.widen(self.simd, side, tile, widened),
         );
-        product.add_to::<S, f32>(self.simd, widened, sums);
+        matmul.add_to::<S, f32>(self.simd, widened, sums);
     }
 
-    fn finish(&self, task: &Task, partials: impl Iterator<Item = Partial>, mut mixed: Columns<f32>) {
+    fn merge_into(&self, task: &Task, partials: impl Iterator<Item = Partial>, mut mixed: Columns<f32>) {
         let (size, group) = (self.op.heads.size, self.op.heads.group());
         let mut whole = Partial::empty(task.rows.len() * group, size);
         if let Some(sinks) = self.sinks {

@@ -32,7 +32,7 @@ impl Partial {
     }
 
     /// Turns the scores that each query may see into weights and the others into zeros. Earlier sums shrink to match.
-    pub fn absorb<S: Simd>(&mut self, simd: S, scores: &mut [[f32; PAGE_TOKENS]], visible: &[Range<usize>]) {
+    pub fn combine<S: Simd>(&mut self, simd: S, scores: &mut [[f32; PAGE_TOKENS]], visible: &[Range<usize>]) {
         simd.enter(
             #[inline(always)]
             || {
@@ -67,8 +67,8 @@ impl Partial {
                     self.raise::<S>(query, later.tops[query]);
                     let share = exp::<S>(later.tops[query] - self.tops[query]);
                     self.totals[query] += share * later.totals[query];
-                    for (own, sum) in self.sums[query * self.size..].iter_mut().zip(sums) {
-                        *own += share * sum;
+                    for (total, sum) in self.sums[query * self.size..].iter_mut().zip(sums) {
+                        *total += share * sum;
                     }
                 }
             },

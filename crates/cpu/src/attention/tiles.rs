@@ -1,4 +1,4 @@
-//! The small product that attention makes twice for each page: queries times keys, and weights times values.
+//! The small matmul that attention makes twice for each page: queries times keys, and weights times values.
 
 use std::ops::Range;
 

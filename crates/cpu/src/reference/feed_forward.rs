@@ -82,7 +82,7 @@ impl Reference<'_> {
             Rows::from_iter(batch.extras.chunks(self.model.extras_width()).map(|row| row[start..][..len].to_vec()))
         };
         let projected = self.normalize(&input.norm, &self.linear(&input.projection, &extras(0, hidden)));
-        let own = combine(&projected, &extras(hidden + layer * width, width), |a, b| (a + b) / 2f32.sqrt());
-        self.linear(&input.output, &activate(Activation::Gelu, &self.linear(&input.gate, rows), &own))
+        let layer_input = combine(&projected, &extras(hidden + layer * width, width), |a, b| (a + b) / 2f32.sqrt());
+        self.linear(&input.output, &activate(Activation::Gelu, &self.linear(&input.gate, rows), &layer_input))
     }
 }

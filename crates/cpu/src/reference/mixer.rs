@@ -13,12 +13,13 @@ pub(super) struct State {
 }
 
 impl Reference<'_> {
-    fn rotate(&self, Attention { rope, heads, .. }: &Attention, batch: &Batch, mut rows: Rows) -> Rows {
+    fn apply_rope(&self, Attention { rope, heads, .. }: &Attention, batch: &Batch, mut rows: Rows) -> Rows {
         let turns = rope.turns(self.file, 0);
         for (values, row) in rows.iter_mut().zip(&batch.rows) {
             for head in values.chunks_mut(heads.size) {
                 for (pair, &turn) in turns.iter().enumerate() {
-                    let ((sin, cos), (a, b)) = (rope.sin_cos(turn, row.position), rope.places(pair));
+                    let (sin, cos) = rope.sin_cos(turn, row.position);
+                    let (a, b) = rope.places(pair);
                     (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
                 }
             }
@@ -26,10 +27,10 @@ impl Reference<'_> {
         rows
     }
 
-    /// Stores the keys and values that a layer makes. Returns the layer whose cache it reads.
+    /// Stores the keys and values that a layer makes. Returns the layer whose KV cache it reads.
     fn remember(&mut self, layer: usize, attention: &Attention, batch: &Batch, input: &Rows) -> usize {
         let linears = match &attention.source {
-            Source::Own(linears) => linears,
+            Source::Projections(linears) => linears,
             Source::Layer(source) => return *source,
         };
         let [mut keys, mut values] = [0, linears.len() - 1].map(|index| self.linear(&linears[index], input));
@@ -39,7 +40,7 @@ impl Reference<'_> {
                 values = normalize_with(&vec![1.0; attention.heads.size], norm.epsilon, &values);
             }
         }
-        for ((&row, key), value) in batch.rows.iter().zip(self.rotate(attention, batch, keys)).zip(values) {
+        for ((&row, key), value) in batch.rows.iter().zip(self.apply_rope(attention, batch, keys)).zip(values) {
             let round = |value: &f32| f16::from_f32(value.clamp(-65504.0, 65504.0)).to_f32();
             let entry = [key, value].map(|values| values.iter().map(round).collect());
             self.cache.insert((layer, batch.slot(row, row.position as usize, None)), entry);
@@ -63,7 +64,7 @@ impl Reference<'_> {
             Rows::from_iter(projected.iter().map(heads))
         };
         let norm = attention.head_norms.as_ref().map(|[norm, _]| norm.clone());
-        let queries = self.rotate(attention, batch, self.perhaps_normalize(&norm, every(0)));
+        let queries = self.apply_rope(attention, batch, self.perhaps_normalize(&norm, every(0)));
         let sinks =
             attention.sinks.as_ref().map_or_else(|| vec![f32::MIN; heads.query], |sinks| self.file.decode(sinks));
 
@@ -97,16 +98,16 @@ impl Reference<'_> {
         let projected: Rows =
             (0..rows.len()).map(|row| parts.iter().flat_map(|part| &part[row]).copied().collect()).collect();
         let mut results = Rows::new();
-        for run in &batch.sequences {
-            let mut state = match batch.rows[run.rows.start].position {
+        for sequence in &batch.sequences {
+            let mut state = match batch.rows[sequence.rows.start].position {
                 0 => State {
                     matrices: vec![vec![0.0; heads.size]; heads.value_width()],
                     inputs: vec![vec![0.0; heads.channels()]; heads.taps - 1],
                 },
-                _ => self.states[&(layer, run.states[0])].clone(),
+                _ => self.states[&(layer, sequence.states[0])].clone(),
             };
-            results.extend(projected[run.rows.clone()].iter().map(|row| self.advance(net, &mut state, row)));
-            self.states.insert((layer, run.states[1]), state);
+            results.extend(projected[sequence.rows.clone()].iter().map(|row| self.advance(net, &mut state, row)));
+            self.states.insert((layer, sequence.states[1]), state);
         }
         let gates = projected.iter().map(|row| row[heads.channels()..].to_vec()).collect();
         let gated =

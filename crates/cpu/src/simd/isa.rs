@@ -6,7 +6,7 @@ use super::Simd;
 #[cfg(target_arch = "x86_64")]
 use super::{avx2, avx512};
 
-/// An instruction set that this processor has.
+/// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
@@ -66,7 +66,7 @@ impl Isa {
         let (sets, plain) = (Isa::available(), |name: &str| name.replace(['-', '_'], "").to_lowercase());
         sets.iter().copied().find(|isa| plain(isa.name()) == plain(&name)).ok_or_else(|| {
             let names = Vec::from_iter(sets.iter().map(|isa| isa.name())).join(", ");
-            Fault::Device(format!("VKINFER_CPU is {name:?}, and this processor has {names}"))
+            Fault::Device(format!("VKINFER_CPU is {name:?}, and this CPU has {names}"))
         })
     }
 

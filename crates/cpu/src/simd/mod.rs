@@ -8,7 +8,7 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
+            // SAFETY: `self` proves that the CPU has the instructions, and they touch no memory.
             unsafe { $body }
         }
     )*};
@@ -32,10 +32,10 @@ pub(crate) use isa::with_simd;
 pub(crate) use math::{activate, exp, normalize, sigmoid, sum_of_squares};
 pub(crate) use vectors::{Brain, Element, Floats, Half, Words};
 
-/// Bytes in a line of the processor's caches.
+/// Bytes in a line of the CPU's caches.
 pub(crate) const LINE: usize = 64;
 
-/// A value of an implementing type proves that the processor has its instructions.
+/// A value of an implementing type proves that the CPU has its instructions.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// 32-bit lanes in a vector.
     const LANES: usize = size_of::<Self::Words>() / 4;
@@ -124,7 +124,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
     };

@@ -41,7 +41,7 @@ fn dot(mut sums: uint32x4_t, weights: uint32x4_t, inputs: uint32x4_t) -> uint32x
 #[inline(always)]
 fn widen(halves: uint16x4_t) -> float32x4_t {
     let floats;
-    // SAFETY: every 64-bit Arm processor has the instruction, and it touches only these registers.
+    // SAFETY: every 64-bit Arm CPU has the instruction, and it touches only these registers.
     unsafe {
         asm!(
             "fcvtl {0:v}.4s, {1:v}.4h",

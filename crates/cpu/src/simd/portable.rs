@@ -1,4 +1,4 @@
-//! Four lanes of whatever the target always has: SSE2 on processors without AVX2, and NEON without dot products.
+//! Four lanes of whatever the target always has: SSE2 on CPUs without AVX2, and NEON without dot products.
 
 use bytemuck::cast;
 use wide::{f32x4, i16x8, i32x4, u32x4};

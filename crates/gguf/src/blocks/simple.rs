@@ -53,8 +53,8 @@ impl<const BITS: usize, const HAS_OFFSET: bool> Block for Nibbles<BITS, HAS_OFFS
 #[inline(always)]
 fn spread_bits(bits: u8) -> u64 {
     const ONES: u64 = 0x0101_0101_0101_0101;
-    let own_bit = (u64::from(bits) * ONES) & 0x8040_2010_0804_0201;
-    ((own_bit + 0x7f * ONES) >> 7) & ONES
+    let bit_of_byte = (u64::from(bits) * ONES) & 0x8040_2010_0804_0201;
+    ((bit_of_byte + 0x7f * ONES) >> 7) & ONES
 }
 
 /// `[scale: f16] [quants: 32]`

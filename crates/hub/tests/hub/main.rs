@@ -183,10 +183,14 @@ fn conversion_writes_what_the_gguf_package_wrote() {
         );
         assert_eq!(ours.tensors().len(), theirs.tensors().len());
         for tensor in theirs.tensors() {
-            let own = ours.tensor(&tensor.name).unwrap();
+            let converted = ours.tensor(&tensor.name).unwrap();
             let close =
-                ours.decode(own).iter().zip(theirs.decode(tensor)).all(|(a, b)| (a - b).abs() <= 1e-6 * b.abs());
-            assert!(close && (&own.shape, own.format) == (&tensor.shape, tensor.format), "{name}: {}", tensor.name);
+                ours.decode(converted).iter().zip(theirs.decode(tensor)).all(|(a, b)| (a - b).abs() <= 1e-6 * b.abs());
+            assert!(
+                close && (&converted.shape, converted.format) == (&tensor.shape, tensor.format),
+                "{name}: {}",
+                tensor.name
+            );
         }
         // Scores need only be in the same order, which the engine's tests check through tokens.
         for (key, value) in theirs.metadata().filter(|(key, _)| !key.ends_with("scores")) {

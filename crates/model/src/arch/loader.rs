@@ -47,7 +47,7 @@ impl<'a> Loader<'a> {
         Ok(loader)
     }
 
-    /// Reads the embedding, each layer in turn, and the head.
+    /// Reads the embedding, each layer in turn, and the output layer.
     pub fn model(&mut self, mut layer: impl FnMut(&mut Self) -> Result<Layer>) -> Result<Model> {
         let vocabulary = self.file.tensor("token_embd.weight").map_or(1, Tensor::rows);
         if vocabulary > MAX_WIDTH {
@@ -110,26 +110,26 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// For what other families may leave out.
+    /// For a size that other families may leave out.
     pub fn require(&self, name: &str) -> Result<()> {
         Ok(self.value(name).map(drop).ok_or_else(|| vkinfer_gguf::Error::MissingKey(self.key(name)))?)
     }
 
-    fn own<T>(&self, name: &str, cast: impl Fn(&Value) -> Option<T>, expected: &str) -> Result<Option<T>> {
+    fn layer_entry<T>(&self, name: &str, cast: impl Fn(&Value) -> Option<T>, expected: &str) -> Result<Option<T>> {
         let Some(value) = self.value(name) else { return Ok(None) };
-        let own = if let Value::Array(mut values) = value { values.nth(self.layer) } else { Some(value) };
-        let own = own.as_ref().and_then(cast);
-        own.map(Some).ok_or_else(|| Error::Inconsistent(format!("{} should be {expected}", self.key(name))))
+        let entry = if let Value::Array(mut values) = value { values.nth(self.layer) } else { Some(value) };
+        let entry = entry.as_ref().and_then(cast);
+        entry.map(Some).ok_or_else(|| Error::Inconsistent(format!("{} should be {expected}", self.key(name))))
     }
 
     pub fn flag(&self, name: &str) -> Result<Option<bool>> {
-        self.own(name, |value| value.as_bool(), "true or false for each layer")
+        self.layer_entry(name, |value| value.as_bool(), "true or false for each layer")
     }
 
     /// In `1..=limit`.
     pub fn size(&self, name: &str, default: Option<usize>, limit: usize) -> Result<usize> {
         let (fits, expected) = (|size: &usize| (1..=limit).contains(size), format!("a whole number from 1 to {limit}"));
-        let size = self.own(name, |value| value.as_usize().filter(fits), &expected)?;
+        let size = self.layer_entry(name, |value| value.as_usize().filter(fits), &expected)?;
         Ok(size.or(default.filter(fits)).ok_or_else(|| vkinfer_gguf::Error::MissingKey(self.key(name)))?)
     }
 

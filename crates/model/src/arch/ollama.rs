@@ -21,6 +21,6 @@ pub(super) fn architecture(found: &str) -> &str {
 }
 
 pub(super) fn respell(architecture: &str, name: &str) -> Option<String> {
-    let mut own = SPELLINGS.iter().filter(|(family, ..)| architecture.starts_with(family));
-    own.find_map(|(_, usual, theirs)| Some(format!("{}{theirs}", name.strip_suffix(usual)?)))
+    let mut spellings = SPELLINGS.iter().filter(|(family, ..)| architecture.starts_with(family));
+    spellings.find_map(|(_, usual, theirs)| Some(format!("{}{theirs}", name.strip_suffix(usual)?)))
 }

@@ -87,7 +87,7 @@ impl Loader<'_> {
             heads,
             query: projections.remove(0),
             gated: false,
-            source: Source::Own(projections),
+            source: Source::Projections(projections),
             head_norms: None,
             normalizes_values: false,
             rope,

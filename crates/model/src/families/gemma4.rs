@@ -1,5 +1,5 @@
 //! Gemma 4. Beyond Gemma 3 it has larger heads where there is no window, and in some sizes experts beside the dense
-//! part, an input for each layer, or last layers that read earlier ones' caches.
+//! part, an input for each layer, or last layers that read earlier ones' KV caches.
 
 use super::{Loader, gemma3};
 use crate::error::{Error, Result};
@@ -28,12 +28,16 @@ pub(super) fn model(loader: &mut Loader) -> Result<Model> {
         let shape = [projection.weight.rows(), model.vocabulary];
         model.layer_embedding = Some(loader.tensor("per_layer_token_embd.weight", &shape)?);
     }
-    let kind =
-        |layer: usize| model.layers[layer].mixer.attention().map(|own| (own.heads.kv, own.heads.size, own.window));
+    let kind = |layer: usize| {
+        model.layers[layer]
+            .mixer
+            .attention()
+            .map(|attention| (attention.heads.kv, attention.heads.size, attention.window))
+    };
     let differs = |&index: &usize| model.layers[index].mixer.shares().is_some_and(|source| kind(source) != kind(index));
     if let Some(index) = (0..model.layers.len()).find(differs) {
         return Err(Error::Inconsistent(format!(
-            "layer {index} shares the cache of one with other heads or another window"
+            "layer {index} shares the KV cache of one with other heads or another window"
         )));
     }
     gemma3::scaled(loader, model)

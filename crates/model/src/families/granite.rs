@@ -1,4 +1,4 @@
-//! Granite 3 and 4, dense or with experts, but without Mamba layers: Llama with four scales, and perhaps no rotation.
+//! Granite 3 and 4, dense or with experts, but without Mamba layers: Llama with four scales, and perhaps no RoPE.
 
 use super::Loader;
 use crate::error::Result;

@@ -1,5 +1,5 @@
 //! Qwen 3.5, dense or with experts: gated delta net in three layers of four, and gated attention in the others.
-//! Its rope has sections for images, which for text are plain rotation.
+//! Its RoPE has sections for images, which for text are plain RoPE.
 
 use super::Loader;
 use crate::error::{Error, Result};

@@ -87,9 +87,9 @@ pub(super) struct Table {
     allocations: Vec<Allocation>,
     /// The allocations that may still grow.
     pub open: Vec<usize>,
-    /// The values of the block in hand, with their bytes.
+    /// The values of the block being lowered, with their bytes.
     unplaced: Vec<(BufferId, u64)>,
-    /// The most that any block so far needs.
+    /// The most bytes that any block so far needs.
     pub arena_bytes: u64,
 }
 

@@ -58,8 +58,8 @@ impl Copier {
             heads,
             query: self.narrowed(&real.query, share),
             source: match &real.source {
-                Source::Own(linears) => {
-                    Source::Own(linears.iter().map(|linear| self.narrowed(linear, share)).collect())
+                Source::Projections(linears) => {
+                    Source::Projections(linears.iter().map(|linear| self.narrowed(linear, share)).collect())
                 }
                 Source::Layer(_) => Source::Layer(0),
             },

@@ -2,11 +2,11 @@
 
 mod copier;
 mod export;
-mod likeness;
 mod pool;
 mod sample;
 mod shape;
+mod test_model;
 
-pub use likeness::TestModel;
 pub use sample::Sample;
 pub use shape::{Shape, Style};
+pub use test_model::TestModel;

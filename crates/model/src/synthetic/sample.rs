@@ -63,7 +63,7 @@ impl Sample<'_> {
                 copier.most_experts =
                     (3 * self.bytes / 2 / kinds.len() as u64 / (bytes / experts.count() as u64)) as usize;
             }
-            // Inputs for each layer would need a table, and their products are too small to matter.
+            // Inputs for each layer would need a table, and their matmuls are too small to matter.
             let feed_forward = FeedForward { layer_input: None, ..real.feed_forward.clone() };
             Layer::new(copier.mixer(&real.mixer), copier.feed_forward(&feed_forward))
         };

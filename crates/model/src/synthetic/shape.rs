@@ -14,12 +14,12 @@ pub(super) const WINDOW: usize = 43;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Style {
     Llama,
-    /// Head norms, and rotation of halves.
+    /// Head norms, and RoPE on halves.
     Qwen3,
     /// Delta net in even layers and gated attention in odd ones; beside experts, a gated dense part.
     Qwen35,
     /// Windows, norms everywhere and inputs for each layer. The second layer has no value matrix, and the third reads
-    /// the second's cache.
+    /// the second's KV cache.
     Gemma4,
     /// Sinks, a window in even layers and the clamped activation; from other families, a temperature and a scaled residual.
     GptOss,
@@ -35,7 +35,7 @@ pub struct Shape {
     pub feed_forward: usize,
     pub heads: Heads,
     pub rope_dimensions: usize,
-    /// How many there are, and how many a token uses.
+    /// How many experts there are, and how many a token uses.
     pub experts: Option<(usize, usize)>,
     /// Rounding can tip a router's choice. With this only the first layer's router looks at its input.
     pub steady_routing: bool,
@@ -90,11 +90,11 @@ impl Shape {
     }
 
     pub fn build(&self, seed: u64) -> Result<(Gguf, Model)> {
-        let is_second = |name: &str| ["attn_v", "ffn_up", "ssm_rates"].iter().any(|own| name.contains(own));
+        let is_second = |name: &str| ["attn_v", "ffn_up", "ssm_rates"].iter().any(|part| name.contains(part));
         self.generate(Some(seed), true, &|name| if is_second(name) { self.second_format } else { self.format })
     }
 
-    /// Without weights, with a head of its own, and each matrix in the format that `format_of` gives for its name.
+    /// Without weights, with an untied output layer, and each matrix in the format that `format_of` gives for its name.
     pub fn outline(&self, format_of: impl Fn(&str) -> Format) -> Result<Model> {
         Ok(self.generate(None, false, &format_of)?.1)
     }
@@ -137,8 +137,8 @@ impl Maker<'_> {
 
     fn layer(&mut self, index: usize) -> Layer {
         self.prefix = format!("blk.{index}.");
-        let recurs = self.shape.style == Style::Qwen35 && index.is_multiple_of(2);
-        let mixer: Mixer = if recurs { self.delta_net().into() } else { self.attention(index).into() };
+        let is_recurrent = self.shape.style == Style::Qwen35 && index.is_multiple_of(2);
+        let mixer: Mixer = if is_recurrent { self.delta_net().into() } else { self.attention(index).into() };
         Layer { is_parallel: self.shape.style == Style::Parallel, ..Layer::new(mixer, self.feed_forward(index)) }
     }
 
@@ -146,7 +146,7 @@ impl Maker<'_> {
         let Shape { style, hidden, heads, rope_dimensions, .. } = *self.shape;
         let (gated, is_gemma, is_gpt) = (style == Style::Qwen35, style == Style::Gemma4, style == Style::GptOss);
         let pairing = if style == Style::Llama { Pairing::Adjacent } else { Pairing::Halves };
-        let own = ["attn_k", "attn_v"].into_iter().take(if is_gemma && index == 1 { 1 } else { 2 });
+        let kv_names = ["attn_k", "attn_v"].into_iter().take(if is_gemma && index == 1 { 1 } else { 2 });
         Attention {
             norm: self.input_norm(),
             heads,
@@ -154,7 +154,9 @@ impl Maker<'_> {
             gated,
             source: match is_gemma && index == 2 {
                 true => Source::Layer(1),
-                false => Source::Own(own.map(|name| self.linear(name, hidden, heads.kv_width(), 1)).collect()),
+                false => {
+                    Source::Projections(kv_names.map(|name| self.linear(name, hidden, heads.kv_width(), 1)).collect())
+                }
             },
             head_norms: (style == Style::Qwen3 || gated || is_gemma)
                 .then(|| [(); 2].map(|()| self.pool.norm(heads.size))),

@@ -2,7 +2,7 @@ use vkinfer_gguf::Tensor;
 
 use crate::{Block, BranchKind, FeedForward, Mixer, Mlp, Model, Norm};
 
-/// What members can sum without meeting. Norms are not linear, so they wait for the whole sum.
+/// What each rank can sum before an all-reduce. Norms are not linear, so they wait for the whole sum.
 #[derive(Clone, Copy, Debug)]
 pub struct Branch<'a> {
     pub kind: BranchKind,
@@ -29,7 +29,8 @@ impl FeedForward {
             Branch { kind, norm: mlp.post_norm.as_ref(), ending: None }
         }
         let dense = self.dense.iter().filter(|_| !self.is_one_sum()).map(|mlp| of(BranchKind::Dense, mlp));
-        let mut all = Vec::from_iter(dense.chain(self.experts.iter().map(|own| of(BranchKind::Experts, &own.mlp))));
+        let mut all =
+            Vec::from_iter(dense.chain(self.experts.iter().map(|experts| of(BranchKind::Experts, &experts.mlp))));
         if let Some(last) = all.last_mut() {
             let factor = self.scale.as_ref().filter(|_| self.layer_input.is_none());
             last.ending = Some(Ending { norm: self.post_norm.as_ref(), factor });
@@ -44,13 +45,13 @@ impl FeedForward {
 }
 
 impl Model {
-    /// In a member's model, only those that it has a share of.
-    pub fn branches(&self, unit: usize) -> Vec<Branch<'_>> {
+    /// In a shard, only those that it has a share of.
+    pub fn branches(&self, block: usize) -> Vec<Branch<'_>> {
         let mixing =
             |norm| vec![Branch { kind: BranchKind::Mixer, norm: None, ending: Some(Ending { norm, factor: None }) }];
-        match self.block(unit) {
-            Block::Mixer(Mixer::Attention(own)) if own.heads.kv > 0 => mixing(own.post_norm.as_ref()),
-            Block::Mixer(Mixer::DeltaNet(own)) if own.heads.key > 0 => mixing(None),
+        match self.block(block) {
+            Block::Mixer(Mixer::Attention(attention)) if attention.heads.kv > 0 => mixing(attention.post_norm.as_ref()),
+            Block::Mixer(Mixer::DeltaNet(net)) if net.heads.key > 0 => mixing(None),
             Block::FeedForward(feed_forward) => feed_forward.branches(),
             Block::Mixer(_) | Block::Output(_) => Vec::new(),
         }

@@ -5,14 +5,14 @@ use std::ops::Range;
 use crate::layout::TILE_ROWS;
 use crate::{Linear, Mixer, Mlp, Model};
 
-/// Narrow matrices are cut this finely, since whole tiles would leave members without a share.
+/// Narrow matrices are cut this finely, since whole tiles would leave ranks without a share.
 const FINE_GRAIN: usize = 8;
 
-/// Each member's run of a part's key heads, columns or tokens.
+/// Each rank's range of a part's key heads, columns or tokens.
 #[derive(Clone, Debug)]
 pub(super) struct Cut {
-    pub runs: Vec<Range<usize>>,
-    /// What a token reads of the whole part.
+    pub ranges: Vec<Range<usize>>,
+    /// The bytes that a token reads of the whole part.
     bytes: f64,
 }
 
@@ -21,45 +21,45 @@ pub(super) struct LayerCuts {
     pub mixer: Cut,
     pub dense: Option<Cut>,
     pub experts: Option<Cut>,
-    /// It is too small to be worth cutting, so one member has it.
+    /// It is too small to be worth cutting, so one rank has it.
     pub layer_input: Option<Cut>,
 }
 
-/// A pure function of the model and the members' weights.
+/// A pure function of the model and the ranks' weights.
 #[derive(Clone, Debug)]
 pub struct Division {
     pub(super) layers: Vec<LayerCuts>,
-    pub(super) head: Cut,
+    pub(super) output_layer: Cut,
 }
 
 impl Cut {
-    fn share(&self, member: usize) -> f64 {
-        self.runs[member].len() as f64 / self.runs[self.runs.len() - 1].end as f64
+    fn share(&self, rank: usize) -> f64 {
+        self.ranges[rank].len() as f64 / self.ranges[self.ranges.len() - 1].end as f64
     }
 }
 
 struct Dealer {
-    /// The bytes that each member has so far.
+    /// The bytes that each rank has so far.
     held: Vec<f64>,
 }
 
 impl Dealer {
-    /// Each grain goes to the member that would finish it first, and among equals to the one that holds least.
+    /// Each grain goes to the rank that would finish it first, and among equals to the one that holds least.
     fn deal(&mut self, weights: &[u32], len: usize, grain: usize, bytes: f64) -> Cut {
         let (grains, total) =
             (len.div_ceil(grain) as u64, weights.iter().map(|&weight| u64::from(weight)).sum::<u64>());
         let mut counts = Vec::from_iter(weights.iter().map(|&weight| grains * u64::from(weight) / total));
         for _ in counts.iter().sum()..grains {
-            let rank = |member: usize| {
-                [(counts[member] + 1) as f64, self.held[member]].map(|own| own / f64::from(weights[member]))
+            let load = |rank: usize| {
+                [(counts[rank] + 1) as f64, self.held[rank]].map(|amount| amount / f64::from(weights[rank]))
             };
-            let takers = (0..weights.len()).filter(|&member| weights[member] > 0);
-            let taker = takers.reduce(|best, other| if rank(other) < rank(best) { other } else { best });
+            let takers = (0..weights.len()).filter(|&rank| weights[rank] > 0);
+            let taker = takers.reduce(|best, other| if load(other) < load(best) { other } else { best });
             counts[taker.unwrap_or(0)] += 1;
         }
-        let edge = |member: usize| len.min(grain * counts[..member].iter().sum::<u64>() as usize);
-        let cut = Cut { runs: (0..weights.len()).map(|member| edge(member)..edge(member + 1)).collect(), bytes };
-        self.held.iter_mut().enumerate().for_each(|(member, held)| *held += bytes * cut.share(member));
+        let edge = |rank: usize| len.min(grain * counts[..rank].iter().sum::<u64>() as usize);
+        let cut = Cut { ranges: (0..weights.len()).map(|rank| edge(rank)..edge(rank + 1)).collect(), bytes };
+        self.held.iter_mut().enumerate().for_each(|(rank, held)| *held += bytes * cut.share(rank));
         cut
     }
 
@@ -84,11 +84,13 @@ fn grain(len: usize) -> usize {
 
 /// Its key heads, and the fewest of them whose results are whole blocks of the output's columns.
 fn key_heads(mixer: &Mixer) -> (usize, usize) {
-    let (heads, run, output) = match mixer {
-        Mixer::Attention(own) => (own.heads.kv, own.heads.group() * own.heads.size, &own.output),
-        Mixer::DeltaNet(own) => (own.heads.key, own.heads.size, &own.output),
+    let (heads, head_width, output) = match mixer {
+        Mixer::Attention(attention) => {
+            (attention.heads.kv, attention.heads.group() * attention.heads.size, &attention.output)
+        }
+        Mixer::DeltaNet(net) => (net.heads.key, net.heads.size, &net.output),
     };
-    (heads, (1..heads).find(|count| (count * run).is_multiple_of(output.format().block_len())).unwrap_or(heads))
+    (heads, (1..heads).find(|count| (count * head_width).is_multiple_of(output.format().block_len())).unwrap_or(heads))
 }
 
 impl Division {
@@ -96,40 +98,42 @@ impl Division {
     pub fn new(model: &Model, weights: &[u32]) -> Division {
         let (mut dealer, mut layers) = (Dealer { held: vec![0.0; weights.len()] }, Vec::<LayerCuts>::new());
         for (index, layer) in model.layers.iter().enumerate() {
-            let (own, bytes, (heads, grain)) =
-                (&layer.feed_forward, bytes_of(&layer.mixer.linears()), key_heads(&layer.mixer));
-            // Layers that read one cache have the same heads on each member.
+            let feed_forward = &layer.feed_forward;
+            let bytes = bytes_of(&layer.mixer.linears());
+            let (heads, grain) = key_heads(&layer.mixer);
+            // Layers that read one KV cache have the same heads on each rank.
             let readers = model.layers[index..].iter().filter(|other| other.mixer.shares() == Some(index));
             let grain = readers.map(|reader| key_heads(&reader.mixer).1).fold(grain, usize::max);
             let mixer = match layer.mixer.shares() {
                 Some(source) => Cut { bytes, ..layers[source].mixer.clone() },
                 None => dealer.deal(weights, heads, grain, bytes),
             };
-            let experts = own.experts.as_ref().map(|experts| dealer.mlp(weights, &experts.mlp, experts.used));
+            let experts = feed_forward.experts.as_ref().map(|experts| dealer.mlp(weights, &experts.mlp, experts.used));
             // A dense part that is summed with experts is gated by their router.
-            let may_take = |member: usize| !own.is_one_sum() || experts.iter().all(|cut| !cut.runs[member].is_empty());
-            let takers = Vec::from_iter((0..weights.len()).map(|member| weights[member] * u32::from(may_take(member))));
-            let dense = own.dense.as_ref().map(|dense| dealer.mlp(&takers, dense, 1));
-            let layer_input = (own.layer_input.as_ref())
+            let may_take =
+                |rank: usize| !feed_forward.is_one_sum() || experts.iter().all(|cut| !cut.ranges[rank].is_empty());
+            let takers = Vec::from_iter((0..weights.len()).map(|rank| weights[rank] * u32::from(may_take(rank))));
+            let dense = feed_forward.dense.as_ref().map(|dense| dealer.mlp(&takers, dense, 1));
+            let layer_input = (feed_forward.layer_input.as_ref())
                 .map(|input| dealer.deal(weights, 1, 1, bytes_of(&[&input.projection, &input.gate, &input.output])));
             layers.push(LayerCuts { mixer, dense, experts, layer_input });
         }
-        Division { layers, head: dealer.deal(weights, model.vocabulary, grain(model.vocabulary), 1.0) }
+        Division { layers, output_layer: dealer.deal(weights, model.vocabulary, grain(model.vocabulary), 1.0) }
     }
 
-    /// Of the bytes that a token reads in a unit.
-    pub fn share(&self, unit: usize, member: usize) -> f64 {
-        let cuts = match self.layers.get(unit / 2) {
-            Some(layer) if unit.is_multiple_of(2) => [Some(&layer.mixer), None, None],
+    /// A rank's share of the bytes that a token reads in a block.
+    pub fn share(&self, block: usize, rank: usize) -> f64 {
+        let cuts = match self.layers.get(block / 2) {
+            Some(layer) if block.is_multiple_of(2) => [Some(&layer.mixer), None, None],
             Some(layer) => [&layer.dense, &layer.experts, &layer.layer_input].map(Option::as_ref),
-            None => [Some(&self.head), None, None],
+            None => [Some(&self.output_layer), None, None],
         };
         let cuts = || cuts.iter().flatten();
-        cuts().map(|cut| cut.bytes * cut.share(member)).sum::<f64>() / cuts().map(|cut| cut.bytes).sum::<f64>()
+        cuts().map(|cut| cut.bytes * cut.share(rank)).sum::<f64>() / cuts().map(|cut| cut.bytes).sum::<f64>()
     }
 
-    /// Those whose logits a member gives.
-    pub fn tokens(&self, member: usize) -> Range<usize> {
-        self.head.runs[member].clone()
+    /// The tokens whose logits a rank gives.
+    pub fn tokens(&self, rank: usize) -> Range<usize> {
+        self.output_layer.ranges[rank].clone()
     }
 }

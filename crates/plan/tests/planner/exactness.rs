@@ -34,20 +34,20 @@ fn score(model: &Model, devices: &[Device], request: &Request) -> f64 {
 }
 
 /// Every order of every subset of the devices, with every set of cuts.
-fn brute_force(planner: &Planner, layout: &mut Layout, devices: usize, units: usize) -> f64 {
+fn brute_force(planner: &Planner, layout: &mut Layout, devices: usize, blocks: usize) -> f64 {
     let start = layout.route.last().map_or(0, |(_, range)| range.end);
     if planner.check_fit(layout).is_err() {
         return f64::INFINITY;
     }
-    if start == units {
+    if start == blocks {
         return planner.score(layout);
     }
     let mut best = f64::INFINITY;
     for device in 0..devices {
-        for end in start + 1..=units {
+        for end in start + 1..=blocks {
             if layout.route.iter().all(|(used, _)| *used != device) {
                 layout.route.push((device, start..end));
-                best = best.min(brute_force(planner, layout, devices, units));
+                best = best.min(brute_force(planner, layout, devices, blocks));
                 layout.route.pop();
             }
         }

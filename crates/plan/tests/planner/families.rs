@@ -1,4 +1,4 @@
-//! Experts, windows, recurrent state and shared caches.
+//! Experts, windows, recurrent state and shared KV caches.
 
 use vkinfer_model::synthetic::{Shape, Style};
 use vkinfer_model::{Capacity, Model};
@@ -72,7 +72,7 @@ fn the_choice_is_no_worse_than_any_count_of_experts_or_any_cut() {
             (1..=6).flat_map(|layers| (1..=13).flat_map(move |cut| [(layers, cut, 0), (layers, cut, 1)]))
         {
             let route =
-                [(first, 0..cut), (1 - first, cut..13)].into_iter().filter(|(_, units)| !units.is_empty()).collect();
+                [(first, 0..cut), (1 - first, cut..13)].into_iter().filter(|(_, blocks)| !blocks.is_empty()).collect();
             let layout = Layout {
                 host_experts: Some(HostExperts { device: 2, layers }),
                 ..Layout::new(Capacity::new(64, 1024, 1), route)
@@ -107,11 +107,12 @@ fn layers_that_share_a_cache_are_never_parted() {
     let request = Request { objective: Objective::Prefill, prompt: 8192, ..Request::default() };
     let spread = plan(&model, &devices, &request).unwrap();
     assert!(
-        ids(&spread).len() > 1 && spread.layout.route.iter().any(|(_, units)| units.contains(&2) && units.contains(&4))
+        ids(&spread).len() > 1
+            && spread.layout.route.iter().any(|(_, blocks)| blocks.contains(&2) && blocks.contains(&4))
     );
     let halved =
         Request { placement: Placement::Cards { shares: Some(vec![1.0; 2]), layers: None }, ..Request::default() };
     assert_eq!(holdings(&model, &devices, &halved), ["0", "1-3, head"]);
     let parted = Request { placement: Placement::Layers(vec![2, 2]), ..Request::default() };
-    assert!(plan(&model, &devices, &parted).unwrap_err().contains("layers 1 to 2 share their caches"));
+    assert!(plan(&model, &devices, &parted).unwrap_err().contains("layers 1 to 2 share their KV caches"));
 }

@@ -1,4 +1,4 @@
-//! Tensor groups, and homes for drafts.
+//! Tensor-parallel groups, and homes for drafts.
 
 use vkinfer_gguf::Format;
 use vkinfer_plan::saved::SavedPlan;
@@ -61,7 +61,7 @@ fn a_card_on_a_slow_link_follows_the_group_instead_of_joining_it() {
     devices.iter_mut().for_each(|device| device.memory = 8 << 30);
     devices[2].speeds.exchange_us = Some(2000.0);
     let chosen = plan(&model, &devices, &free()).unwrap();
-    assert!(chosen.layout.groups[0].members == [0, 1] && chosen.layout.route.len() == 2, "{:?}", chosen.layout);
+    assert!(chosen.layout.groups[0].ranks == [0, 1] && chosen.layout.route.len() == 2, "{:?}", chosen.layout);
 
     let saved = SavedPlan::parse(&SavedPlan::of(std::slice::from_ref(&chosen), &model).write().unwrap()).unwrap();
     assert_eq!(saved.layouts(&model).unwrap()[0].groups[0].weights, chosen.layout.groups[0].weights);
@@ -79,8 +79,8 @@ fn a_draft_goes_beside_the_model_or_else_on_a_spare_card() {
     let (mut devices, request) = (rig("pascal-trio"), Request { grouping: Grouping::Never, ..free() });
     let homes = |devices: &[Device]| {
         let planner = Planner::new(&model, devices, &request).unwrap();
-        let own = planner.with_drafts(&draft, planner.replicas().unwrap()).unwrap().remove(0);
-        [ids(&own).join(" + "), ids(own.draft.as_ref().unwrap()).join(" + ")]
+        let chosen = planner.with_drafts(&draft, planner.replicas().unwrap()).unwrap().remove(0);
+        [ids(&chosen).join(" + "), ids(chosen.draft.as_ref().unwrap()).join(" + ")]
     };
     assert_eq!(homes(&devices), ["P104-100", "P104-100"]);
     devices[1].memory = devices[1].reserve + plan(&model, &devices, &request).unwrap().stages[0].bytes;

@@ -18,7 +18,7 @@ fn rig(name: &str) -> Vec<Device> {
     rig_file::parse(&read(&format!("rigs/{name}.toml"))).unwrap()
 }
 
-/// As in Q4_K_M files, the head and half of the value and down matrices get more bits.
+/// As in Q4_K_M files, the output layer and half of the value and down matrices get more bits.
 fn q4_k_m(name: &str) -> Format {
     let is_even =
         name.split('.').nth(1).and_then(|layer| layer.parse::<usize>().ok()).is_some_and(|layer| layer % 2 == 0);

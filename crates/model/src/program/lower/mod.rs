@@ -25,9 +25,9 @@ pub(super) struct Lowering<'a> {
     pub states: Vec<(LayerState, [BufferId; 2])>,
     /// The keys and values of each layer so far.
     kv_caches: HashMap<usize, [BufferId; 2]>,
-    /// The rest are of the block in hand.
+    /// The remaining fields describe the block being lowered.
     ops: Vec<Op>,
-    /// What its norms read.
+    /// The buffer that the block's norms read.
     input: BufferId,
     rows: usize,
     /// Set from a route to the end of its experts: the slots for each row.

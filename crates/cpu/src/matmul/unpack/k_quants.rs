@@ -36,7 +36,8 @@ impl Unpack for Q3_K {
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, groups: &mut [Group<S>]) {
-        let ([_, middle, late, last], thirds) = (blocks.four(94), blocks.eight(0));
+        let [_, middle, late, last] = blocks.four(94);
+        let thirds = blocks.eight(0);
         let first = blocks.four(92)[1];
         let (second, tops, factor) = (middle >> 16 | late << 16, late >> 16 | last << 16, (last >> 16).low_halves());
         for (side, groups) in groups[..8].chunks_exact_mut(4).enumerate() {
@@ -60,7 +61,8 @@ impl<const BITS: usize> Unpack for SuperNibbles<BITS> {
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, groups: &mut [Group<S>]) {
-        let ([factors, scales, minimums, late], fifths) = (blocks.four(0), blocks.eight(16));
+        let [factors, scales, minimums, late] = blocks.four(0);
+        let fifths = blocks.eight(16);
         let (scale, minimum) = (factors.low_halves(), (factors >> 16).low_halves() * -1.0);
         let scales = [scales & (NIBBLES | TOPS), late & NIBBLES | scales >> 2 & TOPS];
         let minimums = [minimums & (NIBBLES | TOPS), late >> 4 & NIBBLES | minimums >> 2 & TOPS];
@@ -91,7 +93,10 @@ impl Unpack for Q6_K {
                 let high = blocks.four(128 + 32 * side + 16 * half);
                 let (even, odd) = (blocks.four(64 * side + 16 * half), blocks.four(64 * side + 32 + 16 * half));
                 for index in 0..4 {
-                    let (high, even, odd, at) = (high[index], even[index], odd[index], 4 * half + index);
+                    let high = high[index];
+                    let even = even[index];
+                    let odd = odd[index];
+                    let at = 4 * half + index;
                     groups[0].quants[at] = (even & NIBBLES | high << 4 & TOPS).1;
                     groups[1].quants[at] = (odd & NIBBLES | high << 2 & TOPS).1;
                     groups[2].quants[at] = (even >> 4 & NIBBLES | high & TOPS).1;

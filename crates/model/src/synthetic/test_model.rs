@@ -48,11 +48,12 @@ impl TestModel<'_> {
         let vocabulary = model.vocabulary.min(TOP_K_WORDS + 55);
         let output = copier.linear(&model.output_layer.linear, hidden, vocabulary, 1);
         let (norm, mut pool) = (copier.input_norm(&model.output_layer.norm), copier.pool);
-        let mut likeness = Model::plain("likeness", model.context, output.weight.clone(), layers.into(), norm, output);
+        let mut test_model =
+            Model::plain("likeness", model.context, output.weight.clone(), layers.into(), norm, output);
         let table = [2 * LEAST_WIDTH, vocabulary];
-        likeness.layer_embedding =
+        test_model.layer_embedding =
             model.layer_embedding.as_ref().map(|real| pool.tensor(&real.name, &table, real.format, (0.0, 0.1)));
-        likeness.residual_scale = model.residual_scale;
-        Ok((pool.finish()?, likeness))
+        test_model.residual_scale = model.residual_scale;
+        Ok((pool.finish()?, test_model))
     }
 }

@@ -1,4 +1,4 @@
-//! Matrix products, with the weights read in place from the mapped file.
+//! Matmuls, with the weights read in place from the mapped file.
 
 mod cutter;
 mod float;
@@ -15,7 +15,7 @@ use vkinfer_gguf::Format;
 use vkinfer_model::program::{Epilogue, Matmul};
 
 pub(crate) use cutter::Cutter;
-pub(crate) use input::{prepare, quantized_words};
+pub(crate) use input::{quantize_row, quantized_words};
 
 use self::order::Order;
 use crate::columns::Columns;
@@ -78,7 +78,7 @@ pub(crate) fn multiply<S: Simd>(
         weights,
         input,
         tokens,
-        order: Order::of_this_processor(),
+        order: Order::of_this_cpu(),
     };
     ROOMS.with_borrow_mut(|[room, sums]| {
         let sums = sums.take(tokens * stride);
@@ -89,20 +89,26 @@ pub(crate) fn multiply<S: Simd>(
             integer::multiply(simd, &band, room, sums, stride);
         }
         for (token, sums) in sums.chunks_exact_mut(stride).enumerate() {
-            finish(simd, op.epilogue, sums, bias, output.row(token));
+            apply_epilogue(simd, op.epilogue, sums, bias, output.row(token));
         }
     });
 }
 
 /// Applies as many of one token's sums as `output` has room for.
-pub(crate) fn finish<S: Simd>(simd: S, finish: Epilogue, sums: &mut [f32], bias: Option<&[f32]>, output: &mut [f32]) {
+pub(crate) fn apply_epilogue<S: Simd>(
+    simd: S,
+    epilogue: Epilogue,
+    sums: &mut [f32],
+    bias: Option<&[f32]>,
+    output: &mut [f32],
+) {
     simd.enter(
         #[inline(always)]
         move || {
             for (sum, bias) in sums.iter_mut().zip(bias.unwrap_or_default()) {
                 *sum += bias;
             }
-            match finish {
+            match epilogue {
                 Epilogue::Store => {
                     for (value, sum) in output.iter_mut().zip(sums) {
                         *value = *sum;

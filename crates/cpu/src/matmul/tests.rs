@@ -20,7 +20,7 @@ fn check<S: Simd>(simd: S, name: &str) {
             };
             let values = Vec::from_iter((0..tokens * columns).map(value));
             let mut input = vec![0; tokens * quantized_words(columns, false)];
-            prepare(simd, &values, false, &mut input);
+            quantize_row(simd, &values, false, &mut input);
             let mut decoded = vec![0.0; rows * columns];
             format.decode(&weights, &mut decoded);
             let [sums, other] = [Order::Lanes, Order::Tiles].map(|order| {

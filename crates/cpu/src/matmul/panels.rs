@@ -1,4 +1,4 @@
-//! The inner loops of integer products: unpacked panels times tokens.
+//! The inner loops of integer matmuls: unpacked panels times tokens.
 
 use bytemuck::Zeroable;
 

@@ -1,4 +1,4 @@
-//! Rotates queries and keys by their positions, and puts keys and values into the cache.
+//! Applies RoPE to queries and keys, and puts keys and values into the KV cache.
 
 use vkinfer_model::program::ApplyRope;
 use vkinfer_model::{Batch, PAGE_TOKENS, Pairing};
@@ -8,7 +8,7 @@ use crate::columns::Columns;
 use crate::pool::Pool;
 use crate::simd::{Simd, normalize};
 
-pub(crate) struct Rotation<'a, S> {
+pub(crate) struct RopeKernel<'a, S> {
     pub simd: S,
     pub op: &'a ApplyRope,
     pub batch: &'a Batch,
@@ -30,7 +30,7 @@ pub(crate) fn angles(pool: &Pool, op: &ApplyRope, turns: &[u32], batch: &Batch) 
     angles
 }
 
-impl<S: Simd> Rotation<'_, S> {
+impl<S: Simd> RopeKernel<'_, S> {
     #[inline(always)]
     fn turn(&self, row: usize, head: &mut [f32], first_weight: usize) {
         if let Some((weights, epsilon)) = self.norms {

@@ -1,4 +1,4 @@
-//! A product's input, as it is prepared: floats, or blocks of 8-bit integers.
+//! A matmul's input: floats, or blocks of 8-bit integers.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -18,7 +18,7 @@ pub(super) struct InputBlock {
 
 /// Writes one row: the floats themselves if `exact`, else 8-bit blocks.
 #[inline(always)]
-pub(crate) fn prepare<S: Simd>(simd: S, values: &[f32], exact: bool, row: &mut [u32]) {
+pub(crate) fn quantize_row<S: Simd>(simd: S, values: &[f32], exact: bool, row: &mut [u32]) {
     if exact {
         return row.copy_from_slice(bytemuck::cast_slice(values));
     }
@@ -51,7 +51,7 @@ pub(crate) fn prepare<S: Simd>(simd: S, values: &[f32], exact: bool, row: &mut [
     }
 }
 
-/// Words that [`prepare`] writes for one row.
+/// Words that [`quantize_row`] writes for one row.
 pub(crate) fn quantized_words(width: usize, exact: bool) -> usize {
     if exact { width } else { width / 32 * size_of::<InputBlock>() / 4 }
 }

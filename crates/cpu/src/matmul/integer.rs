@@ -64,8 +64,11 @@ impl<S: Simd> Kernels<'_, S> {
 
     /// A few tokens, for which reading the weights is most of the work.
     fn stream(&self, weights: &[u8], room: &mut Room, sums: &mut [f32], stride: usize) {
-        let (row_bytes, (inputs, input_stride), tokens) = (self.band.row_bytes(), self.inputs(), self.band.tokens);
-        let (tile_bytes, panel, mut own) = (S::LANES * row_bytes, room.take(SHALLOW), vec![0.0; tokens * S::LANES]);
+        let row_bytes = self.band.row_bytes();
+        let (inputs, input_stride) = self.inputs();
+        let tokens = self.band.tokens;
+        let (tile_bytes, panel, mut tile_sums) =
+            (S::LANES * row_bytes, room.take(SHALLOW), vec![0.0; tokens * S::LANES]);
         let (tiles, is_tiled) = (weights.len() / tile_bytes, self.band.order == Order::Tiles);
         let ahead = |tile: usize| weights.get(tile * tile_bytes..).filter(|_| is_tiled).unwrap_or_default();
         Fetch { bytes: ahead(0), per_group: tile_bytes }.group(0);
@@ -78,9 +81,9 @@ impl<S: Simd> Kernels<'_, S> {
                 ahead: None,
             };
             if tokens == 1 {
-                (self.multiply_one)(self.simd, rows(0), next, inputs, panel, &mut own);
+                (self.multiply_one)(self.simd, rows(0), next, inputs, panel, &mut tile_sums);
             } else {
-                own.fill(0.0);
+                tile_sums.fill(0.0);
                 for (first, len, byte) in self.cuts(SHALLOW) {
                     (self.unpack)(self.simd, rows(byte), &mut panel[..len]);
                     let work = Work {
@@ -95,18 +98,23 @@ impl<S: Simd> Kernels<'_, S> {
                             per_group: tile_bytes / input_stride,
                         },
                     };
-                    (self.multiply)(self.simd, work, &mut own);
+                    (self.multiply)(self.simd, work, &mut tile_sums);
                 }
             }
-            for (token, own) in own.chunks_exact(S::LANES).enumerate() {
-                own.iter().enumerate().for_each(|(lane, &sum)| sums[token * stride + first_row + lane * apart] = sum);
+            for (token, tile_sums) in tile_sums.chunks_exact(S::LANES).enumerate() {
+                tile_sums
+                    .iter()
+                    .enumerate()
+                    .for_each(|(lane, &sum)| sums[token * stride + first_row + lane * apart] = sum);
             }
         }
     }
 
     /// Tiles of adjacent rows, in blocks that suit the caches.
     fn block(&self, weights: &[u8], room: &mut Room, sums: &mut [f32], stride: usize) {
-        let (row_bytes, (inputs, input_stride), tokens) = (self.band.row_bytes(), self.inputs(), self.band.tokens);
+        let row_bytes = self.band.row_bytes();
+        let (inputs, input_stride) = self.inputs();
+        let tokens = self.band.tokens;
         let panels = room.take(PANEL_ROWS / S::LANES * DEEP);
         for (index, weights) in weights.chunks(PANEL_ROWS * row_bytes).enumerate() {
             for (first, len, byte) in self.cuts(DEEP) {

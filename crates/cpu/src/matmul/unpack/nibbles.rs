@@ -38,7 +38,9 @@ impl<const BITS: usize, const HAS_OFFSET: bool> Unpack for Nibbles<BITS, HAS_OFF
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, groups: &mut [Group<S>]) {
-        let ([factors, next, ..], low, group) = (blocks.four(0), nibbles(blocks, Self::BYTES - 16), &mut groups[0]);
+        let [factors, next, ..] = blocks.four(0);
+        let low = nibbles(blocks, Self::BYTES - 16);
+        let group = &mut groups[0];
         let fifths = if HAS_OFFSET { next } else { factors >> 16 | next << 16 };
         for (index, quants) in group.quants.iter_mut().enumerate() {
             *quants = if BITS == 5 { (low[index] | spread(fifths, 4 * index) << 4).1 } else { low[index].1 };

@@ -93,7 +93,10 @@ impl Unpack for IQ2_S {
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, groups: &mut [Group<S>]) {
-        let (unit, points, signs, rest) = (blocks.factor() * 0.25, blocks.eight(2), blocks.eight(34), blocks.four(66));
+        let unit = blocks.factor() * 0.25;
+        let points = blocks.eight(2);
+        let signs = blocks.eight(34);
+        let rest = blocks.four(66);
         for (run, group) in groups[..8].iter_mut().enumerate() {
             let high = field(&rest, run, 8);
             for index in 0..4 {

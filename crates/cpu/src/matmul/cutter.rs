@@ -1,4 +1,4 @@
-//! Cuts a job's products into bands that shrink towards its end. Long bands stream well, and short last ones let the
+//! Cuts a job's matmuls into bands that shrink towards its end. Long bands stream well, and short last ones let the
 //! threads end together, however unequal their cores.
 
 use vkinfer_model::program::Matmul;

@@ -4,16 +4,16 @@ use crate::simd::{LINE, prefetch};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Order {
-    /// Each lane goes through a run of rows of its own. Intel's processors fetch so many streams ahead by themselves,
+    /// Each lane goes through a run of rows of its own. Intel's CPUs fetch so many streams ahead by themselves,
     /// and half as fast again as one.
     Lanes,
-    /// Tiles of adjacent rows, each fetched in one stream while the one before is multiplied. AMD's processors read
+    /// Tiles of adjacent rows, each fetched in one stream while the one before is multiplied. AMD's CPUs read
     /// that up to twice as fast as sixteen streams.
     Tiles,
 }
 
 impl Order {
-    pub fn of_this_processor() -> Order {
+    pub fn of_this_cpu() -> Order {
         static IS_INTEL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(is_intel);
         if *IS_INTEL { Order::Lanes } else { Order::Tiles }
     }
@@ -21,7 +21,7 @@ impl Order {
 
 #[cfg(target_arch = "x86_64")]
 fn is_intel() -> bool {
-    // SAFETY: every x86-64 processor has the instruction. Newer compilers know that.
+    // SAFETY: every x86-64 CPU has the instruction. Newer compilers know that.
     #[allow(unused_unsafe)]
     let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
     vendor.ebx.to_le_bytes() == *b"Genu"
@@ -32,7 +32,7 @@ fn is_intel() -> bool {
     false
 }
 
-/// Bytes to fetch a few at a time, between the groups of a product. In a burst they would fill the processor's queue
+/// Bytes to fetch a few at a time, between the groups of a matmul. In a burst they would fill the CPU's queue
 /// and stall it, and then leave the memory idle.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Fetch<'a> {
