@@ -144,6 +144,19 @@ def refusals_of_requests() -> None:
             report(case, began, post(port, route, body), expected)
 
 
+def shutdown() -> None:
+    process = start("serve", MODEL, "--port", 0, *ON_CPU, "-c", 1 << 16)
+    assert process.stderr
+    connection = http.client.HTTPConnection("127.0.0.1", int(re.findall(r"\d+$", process.stderr.readline())[0]))
+    connection.request("POST", "/v1/completions", '{"prompt": "a", "max_tokens": 60000, "ignore_eos": true, "stream": true}')
+    connection.getresponse().readline()
+    began = time.perf_counter()
+    process.terminate()
+    report("SIGTERM during an answer", began, f"status {process.wait()}", "status 0")
+    if time.perf_counter() - began > 5:
+        MISSES.append("the server took over five seconds to stop")
+
+
 def write_vocabulary(tokens: int, tensors: int) -> None:
     writer = gguf.GGUFWriter("vocabulary", "llama")
     words = ("".join(letters) for length in range(1, 6) for letters in product(ascii_lowercase, repeat=length))
@@ -189,5 +202,6 @@ if __name__ == "__main__":
         print("| Case | Seconds |\n|---|--:|")
         refusals_of_files()
         refusals_of_requests()
+        shutdown()
         growth()
     sys.exit("\n".join(MISSES) or None)

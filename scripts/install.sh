@@ -16,3 +16,15 @@ pip_install() {
     fi
     target/python/bin/pip install --quiet "$@"
 }
+
+# The path of a package's test program, given the name of its target. It is built with the features of the whole
+# workspace, so that nothing which `cargo test --workspace` has built is built again.
+test_program() {
+    cargo test --locked --workspace --no-run --message-format json | python3 -c '
+import json, sys
+package, target = sys.argv[1:]
+for message in map(json.loads, sys.stdin):
+    if message.get("executable") and message["profile"]["test"] and message["target"]["name"] == target:
+        if message["package_id"].split("#")[-1].startswith(package + "@") or f"/{package}#" in message["package_id"]:
+            print(message["executable"])' "$@"
+}

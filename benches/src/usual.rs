@@ -28,7 +28,7 @@ fn layer(card: &Card, format: Format, cache: CacheFormat) -> Result<(Program, Tu
 }
 
 /// Attention's output projection, which is 2048 by 2048.
-pub fn square_product(card: &Card, format: Format, rows: usize) -> Result<Dispatch> {
+pub fn square_matmul(card: &Card, format: Format, rows: usize) -> Result<Dispatch> {
     let (program, tuning) = layer(card, format, CacheFormat::F16)?;
     Bucket::holding(&program, &tuning, rows, false).dispatches(&program.segments[0].layers).pop().context("no product")
 }

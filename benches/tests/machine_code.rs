@@ -53,7 +53,7 @@ fn digest(card: &Card, kernels: &[Kernel]) -> String {
 fn hot_loops_are_tight(_: &str, card: &Card) {
     let mut compiler = Compiler::new(card, true).unwrap();
     for (format, most) in [(Format::Q4_0, 1.5), (Format::Q8_0, 1.0), (Format::Q4_K, 2.0), (Format::Q6_K, 2.5)] {
-        let dispatch = usual::square_product(card, format, 1).unwrap();
+        let dispatch = usual::square_matmul(card, format, 1).unwrap();
         let compiled = compiler.compile(&dispatch.kernel).unwrap();
         let count = usual::instructions_per_weight(&dispatch.kernel, assembly::hot_loop(&compiled.assembly).unwrap());
         assert!(count.unwrap() <= most, "{format}: {count:?}");
@@ -62,7 +62,7 @@ fn hot_loops_are_tight(_: &str, card: &Card) {
             "{format}"
         );
 
-        let compiled = compiler.compile(&usual::square_product(card, format, 512).unwrap().kernel).unwrap();
+        let compiled = compiler.compile(&usual::square_matmul(card, format, 512).unwrap().kernel).unwrap();
         let hot = assembly::hot_loop(&compiled.assembly).unwrap();
         assert!(100 * hot.multiplying >= 55 * hot.vector, "{format}: {hot:?}");
     }

@@ -31,7 +31,7 @@ fn tabulate(chip: &str, card: &Card, arguments: &Arguments) -> Result<()> {
         kernels.extend(amd::choosable_kernels(card, true)?.into_iter().map(|kernel| (kernel, None)));
     } else {
         for (format, rows) in [1, 8, 512].into_iter().flat_map(|rows| Format::ALL.map(|format| (format, rows))) {
-            let dispatch = usual::square_product(card, format, rows)?;
+            let dispatch = usual::square_matmul(card, format, rows)?;
             kernels.push((dispatch.kernel.clone(), Some(usual::subgroups(card, &dispatch))));
         }
         kernels.extend(usual::other_kernels(card)?.into_iter().map(|kernel| (kernel, None)));

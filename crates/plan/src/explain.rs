@@ -109,7 +109,7 @@ impl Planner<'_> {
             };
             times.before[self.model.block_count()] as f64
         };
-        let used = plan.stages.iter().filter(|stage| plan.layout.units_of(stage.index).is_some());
+        let used = plan.stages.iter().filter(|stage| plan.layout.blocks_of(stage.index).is_some());
         let slowest =
             used.map(|stage| &stage.device).max_by(|a, b| whole_model(a).total_cmp(&whole_model(b))).unwrap_or(device);
         let (ratio, activity) =

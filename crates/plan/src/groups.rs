@@ -65,7 +65,7 @@ impl Planner<'_> {
     }
 
     fn rebalanced(&self, layout: &Layout, group: &Group) -> Option<Group> {
-        let ranges = [layout.units_of(group.ranks[0])?.clone()];
+        let ranges = [layout.blocks_of(group.ranks[0])?.clone()];
         let (mut loads, mut rooms) = (Vec::new(), Vec::new());
         for &card in &group.ranks {
             let (bytes, scratch) = self.stage_bytes(layout, card, &ranges).ok()?;
@@ -275,7 +275,7 @@ impl Planner<'_> {
         let cards = || grouped.groups.iter().flat_map(|group| &group.ranks);
         let exchange_us =
             cards().map(|&card| self.workload.all_reduce(&self.devices[card], 1) / 1e3).fold(0.0, f64::max);
-        let blocks = grouped.groups.iter().filter_map(|group| grouped.units_of(group.ranks[0])).cloned().flatten();
+        let blocks = grouped.groups.iter().filter_map(|group| grouped.blocks_of(group.ranks[0])).cloned().flatten();
         let (all_reduces, predicted) =
             (blocks.map(|block| self.workload.all_reduces(block)).sum::<usize>(), self.predict(&grouped));
         let other = by_layers.as_ref().map(|layout| self.predict(layout));

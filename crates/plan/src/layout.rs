@@ -76,7 +76,7 @@ impl Layout {
     }
 
     /// Its range in the route. A device that only streams, or only holds others' experts, has none.
-    pub fn units_of(&self, device: usize) -> Option<&Range<usize>> {
+    pub fn blocks_of(&self, device: usize) -> Option<&Range<usize>> {
         let device = self.group_of(device).map_or(device, |(group, _)| group.ranks[0]);
         self.route.iter().find(|(other, _)| *other == device).map(|(_, blocks)| blocks)
     }

@@ -94,7 +94,7 @@ impl SavedPlan {
             name: stage.device.name.clone(),
             pci_address: stage.device.pci_address.clone(),
             driver: stage.device.driver.clone(),
-            units: plan.layout.units_of(stage.index).map_or([0, 0], |blocks| [blocks.start, blocks.end]),
+            units: plan.layout.blocks_of(stage.index).map_or([0, 0], |blocks| [blocks.start, blocks.end]),
             experts_of_layers: plan
                 .layout
                 .host_experts

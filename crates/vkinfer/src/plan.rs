@@ -200,7 +200,7 @@ impl Plan {
         let had_cards =
             self.situation.devices.iter().any(|device| device.target != Target::Host) && plan.layout.groups.is_empty();
         let Request { placement, host_experts, .. } = &self.situation.request;
-        let is_on_route = host.is_some_and(|host| plan.layout.units_of(host.index).is_some());
+        let is_on_route = host.is_some_and(|host| plan.layout.blocks_of(host.index).is_some());
         let is_chosen = matches!(placement, Placement::Auto) && (host_experts.is_none() || is_on_route);
         if let Some(host) = host.filter(|_| had_cards && is_chosen) {
             notes.push(format!(

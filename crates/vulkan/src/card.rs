@@ -148,7 +148,8 @@ impl Card {
                 |(name, version)| format!("{name} {version}").trim().into(),
             ),
             pci_address: pci_address(),
-            memory: heaps[heap].size,
+            // A driver that only compiles has no heaps.
+            memory: heaps.get(heap).map_or(0, |heap| heap.size),
             free_memory: free_memory(&physical, heap),
             max_binding: u64::from(properties.max_storage_buffer_range)
                 .min(properties.max_memory_allocation_size.unwrap_or(u64::MAX)),

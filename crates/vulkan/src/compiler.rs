@@ -30,7 +30,9 @@ pub struct Compiled {
 
 impl Compiler {
     pub fn new(card: &Card, assembly: bool) -> Result<Compiler, Fault> {
-        let (device, _) = Device::open(card, true)?;
+        let (device, queue) = Device::open(card, true)?;
+        // Dropping a queue waits on it, which crashes a driver that only pretends to have the card.
+        std::mem::forget(queue);
         let mut pipelines = Pipelines::new(&device, &Default::default())?;
         pipelines.flags = vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR;
         if assembly {

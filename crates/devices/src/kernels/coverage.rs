@@ -102,11 +102,12 @@ mod tests {
             ..Features::LEAST
         };
         let tunings = Candidates::of(&features, None).unwrap().cover(&Tuning::untimed(features, None).unwrap());
+        let styles = [Style::Llama, Style::Qwen3, Style::Qwen35, Style::Gemma4, Style::GptOss, Style::Parallel];
         for seed in 0..150 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let heads = rng.choice([(32, 8, 128), (28, 4, 128), (32, 32, 96), (8, 1, 256)]).unwrap();
             let shape = Shape {
-                style: rng.choice([Style::Llama, Style::Qwen3, Style::Qwen35, Style::Gemma4, Style::GptOss]).unwrap(),
+                style: rng.choice(styles).unwrap(),
                 experts: rng.choice([None, None, Some((8, 2)), Some((128, 8)), Some((60, 4))]).unwrap(),
                 layers: 5,
                 hidden: 256 * rng.usize(1..40),

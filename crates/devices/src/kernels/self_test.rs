@@ -34,7 +34,14 @@ impl TunedCard {
         let _turn = RecordFile::turn_to_check(&self.card, &kernels::needed(program, &self.tuning));
         let (mut record, mut wrong) = (RecordFile::of_card(&self.card).read(), Vec::new());
         let known = record.proven.len();
-        let passed = self.search(blueprint, program, &mut record, &mut wrong, reporter)?;
+        let mut is_announced = false;
+        let run = |round: &Round, unproven: usize, record: &mut Record| {
+            if !std::mem::replace(&mut is_announced, true) {
+                reporter.note(format!("checking {unproven} kernels on {}; the result is kept", self.name()));
+            }
+            self.run_round(round, record)
+        };
+        let passed = search(&self.tuning, blueprint, program, &mut record, &mut wrong, run)?;
         if record.proven.len() > known {
             // Another opening may have proven others meanwhile.
             let file = RecordFile::of_card(&self.card);
@@ -66,45 +73,6 @@ impl TunedCard {
         Ok(())
     }
 
-    /// Tries the card's tuning, then plainer ones. It takes the first whose kernels all prove right. Only if every
-    /// tuning has a kernel that is wrong or out of reach does it settle for one of the second kind.
-    fn search(
-        &self,
-        blueprint: Blueprint,
-        program: &Program,
-        record: &mut Record,
-        wrong: &mut Vec<Outcome>,
-        reporter: &Reporter,
-    ) -> Result<Option<Passed>, Fault> {
-        let mut out_of_reach = BTreeSet::new();
-        for must_reach_all in [true, false] {
-            for tuning in self.tuning.and_plainer(program) {
-                let needed = kernels::needed(program, &tuning);
-                let is_suspect = wrong.iter().any(|outcome| outcome.kernels.is_subset(&needed));
-                if is_suspect || must_reach_all && !needed.is_disjoint(&out_of_reach) {
-                    continue;
-                }
-                let is_unproven = |kernel: &Kernel, record: &Record| !record.proven.contains(&kernel.to_string());
-                let mut unreached =
-                    BTreeSet::from_iter(needed.iter().filter(|kernel| is_unproven(kernel, record)).cloned());
-                let (count, rounds) = (unreached.len(), rounds(blueprint, &tuning, &mut unreached)?);
-                if must_reach_all && !unreached.is_empty() {
-                    out_of_reach.extend(unreached);
-                    continue;
-                }
-                if !rounds.is_empty() && wrong.is_empty() {
-                    reporter.note(format!("checking {count} kernels on {}; the result is kept", self.name()));
-                }
-                let failed = rounds.iter().find_map(|round| self.run_round(round, record).transpose()).transpose()?;
-                let Some(mut outcome) = failed else { return Ok(Some(Passed { tuning, unreached })) };
-                // What is left are the suspects. The test model may also have run kernels that the real one does not.
-                outcome.kernels.retain(|kernel| needed.contains(kernel) && is_unproven(kernel, record));
-                wrong.push(outcome);
-            }
-        }
-        Ok(None)
-    }
-
     /// Records the kernels that prove right, and returns the first wrong outcome.
     fn run_round(&self, round: &Round, record: &mut Record) -> Result<Option<Outcome>, Fault> {
         let (file, model) = round.test_model.build().map_err(unbuildable)?;
@@ -115,5 +83,72 @@ impl TunedCard {
         record.proven.extend(outcomes.iter().flat_map(|outcome| &outcome.kernels).map(Kernel::to_string));
         record.pipelines = stage.pipeline_cache();
         Ok(wrong)
+    }
+}
+
+/// Tries the card's tuning, then plainer ones. It takes the first whose kernels all prove right. Only if every
+/// tuning has a kernel that is wrong or out of reach does it settle for one of the second kind.
+/// `run` is given each round, with the number of kernels that its tuning has yet to prove.
+fn search(
+    first: &Tuning,
+    blueprint: Blueprint,
+    program: &Program,
+    record: &mut Record,
+    wrong: &mut Vec<Outcome>,
+    mut run: impl FnMut(&Round, usize, &mut Record) -> Result<Option<Outcome>, Fault>,
+) -> Result<Option<Passed>, Fault> {
+    let mut out_of_reach = BTreeSet::new();
+    for must_reach_all in [true, false] {
+        for tuning in first.and_plainer(program) {
+            let needed = kernels::needed(program, &tuning);
+            let is_suspect = wrong.iter().any(|outcome| outcome.kernels.is_subset(&needed));
+            if is_suspect || must_reach_all && !needed.is_disjoint(&out_of_reach) {
+                continue;
+            }
+            let is_unproven = |kernel: &Kernel, record: &Record| !record.proven.contains(&kernel.to_string());
+            let mut unreached =
+                BTreeSet::from_iter(needed.iter().filter(|kernel| is_unproven(kernel, record)).cloned());
+            let (count, rounds) = (unreached.len(), rounds(blueprint, &tuning, &mut unreached)?);
+            if must_reach_all && !unreached.is_empty() {
+                out_of_reach.extend(unreached);
+                continue;
+            }
+            let failed = rounds.iter().find_map(|round| run(round, count, record).transpose()).transpose()?;
+            let Some(mut outcome) = failed else { return Ok(Some(Passed { tuning, unreached })) };
+            // What is left are the suspects. The test model may also have run kernels that the real one does not.
+            outcome.kernels.retain(|kernel| needed.contains(kernel) && is_unproven(kernel, record));
+            wrong.push(outcome);
+        }
+    }
+    Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use vkinfer_gguf::Format;
+    use vkinfer_model::Capacity;
+    use vkinfer_model::program::Target;
+    use vkinfer_model::synthetic::Shape;
+    use vkinfer_vulkan::kernels::Features;
+
+    use super::*;
+
+    /// The test models are made from Q4_0 layers, so they cannot reach the kernels of another format.
+    #[test]
+    fn a_kernel_that_no_test_model_reaches_is_reported_and_not_recorded() {
+        let [tested, other] =
+            [Format::Q4_0, Format::Q6_K].map(|format| Shape::awkward(format).outline(|_| format).unwrap());
+        let blueprint =
+            |model| Blueprint::new(model, Capacity::new(1, 256, 1), Target::Device { max_binding: 1 << 32 });
+        let tuning = Tuning::untimed(Features::LEAST, None).unwrap();
+        let unreached = |model| {
+            let (program, mut record) = (blueprint(model).program(&[0..2, 2..3]).unwrap(), Record::default());
+            let all_right = |_: &Round, _, _: &mut Record| Ok(None);
+            let passed = search(&tuning, blueprint(&tested), &program, &mut record, &mut Vec::new(), all_right);
+            assert!(record.proven.is_empty());
+            passed.unwrap().unwrap().unreached
+        };
+        assert_eq!(unreached(&tested), BTreeSet::new());
+        assert!(unreached(&other).iter().any(|kernel| kernel.module.to_lowercase().contains("q6_k")));
     }
 }
