@@ -17,12 +17,7 @@ impl Planner<'_> {
         let Request { placement, replicas, objective, .. } = self.request;
         let is_one_group = self.request.grouping == Grouping::Always;
         match (placement, *replicas) {
-            (Placement::Saved(layouts), _) => {
-                return layouts
-                    .iter()
-                    .map(|layout| self.check_fit(layout).and(self.describe(layout.clone())))
-                    .collect();
-            }
+            (Placement::Saved(layouts), _) => return self.follow(layouts),
             (_, Some(2..)) if is_one_group => {
                 return Err(Error::Request(
                     "--split-mode tensor makes one copy over all the devices; leave out --replicas".into(),
@@ -57,6 +52,21 @@ impl Planner<'_> {
                 contexts[0]
             ))),
         }
+    }
+
+    /// Another release may need a little more working memory than the one that saved a plan. A smaller ubatch wins
+    /// that back, and changes nothing else.
+    fn follow(&self, saved: &[Layout]) -> Result<Vec<Plan>> {
+        let with_ubatch_over = |divisor: usize| {
+            let plan = |layout: &Layout| {
+                let mut layout = layout.clone();
+                layout.capacity.rows = layout.capacity.rows.div_ceil(divisor);
+                self.check_fit(&layout).and_then(|()| self.describe(layout))
+            };
+            saved.iter().map(plan).collect::<Result<Vec<_>>>()
+        };
+        with_ubatch_over(1)
+            .or_else(|error| [2, 4, 8].into_iter().find_map(|divisor| with_ubatch_over(divisor).ok()).ok_or(error))
     }
 
     /// As [`Planner::replicas`], on some of the devices.

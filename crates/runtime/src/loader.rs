@@ -53,8 +53,20 @@ struct Loaded {
     failures: Vec<Arc<OnceLock<Failure>>>,
 }
 
+/// Of the models and their drafts together.
+fn bytes_on<'a>(plans: impl Iterator<Item = &'a Plan>, device: usize) -> u64 {
+    plans.flat_map(Plan::all_stages).filter(|stage| stage.index == device).map(|stage| stage.bytes).sum()
+}
+
 fn give_less(device: &mut Device, refused_bytes: u64) {
     device.reserve = device.memory.saturating_sub((refused_bytes as f64 * RETREAT) as u64);
+}
+
+/// What to give up, in order, when the same sizes no longer fit: half of the slots at a time, and then context.
+fn smaller_requests(request: &Request) -> impl Iterator<Item = Request> {
+    let slots = std::iter::successors(Some(request.sequences), |&slots| (slots > 1).then_some(slots / 2));
+    let fewer = slots.skip(1).map(|sequences| Request { sequences, ..request.clone() });
+    fewer.chain([Request { context: None, chunk: None, sequences: 1, ..request.clone() }])
 }
 
 impl Loader {
@@ -83,7 +95,10 @@ impl Loader {
         for &blame in &blames {
             match blame {
                 Blame::Lost(index) => (situation.devices[index].memory, situation.devices[index].reserve) = (0, 0),
-                Blame::ShortOfMemory(index, bytes) => give_less(&mut situation.devices[index], bytes),
+                Blame::ShortOfMemory(index) => {
+                    let bytes = bytes_on(replicas.iter().map(|loaded| &loaded.placed.plan), index);
+                    give_less(&mut situation.devices[index], bytes);
+                }
                 Blame::NoDevice => {}
             }
         }
@@ -151,9 +166,10 @@ impl Loader {
         let free = Vec::from_iter(situation.devices.iter().enumerate().filter(is_free).map(|(index, _)| index));
         let place = |situation: &mut Situation| {
             let attempt = |request: &Request| Planner::new(model, &situation.devices, request)?.replicas_on(&free);
-            let smaller = Request { context: None, chunk: None, sequences: 1, ..situation.request.clone() };
-            let planned =
-                attempt(&situation.request).or_else(|error| if is_alone { attempt(&smaller) } else { Err(error) });
+            let mut planned = attempt(&situation.request);
+            for smaller in smaller_requests(&situation.request).filter(|_| is_alone) {
+                planned = planned.or_else(|_| attempt(&smaller));
+            }
             let plans = planned.map_err(Error::plan)?;
             // Answers matter more than their speed.
             Ok(situation.with_drafts(model, plans.clone()).unwrap_or(plans))
@@ -175,8 +191,7 @@ impl Loader {
                 Ok(opened) => return Ok(opened),
                 Err(refusal) => refusal,
             };
-            let stages = plans.iter().flat_map(Plan::all_stages).filter(|stage| stage.index == index);
-            let (asked, device) = (stages.map(|stage| stage.bytes).sum(), &mut situation.devices[index]);
+            let (asked, device) = (bytes_on(plans.iter(), index), &mut situation.devices[index]);
             let error = Error::fault(device, &fault);
             if error.kind() != ErrorKind::OutOfMemory || retreats == MAX_RETREATS {
                 return Err(error);

@@ -43,8 +43,8 @@ pub(crate) struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Blame {
     Lost(usize),
-    /// The device has less memory than these bytes, which it was given.
-    ShortOfMemory(usize, u64),
+    /// The device has less memory than the plan gave it.
+    ShortOfMemory(usize),
     /// The fault was vkinfer's own.
     NoDevice,
 }
@@ -179,11 +179,11 @@ impl Pipeline {
     }
 
     fn blame(&self, stage: usize, fault: &Fault) -> Failure {
-        let StagePlan { device, index, bytes, .. } = &self.plan.stages[stage];
+        let StagePlan { device, index, .. } = &self.plan.stages[stage];
         let blame = match (fault, self.plan.stages.iter().position(|stage| stage.streams)) {
             (Fault::Offload(fault), Some(card)) => return self.blame(card, fault),
             (Fault::Device(_) | Fault::Compile(_), _) => Blame::Lost(*index),
-            (Fault::OutOfMemory(_), _) => Blame::ShortOfMemory(*index, *bytes),
+            (Fault::OutOfMemory(_), _) => Blame::ShortOfMemory(*index),
             (Fault::Internal(_) | Fault::Aborted | Fault::Offload(_), _) => Blame::NoDevice,
         };
         tracing::warn!(device = device.id, ?blame, "{fault}");

@@ -61,7 +61,9 @@ impl Engine {
                 if !replicas.is_empty() {
                     *current.lock() = Arc::new(Plan::of(&name, &model, situation, replicas)?);
                 }
-                Ok(Recovered { executors, summary: current.lock().summary() })
+                let plan = current.lock().clone();
+                let summary = format!("{}: context {}, {} at once", plan.summary(), plan.context(), plan.parallel());
+                Ok(Recovered { executors, summary })
             }
         };
         let service = Service::start((file, model, tokenizer), (executors, Box::new(recovery)), drafting, reporter)?;

@@ -69,7 +69,11 @@ impl Block {
             // SAFETY: the whole allocation is mapped, and nothing uses it yet. Zeroing it makes every later read defined.
             unsafe { mapping.ptr().cast::<u8>().write_bytes(0, bytes as usize) };
         }
-        Block::bind(buffer, memory, None)
+        let memory = Arc::new(memory);
+        // SAFETY: this is the only resource that the memory is ever bound to.
+        let whole = unsafe { ResourceMemory::new_dedicated_unchecked(memory.clone()) };
+        let buffer = buffer.bind_memory(whole).map_err(|(error, ..)| error).doing("allocating")?;
+        Ok(Block { buffer, memory, imported: None })
     }
 
     /// `None` wherever the driver cannot, or will not. `vulkano` has no call that imports host memory.
@@ -95,21 +99,19 @@ impl Block {
         let mut import = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST_POINTER).host_pointer(address);
         let info = vk::MemoryAllocateInfo::default().allocation_size(bytes).memory_type_index(memory_type_index);
         // SAFETY: the pages are at least `bytes` long, and the block keeps them until this memory has been freed. The
-        // new handle goes to `vulkano` with the size and the type that it was made with.
-        let memory = unsafe {
+        // memory suits the buffer, and goes to `vulkano` with the size and the type that it was made with.
+        unsafe {
             let handle = device.raw.allocate_memory(&info.push_next(&mut import), None).ok()?;
+            // `vulkano` does not count a handle that it is given, but uncounts it when dropped. After that it refuses to
+            // allocate. So it gets only memory that is bound, and will live as long as the stage.
+            if device.raw.bind_buffer_memory(buffer.handle(), handle, 0).is_err() {
+                device.raw.free_memory(handle, None);
+                return None;
+            }
             let info = MemoryAllocateInfo { allocation_size: bytes, memory_type_index, ..Default::default() };
-            DeviceMemory::from_handle(device.inner.clone(), handle, info)
-        };
-        Block::bind(buffer, memory, Some(source.clone())).ok()
-    }
-
-    fn bind(buffer: RawBuffer, memory: DeviceMemory, imported: Option<Arc<ExchangeBuffer>>) -> Result<Block, Fault> {
-        let memory = Arc::new(memory);
-        // SAFETY: this is the only resource that the memory is ever bound to.
-        let whole = unsafe { ResourceMemory::new_dedicated_unchecked(memory.clone()) };
-        let buffer = buffer.bind_memory(whole).map_err(|(error, ..)| error).doing("allocating")?;
-        Ok(Block { buffer, memory, imported })
+            let memory = DeviceMemory::from_handle(device.inner.clone(), handle, info).into();
+            Some(Block { buffer: buffer.assume_bound(), memory, imported: Some(source.clone()) })
+        }
     }
 }
 

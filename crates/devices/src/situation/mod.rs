@@ -9,7 +9,7 @@ pub use settings::DeviceSettings;
 
 use vkinfer_common::{Error, MakeError, Result};
 use vkinfer_model::Model;
-use vkinfer_plan::{Device, Planner, Request};
+use vkinfer_plan::{Device, Placement, Planner, Request};
 
 use crate::backend::Backend;
 
@@ -79,7 +79,13 @@ impl Situation {
                 "the model is larger than the free memory, so it is read from the disk as it runs, slowly".into(),
             );
         }
-        self.with_drafts(model, planned.map_err(Error::plan)?)
+        let plans = planned.map_err(Error::plan)?;
+        if let Placement::Saved(saved) = &self.request.placement {
+            let [saved, now] = [&saved[0], &plans[0].layout].map(|layout| layout.capacity.rows);
+            let note = || format!("the saved plan no longer fits with a ubatch of {saved}, so it runs with {now}");
+            self.notes.extend((now < saved).then(note));
+        }
+        self.with_drafts(model, plans)
     }
 
     pub fn with_drafts(&self, model: &Model, plans: Vec<vkinfer_plan::Plan>) -> Result<Vec<vkinfer_plan::Plan>> {

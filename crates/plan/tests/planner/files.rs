@@ -61,6 +61,24 @@ fn version_1_of_the_saved_plan_follows_its_cards_or_refuses() {
 }
 
 #[test]
+fn a_saved_plan_that_just_misses_runs_with_a_smaller_ubatch() {
+    let (model, mut devices) = (qwen_7b(), rig("mi50-w7000"));
+    let chosen = plan(&model, &devices, &Request::default()).unwrap();
+    let request =
+        Request { placement: vkinfer_plan::Placement::Saved(vec![chosen.layout.clone()]), ..Request::default() };
+    let stage = &chosen.stages[0];
+    let mut follow = |bytes: u64| {
+        devices[stage.index].memory = devices[stage.index].reserve + bytes;
+        Planner::new(&model, &devices, &request).unwrap().replicas().map(|plans| plans[0].layout.capacity.rows).ok()
+    };
+    let rows = chosen.layout.capacity.rows;
+    assert_eq!(
+        [stage.bytes, stage.bytes - 1, stage.weight_bytes()].map(&mut follow),
+        [Some(rows), Some(rows / 2), None]
+    );
+}
+
+#[test]
 fn a_saved_plan_is_checked() {
     let cases = [
         ("\"version\": 1", "\"version\": 7", "version 7"),

@@ -181,5 +181,5 @@ fn the_card_that_multiplies_for_the_cpu_is_blamed_only_for_its_own_faults() {
 
 #[test]
 fn a_card_that_runs_out_of_memory_is_kept() {
-    assert!(matches!(failing(0, 2, || Fault::OutOfMemory("submitting work".into())).1, Blame::ShortOfMemory(0, 1..)));
+    assert!(matches!(failing(0, 2, || Fault::OutOfMemory("submitting work".into())).1, Blame::ShortOfMemory(0)));
 }
