@@ -95,9 +95,8 @@ pub fn choosable_kernels(card: &Card, exhaustive: bool) -> Result<BTreeSet<Kerne
         let takes_all = exhaustive || matches!(shape.format, Format::Q4_0 | Format::Q8_0 | Format::Q4_K | Format::Q6_K);
         let taken = (0..tunings.len()).filter(|&index| takes_all || index == 0 || index % 6 == number % 6);
         let model = shape.outline(|_| shape.format)?;
-        let caches =
-            [CacheFormat::F16, CacheFormat::Q8_0].into_iter().take(1 + usize::from(shape.heads.size % 32 == 0));
-        for cache in caches {
+        let quantised = [CacheFormat::Q8_0, CacheFormat::Q4_0].into_iter().filter(|_| shape.heads.size % 32 == 0);
+        for cache in [CacheFormat::F16].into_iter().chain(quantised) {
             let blueprint = Blueprint::new(&model, Capacity { cache, ..Capacity::new(512, 4096, 8) }, card.target());
             let program = blueprint.program(std::slice::from_ref(&(0..model.block_count())))?;
             for tuning in

@@ -23,6 +23,8 @@ static SERVER: LazyLock<Mutex<BufReader<TcpStream>>> = LazyLock::new(|| {
         api_key: None,
         allowed_hosts: Vec::new(),
         allowed_origins: Vec::new(),
+        timeout: std::time::Duration::from_secs(30),
+        has_cache_dir: false,
         max_queue: 8,
         keep_alive: None,
         chat_template: Some(TEMPLATE.into()),

@@ -8,7 +8,7 @@
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 4) const uint CHUNKS = 16;
-layout(constant_id = 5) const bool Q8 = false;
+layout(constant_id = 5) const uint KV_TYPES = 0;
 layout(constant_id = 6) const uint HEADS = 4;
 layout(constant_id = 7) const uint ROWS = 1;
 

@@ -1,4 +1,5 @@
-// The step: three words for each row, five for each run (the rows of one sequence), then the page tables.
+// The batch: three words for each row, five for each run, then the page tables. A run is the rows of one sequence, or a
+// checkpoint: the first of those rows again, for the recurrent state after them.
 
 layout(binding = 0) readonly restrict buffer Step { uint row_count; uint run_count; uint step_words[]; };
 
@@ -7,6 +8,7 @@ uint run_of(uint row) { return step_words[3 * row + 2]; }
 
 const uint FIRST_ROW = 0, END_ROW = 1, RING = 2, STATE_BEFORE = 3, STATE_AFTER = 4;
 uint run_word(uint run, uint word) { return step_words[3 * row_count + 5 * run + word]; }
+bool is_checkpoint(uint run) { return run_of(run_word(run, FIRST_ROW)) != run; }
 
 // Where page `index` of a row's sequence lies. `ring_pages` is 0 for a layer without a window.
 uint page_of(uint row, uint index, uint ring_pages) {

@@ -1,5 +1,5 @@
 // From the projections to queries and KV cache entries: head norms, RoPE and rounding. A thread takes one chunk, and
-// CHUNKS adjacent threads take a head. The kernel declares CHUNKS, Q8 and HAS_NORMS.
+// CHUNKS adjacent threads take a head. The kernel declares CHUNKS, KV_TYPES and HAS_NORMS.
 //
 // A rotated pair is always written side by side: queries and keys then differ from the model's order in the same way,
 // which their product does not notice.
@@ -17,6 +17,7 @@ layout(push_constant) uniform Arguments {
     uint query_stride;  // 2 where each query head is followed by its gates
     uint normalizes_values;
     uint ring_pages;
+    uint position_offset;
     uint period;        // with `growth`, of the temperature
     float growth;
     float epsilon;
@@ -34,7 +35,8 @@ layout(binding = 6) readonly buffer Norms { float norms[]; };
 const uint QUERY = 0, KEY = 1, VALUE = 2;
 
 shared float chunk_squares[HAS_NORMS ? gl_WorkGroupSize.x : 4];
-shared uint chunk_sizes[Q8 ? gl_WorkGroupSize.x + 8 : 4];
+shared uint chunk_sizes[KV_TYPES != 0 ? gl_WorkGroupSize.x + 8 : 4];
+shared vec4 rotating[KEY_TYPE == Q4 ? 2 * gl_WorkGroupSize.x : 1];
 
 uint thread_chunk() { return gl_LocalInvocationID.x % CHUNKS; }
 
@@ -104,38 +106,76 @@ vec2 turn(vec2 pair, uint angle) {
     return pair * cosine + vec2(-pair.y, pair.x) * sine;
 }
 
-// Values stay as they are. Queries also get their scale.
+vec4 hadamard(vec4 values) {
+    values = values.xxzz + values.yyww * vec4(1, -1, 1, -1);
+    return values.xyxy + values.zwzw * vec4(1, 1, -1, -1);
+}
+
+// Multiplies each block of four chunks by Sylvester's Hadamard matrix, scaled so that dot products stay the same.
+// Every thread of the workgroup calls this together.
+mat2x4 rotated(mat2x4 values) {
+    uint thread = gl_LocalInvocationID.x, first = thread & ~3u;
+    barrier();
+    rotating[2 * thread] = hadamard(values[0] + values[1]);
+    rotating[2 * thread + 1] = hadamard(values[0] - values[1]);
+    barrier();
+    mat2x4 sum = mat2x4(0);
+    UNROLL for (uint i = 0; i < 4; i++) {
+        float factor = (bitCount(i & thread) % 2 == 0 ? 1.0 : -1.0) * 0.17677669529;
+        sum += mat2x4(rotating[2 * (first + i)], rotating[2 * (first + i) + 1]) * factor;
+    }
+    return sum;
+}
+
+// Values stay as they are. Queries also get their scale. Every thread of the workgroup calls this together.
 mat2x4 apply_rope(mat4x2 pairs, uint kind, uvec4 chunk_turns, uint position) {
     UNROLL for (uint i = 0; i < 4; i++) {
-        vec2 turned = magnitude * turn(pairs[i], chunk_turns[i] * position);
+        vec2 turned = magnitude * turn(pairs[i], chunk_turns[i] * (position + position_offset));
         if (kind != VALUE && 4 * thread_chunk() + i < turning_pairs) pairs[i] = turned;
     }
     mat2x4 values = mat2x4(pairs[0], pairs[1], pairs[2], pairs[3]);
     if (kind == QUERY) values *= query_scale * (1.0 + growth * log(float(position / period + 1)));
-    return values;
+    if (KEY_TYPE != Q4) return values;
+    mat2x4 turned = rotated(values);
+    return kind == VALUE ? values : turned;
 }
 
-// The scale of the block whose chunks belong to the four threads from this one.
-float block_scale(uint thread) {
-    uint largest = max(max(chunk_sizes[thread], chunk_sizes[thread + 1]), max(chunk_sizes[thread + 2], chunk_sizes[thread + 3]));
-    return uintBitsToFloat(largest) / 127.0;
+// The value of largest size, with its sign moved to the lowest bit, so that the larger word is the larger size.
+uint extreme_bits(vec4 values) {
+    uvec4 bits = floatBitsToUint(values);
+    bits = bits << 1 | bits >> 31;
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
 }
 
-// A chunk as `widen` takes it. For bytes, the last word holds the scales of the chunk's group of eight.
+// The scale of the block whose chunks belong to the four threads from this one. Nibbles reach from -8 to 7, so the
+// extreme value takes the longer side.
+float block_scale(uint type, uint thread) {
+    uint extreme = max(max(chunk_sizes[thread], chunk_sizes[thread + 1]), max(chunk_sizes[thread + 2], chunk_sizes[thread + 3]));
+    return uintBitsToFloat(extreme >> 1) / (type == Q8 ? 127.0 : extreme % 2 == 1 ? 128.0 : -128.0);
+}
+
+// A chunk as `widen` takes it. If it is quantised, the last word holds the scales of the chunk's group of eight.
 // Every thread of the workgroup calls this together.
-uvec4 cache_words(mat2x4 values) {
+uvec4 cache_words(uint type, mat2x4 values) {
     vec4 low = within_halves(values[0]), high = within_halves(values[1]);
-    if (!Q8) return uvec4(pack_halves(low), pack_halves(high));
+    if (KV_TYPES != 0) {
+        barrier();
+        chunk_sizes[gl_LocalInvocationID.x] = max(extreme_bits(low), extreme_bits(high));
+        barrier();
+    }
+    if (KV_TYPES == 0 || type == F16) return uvec4(pack_halves(low), pack_halves(high));
     uint chunk = thread_chunk(), first = gl_LocalInvocationID.x - chunk % 8;
-    barrier();
-    chunk_sizes[gl_LocalInvocationID.x] = max(largest_bits(low), largest_bits(high));
-    barrier();
-    vec2 scales = vec2(block_scale(first), block_scale(chunk / 8 * 8 + 4 < CHUNKS ? first + 4 : first));
+    vec2 scales = vec2(block_scale(type, first), block_scale(type, chunk / 8 * 8 + 4 < CHUNKS ? first + 4 : first));
     uint both = pack_halves(scales.xyxy).x, scale = both >> chunk / 4 % 2 * 16;
-    float inverse = inverse_or_zero(unpackHalf2x16(scale).x);
-    low = clamp(roundEven(low * inverse), -127.0, 127.0);
-    high = clamp(roundEven(high * inverse), -127.0, 127.0);
-    return uvec4(pack_bytes(low), pack_bytes(high), scale, both);
+    float step = unpackHalf2x16(scale).x, inverse = sign(step) * inverse_or_zero(abs(step));
+    if (type == Q8) {
+        low = clamp(roundEven(low * inverse), -127.0, 127.0);
+        high = clamp(roundEven(high * inverse), -127.0, 127.0);
+        return uvec4(pack_bytes(low), pack_bytes(high), scale, both);
+    }
+    low = clamp(roundEven(low * inverse / 16.0), -8.0, 7.0);
+    high = clamp(roundEven(high * inverse / 16.0), -8.0, 7.0);
+    return uvec4(pack_bytes(low) & 0x0f0f0f0fu | (pack_bytes(high) & 0x0f0f0f0fu) << 4, 0, scale, both);
 }
 
 void store_word(bool is_key, uint at, uint word) {
@@ -144,9 +184,11 @@ void store_word(bool is_key, uint at, uint word) {
 }
 
 void store_chunk(bool is_key, uint row, uint kv_head, uvec4 words) {
-    const uint WORDS = Q8 ? 2 : 4;
+    uint count = chunk_words(type_of(is_key));
     uint position = position_of(row), slab = page_of(row, position / PAGE_TOKENS, ring_pages) * kv_heads + kv_head;
     uvec2 place = chunk_place(is_key, slab, position % PAGE_TOKENS, thread_chunk());
-    UNROLL for (uint i = 0; i < WORDS; i++) store_word(is_key, WORDS * place.x + i, words[i]);
-    if (Q8 && thread_chunk() % 8 == 0) store_word(is_key, place.y, words.w);
+    UNROLL for (uint i = 0; i < 4; i++) {
+        if (i < count) store_word(is_key, count * place.x + i, words[i]);
+    }
+    if (type_of(is_key) != F16 && thread_chunk() % 8 == 0) store_word(is_key, place.y, words.w);
 }

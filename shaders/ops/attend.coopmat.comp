@@ -39,8 +39,8 @@ void stage_band(bool is_key, uint slab, uint key_count, uint index) {
         uint chunk = 8 * index + vector;
         uvec4 words = uvec4(0);
         if (token < key_count && chunk < CHUNKS) words = is_key ? load_key(slab, token, chunk) : load_value(slab, token, chunk);
-        if (Q8) {
-            mat2x4 values = widen(words);
+        if (type_of(is_key) != F16) {
+            mat2x4 values = widen(type_of(is_key), words);
             words = as_halves(values[0], values[1]);
         }
         band[token * LINE + vector] = words;

@@ -36,7 +36,7 @@ void score(uint slab, uint first_position, uint key_count) {
     if (key < key_count) {
         LOOP for (uint start = 0; start < CHUNKS; start += TOGETHER) {
             UNROLL for (uint i = 0; i < TOGETHER; i++) {
-                mat2x4 key_chunk = widen(load_key(slab, key, start + i));
+                mat2x4 key_chunk = widen(KEY_TYPE, load_key(slab, key, start + i));
                 UNROLL for (uint slot = 0; slot < SLOTS; slot++) {
                     vec4 query_low = query(slot, 2 * (start + i)), query_high = query(slot, 2 * (start + i) + 1);
                     scores[slot] = add_products(add_products(scores[slot], key_chunk[0], query_low), key_chunk[1], query_high);
@@ -80,7 +80,7 @@ vec4 sums[2 * THREAD_SLOTS];
 uint thread_slot(uint index) { return min(thread_first_slot + index, SLOTS - 1); }
 
 void add_value(uvec4 words, uint key) {
-    mat2x4 value_chunk = widen(words);
+    mat2x4 value_chunk = widen(VALUE_TYPE, words);
     UNROLL for (uint i = 0; i < THREAD_SLOTS; i++) {
         float weight = weights[thread_slot(i) * PITCH + key];
         sums[2 * i] += weight * value_chunk[0];

@@ -33,13 +33,13 @@ void place_chunk(inout Operand first, inout Operand second, uint line, uint inde
 }
 
 // Between a head's order and that of `bytes_as_halves`.
-vec4 reordered(vec4 values) { return Q8 ? values.xzyw : values; }
+vec4 reordered(uint type, vec4 values) { return type != F16 ? values.xzyw : values; }
 
 void load_queries() {
     UNROLL_FRAGMENTS for (uint block = 0; block < BLOCKS; block++) {
         UNROLL for (uint i = 0; i < LINES * LANE_CHUNKS; i++) {
             uint chunk = lane_chunk(block, i / LINES), at = query_start(lane_slot(i % LINES)) + 2 * min(chunk, CHUNKS - 1);
-            uvec4 halves = uvec4(pack_halves(within_halves(reordered(queries[at]))), pack_halves(within_halves(reordered(queries[at + 1]))));
+            uvec4 halves = uvec4(pack_halves(within_halves(reordered(KEY_TYPE, queries[at]))), pack_halves(within_halves(reordered(KEY_TYPE, queries[at + 1]))));
             place_chunk(query_operands[2 * block], query_operands[2 * block + 1], i % LINES, i / LINES, chunk < CHUNKS ? halves : uvec4(0));
         }
     }
@@ -62,7 +62,8 @@ Sums score(uint slab, uint first_key, uint last_key) {
         Operand keys[2];
         UNROLL for (uint i = 0; i < LINES * LANE_CHUNKS; i++) {
             uvec4 words = load_key(slab, min(first_key + lane_line(i % LINES), last_key), min(lane_chunk(block, i / LINES), CHUNKS - 1));
-            if (Q8) words = uvec4(bytes_as_halves(words.x, words.z), bytes_as_halves(words.y, words.z));
+            uvec2 bytes = chunk_bytes(KEY_TYPE, words);
+            if (KEY_TYPE != F16) words = uvec4(bytes_as_halves(bytes.x, words.z), bytes_as_halves(bytes.y, words.z));
             place_chunk(keys[0], keys[1], i % LINES, i / LINES, words);
         }
         UNROLL_FRAGMENTS for (uint i = 0; i < 2; i++) result = multiply_add(query_operands[2 * block + i], keys[i], result);
@@ -105,8 +106,9 @@ void weigh(uint line, uint first_position) {
 // Values 4 vector to 4 vector + 3 of a token, as halves.
 uvec2 load_four_values(uint slab, uint token, uint vector) {
     uvec2 place = chunk_place(false, slab, token, vector / 2);
-    if (Q8) return bytes_as_halves(values4[2 * place.x + vector % 2], values4[place.y] >> vector / 8 % 2 * 16);
-    return values8[2 * place.x + vector % 2];
+    if (VALUE_TYPE == F16) return values8[2 * place.x + vector % 2];
+    uint bytes = VALUE_TYPE == Q8 ? values4[2 * place.x + vector % 2] : values4[place.x] << 4 - vector % 2 * 4 & 0xf0f0f0f0u;
+    return bytes_as_halves(bytes, values4[place.y] >> vector / 8 % 2 * 16);
 }
 
 void add_values(Operand key_weights, uint slab, uint first_key, uint last_key) {
@@ -134,7 +136,7 @@ void write_part(uint line) {
     UNROLL_FRAGMENTS for (uint i = 0; i < BANDS * LINE_SUMS; i++) {
         uint band = i / LINE_SUMS, element = sum_element(line, i % LINE_SUMS), vector = 16 * band + minor_line(lane_holder(), i % LINE_SUMS);
         vec4 four = vec4(sums[4 * band][element], sums[4 * band + 1][element], sums[4 * band + 2][element], sums[4 * band + 3][element]);
-        if (vector < 2 * CHUNKS) parts[start + vector] = reordered(four);
+        if (vector < 2 * CHUNKS) parts[start + vector] = reordered(VALUE_TYPE, four);
     }
 }
 

@@ -16,7 +16,7 @@
 layout(local_size_x = 256, local_size_x_id = 0) in;
 layout(constant_id = 1) const uint SUBGROUP = 16;
 layout(constant_id = 2) const uint CHUNKS = 16;
-layout(constant_id = 3) const bool Q8 = false;
+layout(constant_id = 3) const uint KV_TYPES = 0;
 layout(constant_id = 4) const bool HAS_NORMS = false;
 layout(constant_id = 5) const uint HEADS = 4;       // at most KEY_GROUPS
 layout(constant_id = 6) const uint KEYS = 64;       // in a tile; divides a page and the workgroup
@@ -77,7 +77,7 @@ void load_values(uint slab, uint first, uvec2 visible) {
 
 // Adds a chunk of a key to every head's score. The reads go out together, since a compiler may wait for each otherwise.
 void add_scores(inout float scores[HEADS], uvec4 words, uint chunk) {
-    mat2x4 key = widen(words);
+    mat2x4 key = widen(KEY_TYPE, words);
     UNROLL for (uint side = 0; side < 2; side++) {
         vec4 read[HEADS];
         UNROLL for (uint head = 0; head < HEADS; head++) read[head] = queries[head * HEAD_VECTORS + 2 * chunk + side];
@@ -130,7 +130,7 @@ void weigh(uint keys, uint slices, uint first, uint start, uint end) {
 }
 
 void add_value(uvec4 words, uint key) {
-    mat2x4 value = widen(words);
+    mat2x4 value = widen(VALUE_TYPE, words);
     UNROLL for (uint head = 0; head < HEADS; head++) sums[head] += value * weights[key * HEADS + head];
 }
 
@@ -170,8 +170,8 @@ void attend_new(uint start, uint end, uvec4 chunk_turns) {
     LOOP for (uint first = start; first < end; first += KEY_GROUPS) {
         uint position = min(first + key_group, end - 1), token_row = row + position - (end - 1);
         mat4x2 key_pairs = load_pairs(token_row, KEY, kv_head), value_pairs = load_pairs(token_row, VALUE, kv_head);
-        uvec4 key = cache_words(apply_rope(normalized(key_pairs, KEY), KEY, chunk_turns, position));
-        uvec4 value = cache_words(apply_rope(normalized(value_pairs, VALUE), VALUE, chunk_turns, position));
+        uvec4 key = cache_words(KEY_TYPE, apply_rope(normalized(key_pairs, KEY), KEY, chunk_turns, position));
+        uvec4 value = cache_words(VALUE_TYPE, apply_rope(normalized(value_pairs, VALUE), VALUE, chunk_turns, position));
         if (stores && first + key_group == end - 1) {
             store_chunk(true, row, kv_head, key);
             store_chunk(false, row, kv_head, value);

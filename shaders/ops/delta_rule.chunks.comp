@@ -113,7 +113,7 @@ void main() {
             UNROLL for (uint i = 0; i < VECTORS; i++)
                 state[i] = state[i] * decay_and_rate.x + lines[token * LINE + first_vector + i] * corrections[token];
         }
-        if (real && row + share < end_row) results[((row + share) * value_heads + head) * SIZE + column] = result;
+        if (real && row + share < end_row && !is_checkpoint(run)) results[((row + share) * value_heads + head) * SIZE + column] = result;
         barrier();
     }
 

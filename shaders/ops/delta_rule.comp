@@ -20,7 +20,7 @@ void main() {
     uint first_row = run_word(run, FIRST_ROW), end_row = run_word(run, END_ROW);
     uint query = head % key_heads * HEAD_VECTORS, key = query + key_heads * HEAD_VECTORS;
     uint before = (run_word(run, STATE_BEFORE) * value_heads + head) * HEAD_VECTORS * SIZE + column;
-    bool is_fresh = position_of(first_row) == 0;
+    bool is_fresh = position_of(first_row) == 0, has_results = !is_checkpoint(run);
     vec4 state[HEAD_VECTORS], recalled = vec4(0);
     UNROLL for (uint i = 0; i < HEAD_VECTORS; i++) {
         state[i] = mix(states[before + i * SIZE], vec4(0), bvec4(is_fresh));
@@ -39,7 +39,7 @@ void main() {
             result += state[i] * convolved[start + query + i];
             recalled += state[i] * convolved[next + key + i];
         }
-        results[(row * value_heads + head) * SIZE + column] = dot(result, vec4(1));
+        if (has_results) results[(row * value_heads + head) * SIZE + column] = dot(result, vec4(1));
     }
     uint after = (run_word(run, STATE_AFTER) * value_heads + head) * HEAD_VECTORS * SIZE + column;
     UNROLL for (uint i = 0; i < HEAD_VECTORS; i++) states[after + i * SIZE] = state[i];

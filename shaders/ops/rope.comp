@@ -9,7 +9,7 @@
 
 layout(local_size_x = 64) in;
 layout(constant_id = 0) const uint CHUNKS = 16;
-layout(constant_id = 1) const bool Q8 = false;
+layout(constant_id = 1) const uint KV_TYPES = 0;
 layout(constant_id = 2) const bool HAS_NORMS = false;
 
 // `all_heads` is without keys and values where the layer reads another's. `gates_start` is in `queries`, or 0.
@@ -30,7 +30,7 @@ void main() {
     if (kind != QUERY) head -= query_heads + (kind == VALUE ? kv_heads : 0);
 
     mat2x4 values = apply_rope(normalized(load_pairs(row, kind, head), kind), kind, load_turns(), position_of(row));
-    uvec4 words = cache_words(values);
+    uvec4 words = cache_words(type_of(kind != VALUE), values);
     if (!real) return;
     if (kind != QUERY) {
         store_chunk(kind == KEY, row, head, words);

@@ -8,7 +8,7 @@ use clap::{Arg, Command};
 use crate::exit::Usage;
 
 /// llama.cpp's spellings of flags. Clap takes none of one dash and several letters.
-pub const SPELLINGS: [(&str, &str); 20] = [
+pub const SPELLINGS: [(&str, &str); 22] = [
     ("-no-cnv", "--raw"),
     ("--no-conversation", "--raw"),
     ("--conversation", "-cnv"),
@@ -25,6 +25,8 @@ pub const SPELLINGS: [(&str, &str); 20] = [
     ("-dev", "--device"),
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
+    ("-cram", "--cache-ram"),
+    ("-to", "--timeout"),
     ("-sys", "--system"),
     ("-fa", "--flash-attn"),
     ("-hf", "--hf-repo"),

@@ -66,6 +66,28 @@ enum CacheFormat {
     F16,
     #[value(name = "q8_0")]
     Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+impl From<CacheFormat> for vkinfer::CacheFormat {
+    fn from(format: CacheFormat) -> Self {
+        match format {
+            CacheFormat::F16 => vkinfer::CacheFormat::F16,
+            CacheFormat::Q8_0 => vkinfer::CacheFormat::Q8_0,
+            CacheFormat::Q4_0 => vkinfer::CacheFormat::Q4_0,
+        }
+    }
+}
+
+const DEFAULT_CACHE_DIR_BYTES: u64 = 16 << 30;
+
+/// As in llama.cpp, a bare number is MiB, and a negative one means no limit.
+fn parse_mebibytes(text: &str) -> std::result::Result<u64, String> {
+    match text.trim().parse::<i64>() {
+        Ok(mebibytes) => Ok(u64::try_from(mebibytes).map_or(u64::MAX, |mebibytes| mebibytes.saturating_mul(1 << 20))),
+        Err(_) => size::parse(text).map_err(|cause| cause.to_string()),
+    }
 }
 
 /// Layer counts, kept whole so that `sweep` can take several.
@@ -123,8 +145,8 @@ pub struct Placement {
     /// Copies of the model, each on devices of its own [default: 1, or the planner's choice for throughput]
     #[arg(long, value_name = "N")]
     pub replicas: Option<usize>,
-    /// Guess the next tokens with a smaller model of the same family, or with `ngram` from the context (-md)
-    #[arg(long, alias = "model-draft", value_name = "MODEL|ngram")]
+    /// Guess the next tokens with a smaller model or a draft head's file, with the model's own head (mtp), from the context (ngram), or not at all (-md) [default: ngram, and mtp where it fits]
+    #[arg(long, alias = "model-draft", value_name = "MODEL|mtp|ngram|none")]
     draft: Option<PathBuf>,
     /// Always guess this many tokens, from 1 to 7 [default: as many as prove to pay]
     #[arg(long, requires = "draft", value_name = "N")]
@@ -141,9 +163,27 @@ pub struct Placement {
     /// Sequences that run at once on each replica (-np) [default: 1; 8 for throughput; `serve` takes what is free]
     #[arg(long, value_name = "N")]
     pub parallel: Option<usize>,
-    /// The format of both keys and values in the cache (-ctk, -ctv) [default: f16]
-    #[arg(long, value_enum, ignore_case = true, aliases = ["cache-type-k", "cache-type-v"])]
+    /// The format of both keys and values in the KV cache [default: f16]
+    #[arg(long, value_enum, ignore_case = true)]
     kv: Vec<CacheFormat>,
+    /// The format of keys, and of values too unless --kv or -ctv is given (-ctk)
+    #[arg(long, value_enum, ignore_case = true, value_name = "KV")]
+    cache_type_k: Vec<CacheFormat>,
+    /// The format of values, and of keys too unless --kv or -ctk is given (-ctv)
+    #[arg(long, value_enum, ignore_case = true, value_name = "KV")]
+    cache_type_v: Vec<CacheFormat>,
+    /// Tokens in the KV cache that all sequences share [default: a context for each; `serve` takes what is free]
+    #[arg(long, value_name = "N")]
+    kv_tokens: Option<usize>,
+    /// Host memory for prompts that have left the KV cache, in MiB or with a unit; 0 for none, -1 for no limit (-cram) [default: a quarter of what is free, up to 8 GiB]
+    #[arg(long, value_parser = parse_mebibytes, allow_negative_numbers = true, value_name = "SIZE")]
+    cache_ram: Option<u64>,
+    /// Also keep prompts in this folder, where they survive a restart
+    #[arg(long, value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// The most to keep in --cache-dir, as for --cache-ram [default: 16GiB]
+    #[arg(long, requires = "cache_dir", value_parser = parse_mebibytes, allow_negative_numbers = true, value_name = "SIZE")]
+    cache_dir_size: Option<u64>,
     /// Threads for each CPU stage [default: the physical cores]
     #[arg(short, long, value_name = "N")]
     threads: Option<usize>,
@@ -160,6 +200,12 @@ impl Placement {
     /// For commands that know how much context they need. `-c` and a saved plan still win.
     pub fn context_unless_given(&self, needed: usize) -> Option<usize> {
         (self.context().is_none() && self.plan.is_none()).then_some(needed)
+    }
+
+    /// For commands that measure the model itself. Drafts and the prompt cache are off unless their flags are given.
+    pub fn for_timing(&self, builder: EngineBuilder) -> EngineBuilder {
+        let builder = builder.cache_ram(self.cache_ram.unwrap_or(0));
+        if self.draft.is_none() { builder.draft_none() } else { builder }
     }
 
     /// Whether any flag but `--split` fixes the placement.
@@ -182,13 +228,7 @@ impl Placement {
             SplitMode::Layer => vkinfer::SplitMode::Layer,
             SplitMode::Tensor => vkinfer::SplitMode::Tensor,
         };
-        if self.kv.iter().any(|format| *format != self.kv[0]) {
-            return Err(Usage("keys and values share one format, so give --kv, -ctk and -ctv the same".into()).into());
-        }
-        let cache_format = self.kv.first().map(|format| match format {
-            CacheFormat::F16 => vkinfer::CacheFormat::F16,
-            CacheFormat::Q8_0 => vkinfer::CacheFormat::Q8_0,
-        });
+        let [keys, values] = [&self.cache_type_k, &self.cache_type_v].map(|given| given.last().or(self.kv.last()));
         let objective = match self.objective {
             Objective::Latency => vkinfer::Objective::Latency,
             Objective::Prefill => vkinfer::Objective::Prefill,
@@ -204,18 +244,26 @@ impl Placement {
         builder = set(builder, self.tensor_split.clone().map(|shares| shares.0), EngineBuilder::tensor_split);
         builder = set(builder, self.n_gpu_layers, EngineBuilder::gpu_layers);
         builder = set(builder, self.n_cpu_moe.or(self.cpu_moe.then_some(usize::MAX)), EngineBuilder::cpu_expert_layers);
-        builder =
-            set(builder, self.draft.as_ref(), |builder, draft| match draft.as_os_str().eq_ignore_ascii_case("ngram") {
-                true => builder.draft_ngram(),
-                false => builder.draft(draft),
-            });
+        builder = set(builder, self.draft.as_ref(), |builder, draft| match &*draft.to_string_lossy().to_lowercase() {
+            "ngram" => builder.draft_ngram(),
+            "mtp" => builder.draft_head(),
+            "none" => builder.draft_none(),
+            _ => builder.draft(draft),
+        });
         builder = set(builder, self.draft_tokens, EngineBuilder::draft_tokens);
         builder = set(builder, self.plan.clone(), EngineBuilder::saved_plan);
         builder = set(builder, self.context(), EngineBuilder::context);
         builder = set(builder, self.ubatch_size, EngineBuilder::ubatch_size);
         builder = set(builder, self.replicas, EngineBuilder::replicas);
         builder = set(builder, self.parallel, EngineBuilder::parallel);
-        builder = set(builder, cache_format, EngineBuilder::cache_format);
+        builder = set(builder, keys.or(values).zip(values.or(keys)), |builder, (&keys, &values)| {
+            builder.cache_formats(keys.into(), values.into())
+        });
+        builder = set(builder, self.kv_tokens, EngineBuilder::cache_tokens);
+        builder = set(builder, self.cache_ram, EngineBuilder::cache_ram);
+        builder = set(builder, self.cache_dir.as_ref(), |builder, folder| {
+            builder.cache_dir(folder, self.cache_dir_size.unwrap_or(DEFAULT_CACHE_DIR_BYTES))
+        });
         Ok(set(builder, self.threads, EngineBuilder::threads))
     }
 }

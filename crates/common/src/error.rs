@@ -124,6 +124,13 @@ pub trait MakeError {
         Error::new(kind, format!("{} ({}): {fault}", device.id, device.name))
     }
 
+    fn file_changed() -> Error {
+        Error::new(
+            ErrorKind::BadFile,
+            "the model's file was overwritten or cut short while it was loaded; unload the model, or restart",
+        )
+    }
+
     fn engine_stopped() -> Error {
         Error::new(ErrorKind::Device, "the engine has stopped after an internal error")
     }

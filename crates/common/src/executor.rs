@@ -3,19 +3,28 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use vkinfer_model::{Batch, Capacity, Logits, StateKinds};
+use vkinfer_model::{Batch, Capacity, Logits, StateKinds, StateLocation};
 
-use crate::Error;
+use crate::{Error, Result};
 
 /// One replica of a model. Batches take effect in the order in which they were submitted.
 pub trait Executor: Send + Sync {
     fn profile(&self) -> &Profile;
 
-    /// Runs a batch on this thread, so that moving between stages wakes no other thread. No batch may be in flight.
+    /// Runs a batch on this thread, so that moving between stages wakes no other thread. A batch for the
+    /// draft head waits only for earlier ones of its kind.
     fn run(&self, batch: Batch) -> Finished;
 
     /// With [`Profile::queues_ahead`] it returns at once, and `deliver` is called from another thread.
     fn enqueue(&self, batch: Batch, deliver: Box<dyn FnOnce(Finished) + Send>);
+
+    /// Waits for the batches in flight, and copies state out. A failure is the executor's, as in [`Finished::failure`].
+    fn save(&self, location: &StateLocation) -> Result<Vec<u8>>;
+
+    /// Likewise puts back what any replica of the model has saved, from a location of the same shape.
+    fn restore(&self, location: &StateLocation, bytes: &[u8]) -> Result<()>;
+
+    fn saved_bytes(&self, location: &StateLocation) -> usize;
 
     /// The draft model that was loaded beside it.
     fn draft(&self) -> Option<Arc<dyn Executor>>;
@@ -39,11 +48,25 @@ pub struct Profile {
     /// As planned: what one token takes in each stage, and what a token of a prompt adds to a batch in all of them.
     pub decode_seconds: Vec<f64>,
     pub prefill_seconds: f64,
+    /// As planned: what saving or restoring one byte takes.
+    pub copy_seconds: f64,
+    /// All that shapes saved state, apart from the tokens and the model's file.
+    pub state_version: Vec<u8>,
+    pub draft_head: Option<DraftHeadProfile>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DraftHeadProfile {
+    /// As in [`vkinfer_model::DraftHead::has_kv_cache`].
+    pub has_kv_cache: bool,
+    /// The weights that one guess reads, as a share of those that one token of the model reads.
+    pub cost_share: f64,
 }
 
 pub struct Finished {
     pub batch: Arc<Batch>,
-    /// `[rows, hidden]`, if the batch asked for them.
+    /// The `[rows, hidden]` states after the last norm, if the batch asked for them. A batch for the draft head takes
+    /// such states as its extras.
     pub activations: Vec<f32>,
     /// One for each of the batch's output rows.
     pub logits: Vec<Logits>,

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use vkinfer_gguf::Gguf;
 use vkinfer_model::{
-    Batch, Capacity, Fault, Logits, Model, OutputRow, PAGE_TOKENS, STATE_SLOTS, Stage, StateLocation, TopK, Wanted,
+    Batch, CacheFormat, Capacity, Fault, KvType, Logits, Model, OutputRow, PAGE_TOKENS, STATE_SLOTS, Stage, TopK,
+    Wanted,
 };
 
 use crate::Reference;
@@ -15,6 +16,19 @@ pub const EXACT_TOLERANCE: f64 = 5e-4;
 pub const HALF_TOLERANCE: f64 = 5e-3;
 /// Rounding a matmul's input or the KV cache to 8 bits leaves about 0.5%, and a segment has several in a row.
 pub const INT8_TOLERANCE: f64 = 3e-2;
+
+/// Rounding the KV cache to 4 bits leaves about 9% in each key and value.
+pub const INT4_TOLERANCE: f64 = 0.25;
+
+/// What the KV cache's rounding alone may leave.
+pub fn cache_tolerance(format: CacheFormat) -> f64 {
+    let of = |kind| match kind {
+        KvType::F16 => EXACT_TOLERANCE,
+        KvType::Q8_0 => INT8_TOLERANCE,
+        KvType::Q4_0 => INT4_TOLERANCE,
+    };
+    of(format.keys).max(of(format.values))
+}
 
 /// Holds [`PASSES`].
 pub const CAPACITY: Capacity = Capacity::new(75, 200, 2);
@@ -128,30 +142,6 @@ fn holds_the_top(list: &TopK, logits: &[f32]) -> bool {
     tokens.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
     list.iter().all(|&(token, logit)| logits.get(token as usize) == Some(&logit))
         && tokens.iter().take(TOP).all(|token| list.iter().filter(|(listed, _)| listed == token).count() == 1)
-}
-
-/// Whether a sequence goes on exactly alike from state that was saved, and restored in other pages, rings and slots.
-/// The stage is built from [`ranges`] with [`CAPACITY`].
-pub fn restored_state_continues_alike(stage: &mut dyn Stage, model: &Model) -> Result<bool, Fault> {
-    let location = |sequence: u32, pages: [u32; 2]| StateLocation {
-        pages: pages.into(),
-        ring: Some(sequence),
-        recurrent_slot: Some(sequence * STATE_SLOTS as u32),
-    };
-    let run = |stage: &mut dyn Stage, location: &StateLocation, positions: Range<usize>| {
-        let (mut batch, mut rng) = (Batch::default(), fastrand::Rng::with_seed(positions.start as u64));
-        let rows = batch.push(&vec![0; positions.len()], positions.start, &location.pages);
-        (rows.ring, rows.states) = (location.ring.unwrap_or(0), [location.recurrent_slot.unwrap_or(0); 2]);
-        batch.extras = vec![0.5; positions.len() * model.extras_width()];
-        let mut activations = Vec::from_iter((0..positions.len() * model.hidden).map(|_| rng.f32() - 0.5));
-        (0..2).try_for_each(|segment| stage.run(segment, &batch, &mut activations).map(drop)).map(|()| activations)
-    };
-    let (first, second) = (location(0, [0, 1]), location(1, [6, 3]));
-    run(stage, &first, 0..70)?;
-    let saved = stage.save_state(&first)?;
-    let expected = run(stage, &first, 70..71)?;
-    stage.restore_state(&second, &saved)?;
-    Ok(run(stage, &second, 70..71)? == expected && stage.restore_state(&second, &saved[4..]).is_err())
 }
 
 #[derive(Clone, Debug, Default)]

@@ -27,7 +27,7 @@ impl<S: Simd> DeltaNet<'_, S> {
         let channels = op.heads.channels();
         let width = op.heads.convolved_width();
         let [_, kept] = op.heads.state_floats();
-        for sequence in &self.batch.sequences {
+        for sequence in self.batch.runs() {
             let [before, after] = sequence.states.map(|slot| slot as usize * kept..(slot as usize + 1) * kept);
             let earlier = if self.is_fresh(sequence) { vec![0.0; kept] } else { history[before].to_vec() };
             let new_inputs =
@@ -53,7 +53,7 @@ impl<S: Simd> DeltaNet<'_, S> {
     pub fn delta_rule(&self, convolved: &[f32], states: &mut [f32], results: &mut [f32]) {
         let (simd, heads) = (self.simd, self.op.heads);
         let ([floats, _], width, size) = (heads.state_floats(), heads.value_width(), heads.size);
-        for sequence in &self.batch.sequences {
+        for sequence in self.batch.runs() {
             let [before, after] = sequence.states.map(|slot| slot as usize * floats);
             if self.is_fresh(sequence) {
                 states[after..][..floats].fill(0.0);

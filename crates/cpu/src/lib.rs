@@ -15,8 +15,10 @@ mod pool;
 mod reduction;
 mod reference;
 mod rope;
+mod saved_state;
 mod simd;
 mod stage;
+pub mod state_checks;
 
 pub use pool::{Pool, Signal};
 pub use reduction::Reduction;

@@ -121,7 +121,7 @@ impl<S: Simd> ForwardPass<'_, S> {
     }
 
     fn normalize(&self, memory: &mut Memory, op: &Normalize, rows: &[u32]) {
-        let hidden = self.program.hidden;
+        let hidden = op.width;
         memory.write(op.output.buffer, |quantized, memory| {
             let (input, (weights, biases)) = (memory.get::<f32>(op.input), memory.get(op.weight).split_at(hidden));
             self.quantizing(
@@ -151,7 +151,7 @@ impl<S: Simd> ForwardPass<'_, S> {
     }
 
     fn gated_norm(&self, memory: &mut Memory, op: &GatedNorm) {
-        let (extras_width, batch) = (self.program.extras_width, self.batch);
+        let batch = self.batch;
         memory.write(op.output.buffer, |quantized, memory| {
             let [input, gates, weights] = [op.input, op.gates, op.weight].map(|id| memory.get::<f32>(id));
             self.quantizing(
@@ -164,7 +164,7 @@ impl<S: Simd> ForwardPass<'_, S> {
                     for run in values.chunks_mut(op.size) {
                         normalize(run, weights, op.epsilon);
                     }
-                    if let Some(column) = op.extras {
+                    if let Some((column, extras_width)) = op.extras {
                         for (value, extra) in values.iter_mut().zip(&batch.extras[row * extras_width + column..]) {
                             *value = (*value + extra) * std::f32::consts::FRAC_1_SQRT_2;
                         }
@@ -236,11 +236,11 @@ impl<S: Simd> ForwardPass<'_, S> {
     }
 
     fn combine(&self, memory: &mut Memory, op: &Combine, routes: Option<&Routes>) {
-        let (Program { hidden, .. }, simd) = (self.program, self.simd);
+        let (hidden, simd) = (op.width, self.simd);
         memory.write(op.residual, |residual: &mut [f32], memory| {
             let constants = op.constants.map_or(&[][..], |id| memory.get(id));
             let (input, dense) = (memory.get(op.input), op.dense.map_or(&[][..], |id| memory.get(id)));
-            self.pool.for_rows(&mut residual[..self.batch.rows.len() * hidden], *hidden, |row, residual| {
+            self.pool.for_rows(&mut residual[..self.batch.rows.len() * hidden], hidden, |row, residual| {
                 simd.enter(
                     #[inline(always)]
                     || combine_row(op, constants, routes, row, [input, dense], residual),
@@ -251,17 +251,17 @@ impl<S: Simd> ForwardPass<'_, S> {
 
     fn rope(&self, memory: &mut Memory, op: &ApplyRope) {
         let ForwardPass { simd, pool, batch, .. } = *self;
+        let format = self.program.capacity.cache;
         let angles = &rope::angles(pool, op, memory.get(op.turns), batch);
         let with_kernel = |memory: &Memory, work: &mut dyn FnMut(RopeKernel<S>)| {
             let norms = op.head_norms.map(|(weights, epsilon)| (memory.get(weights), epsilon));
-            work(RopeKernel { simd, op, batch, norms, projected: memory.get(op.input), angles });
+            work(RopeKernel { simd, op, batch, format, norms, projected: memory.get(op.input), angles });
         };
         memory.write(op.queries, |queries, memory| with_kernel(memory, &mut |kernel| kernel.queries(pool, queries)));
         if op.sources > 0 {
-            let tile = Tile { format: self.program.capacity.cache, size: op.heads.size };
             memory.write(op.cache.keys, |keys, memory| {
                 memory.write(op.cache.values, |values, memory| {
-                    with_kernel(memory, &mut |kernel| kernel.store(pool, tile, keys, values));
+                    with_kernel(memory, &mut |kernel| kernel.store(pool, keys, values));
                 });
             });
         }
@@ -269,13 +269,13 @@ impl<S: Simd> ForwardPass<'_, S> {
 
     fn attend(&self, memory: &mut Memory, op: &Attend) {
         let (ForwardPass { pool, batch, .. }, width) = (*self, op.heads.query_width());
-        let tile = Tile { format: self.program.capacity.cache, size: op.heads.size };
+        let tiles = Tile::both(self.program.capacity.cache, op.heads.size);
         memory.write(op.parts, |mixed, memory| {
             let (keys, values, queries) =
                 (memory.get(op.cache.keys), memory.get(op.cache.values), memory.get(op.queries));
             let sinks = op.sinks.map(|sinks| memory.get(sinks));
-            with_simd!(self.isa.for_heads(tile.size), simd => {
-                Attention { simd, op, batch, tile, keys, values, sinks, queries }.run(pool, mixed);
+            with_simd!(self.isa.for_heads(op.heads.size), simd => {
+                Attention { simd, op, batch, tiles, keys, values, sinks, queries }.run(pool, mixed);
             });
         });
         self.quantize(memory, &Quantize { input: op.parts, output: op.output, width, stride: width }, batch.rows.len());

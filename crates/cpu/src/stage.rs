@@ -8,6 +8,7 @@ use vkinfer_model::{Batch, Fault, MatmulOffload, Output, Span, Stage, StateLocat
 use crate::memory::Memory;
 use crate::pass::ForwardPass;
 use crate::pool::Pool;
+use crate::saved_state::{Direction, convert};
 use crate::simd::{Isa, with_simd};
 
 /// A card that does the layers' matmuls for batches of at least `from_rows`.
@@ -58,12 +59,12 @@ impl CpuStage {
 impl Stage for CpuStage {
     fn submit(&mut self, segment: usize, batch: &Arc<Batch>, activations: &[f32]) -> Result<Ticket, Fault> {
         let CpuStage { program, memory, .. } = self;
-        program.check(batch)?;
+        program.check(segment, batch)?;
         if self.submitted.is_some() || activations.len() != program.activation_floats(segment, batch)[0] {
             return Err(Fault::Internal("the CPU was given a batch that it has no room for".into()));
         }
         let planes = activations.chunks(batch.rows.len() * program.hidden);
-        let inputs = program.plane_buffers(planes.len()).zip(planes);
+        let inputs = program.segments[segment].inputs.iter().copied().zip(planes);
         for (buffer, values) in inputs.chain(program.scratch.extras.zip(Some(&batch.extras[..]))) {
             memory.write(buffer, |floats, _| floats[..values.len()].copy_from_slice(values));
         }
@@ -75,31 +76,44 @@ impl Stage for CpuStage {
         let CpuStage { file, program, memory, pool, isa, offload, transport, spans, submitted, joined_planes } = self;
         let (segment, batch) = submitted.take().ok_or_else(|| Fault::Internal("no batch was submitted".into()))?;
         let (isa, batch, transport) = (*isa, &*batch, transport.as_deref());
-        let offload = offload.as_ref().filter(|offload| batch.rows.len() >= offload.from_rows);
+        let offload =
+            offload.as_ref().filter(|offload| batch.rows.len() >= offload.from_rows && !batch.is_for_draft_head);
         let offload = offload.map(|offload| &*offload.card);
         let logits = with_simd!(isa, simd => {
             ForwardPass { simd, isa, pool, file, program, batch, offload, transport }.run(memory, spans, segment)
         })?;
         let (floats, plane) = (program.activation_floats(segment, batch)[1], batch.rows.len() * program.hidden);
+        let results = &program.segments[segment].results;
         if floats <= plane {
-            return Ok(Output { activations: &memory.get(program.scratch.residual)[..floats], logits });
+            return Ok(Output { activations: results.first().map_or(&[], |&id| &memory.get(id)[..floats]), logits });
         }
         joined_planes.clear();
-        joined_planes.extend(program.plane_buffers(floats / plane).flat_map(|id| &memory.get::<f32>(id)[..plane]));
+        joined_planes.extend(results.iter().flat_map(|&id| &memory.get::<f32>(id)[..plane]));
         Ok(Output { activations: joined_planes, logits })
     }
 
     fn save_state(&mut self, location: &StateLocation) -> Result<Vec<u8>, Fault> {
-        let mut bytes = Vec::new();
-        for (buffer, range) in self.program.state_ranges(location)? {
-            bytes.extend_from_slice(&self.memory.get(buffer)[range.start as usize..range.end as usize]);
+        let ranges = self.program.state_ranges(location)?;
+        let mut saved = vec![0; ranges.iter().map(|(_, range)| (range.end - range.start) as usize).sum()];
+        let mut rest = &mut saved[..];
+        for (buffer, range) in ranges {
+            let held = &self.memory.get(buffer)[range.start as usize..range.end as usize];
+            let to = rest.split_off_mut(..held.len()).unwrap_or_default();
+            self.program
+                .state_in(buffer)
+                .into_iter()
+                .for_each(|state| convert(Direction::Save, state, self.program.capacity.cache, held, to));
         }
-        Ok(bytes)
+        Ok(saved)
     }
 
     fn restore_state(&mut self, location: &StateLocation, bytes: &[u8]) -> Result<(), Fault> {
+        let format = self.program.capacity.cache;
         for (buffer, start, saved) in self.program.saved_ranges(location, bytes)? {
-            self.memory.write(buffer, |state, _| state[start as usize..][..saved.len()].copy_from_slice(saved));
+            let Some(state) = self.program.state_in(buffer) else { continue };
+            self.memory.write(buffer, |held, _| {
+                convert(Direction::Restore, state, format, saved, &mut held[start as usize..][..saved.len()]);
+            });
         }
         Ok(())
     }

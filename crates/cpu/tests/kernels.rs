@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use vkinfer_cpu::conformance::{self, CAPACITY, Comparison, EXACT_TOLERANCE, INT8_TOLERANCE, PASSES};
+use vkinfer_cpu::state_checks;
 use vkinfer_cpu::{CpuStage, Isa};
 use vkinfer_gguf::Format;
+use vkinfer_model::KvType;
 use vkinfer_model::program::{Blueprint, Target};
 use vkinfer_model::synthetic::{Shape, Style, TestModel};
 use vkinfer_model::{Batch, CacheFormat, Capacity, Heads, Stage};
@@ -66,7 +68,10 @@ fn a_quantised_cache() {
     for size in [32, 96, 128] {
         let shape =
             Shape { heads: Heads { query: 4, kv: 2, size }, rope_dimensions: size, ..Shape::awkward(Format::F16) };
-        check_with(&shape, Capacity { cache: CacheFormat::Q8_0, ..CAPACITY }, INT8_TOLERANCE);
+        let mixed = CacheFormat { keys: KvType::F16, values: KvType::Q4_0 };
+        for cache in [CacheFormat::Q8_0, CacheFormat::Q4_0, mixed] {
+            check_with(&shape, Capacity { cache, ..CAPACITY }, conformance::cache_tolerance(cache));
+        }
     }
 }
 
@@ -170,7 +175,10 @@ fn saved_state_is_restored() {
         let (file, model) = Shape { style, layers: 2, ..Shape::awkward(Format::F16) }.build(1).unwrap();
         let program = Blueprint::new(&model, CAPACITY, Target::Host).program(&conformance::ranges(&model)).unwrap();
         let mut stage = CpuStage::new(Arc::new(file), program, 1, Isa::best()).unwrap();
-        assert!(conformance::restored_state_continues_alike(&mut stage, &model).unwrap(), "{style:?}");
+        let (saved, expected) = state_checks::save_and_continue(&mut stage, &model).unwrap();
+        assert_eq!(state_checks::restore_and_continue(&mut stage, &model, &saved).unwrap(), expected, "{style:?}");
+        assert!(state_checks::restore_and_continue(&mut stage, &model, &saved[4..]).is_err());
+        assert_eq!(state_checks::checkpoint_distances(&mut stage, &model, 5).unwrap(), [0.0; 2], "{style:?}");
     }
 }
 

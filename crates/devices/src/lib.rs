@@ -14,5 +14,5 @@ pub use backend::{Backend, OpenOptions, Opened, SharedStage};
 pub use checkup::Checkup;
 pub use info::{DeviceInfo, DeviceKind, Measured};
 pub use kernels::Kernels;
-pub use machine::{Machine, binding_note, is_cpu};
+pub use machine::{Machine, binding_note, free_host_memory, is_cpu};
 pub use situation::{DeviceSettings, Neighbour, Situation};

@@ -1,23 +1,21 @@
-use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-
-use memmap2::Mmap;
 
 use crate::cursor::Cursor;
 use crate::error::{Error, Result};
 use crate::header::{Header, Key};
+use crate::mapping::{Mapping, Stamp};
 use crate::{Array, Tensor, Value, shards};
 
 enum Storage {
-    Mapped(Mmap),
+    Mapped(Mapping),
     Owned(Vec<u8>),
 }
 
 impl Storage {
     fn bytes(&self) -> &[u8] {
         match self {
-            Storage::Mapped(map) => map,
+            Storage::Mapped(mapping) => &mapping.map,
             Storage::Owned(bytes) => bytes,
         }
     }
@@ -27,6 +25,8 @@ impl Storage {
 pub struct Gguf {
     shards: Vec<Storage>,
     header: Header,
+    /// So many of the last shards are other files'.
+    attached: usize,
 }
 
 impl Gguf {
@@ -44,10 +44,9 @@ impl Gguf {
         if !std::fs::metadata(path)?.is_file() {
             return Err(Error::NotGguf("it is not a regular file"));
         }
-        // SAFETY: the mapping is read-only. As with any mapped file, another process must not truncate or rewrite
-        // it while it is open; vkinfer itself only ever replaces model files by renaming.
-        let map = unsafe { Mmap::map(&File::open(path)?)? };
-        Ok(Gguf { header: Header::parse(&map, map.len() as u64)?, shards: vec![Storage::Mapped(map)] })
+        let mapping = Mapping::open(path)?;
+        let header = Header::parse(&mapping.map, mapping.map.len() as u64)?;
+        Ok(Gguf { header, shards: vec![Storage::Mapped(mapping)], attached: 0 })
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Gguf> {
@@ -57,7 +56,7 @@ impl Gguf {
 
     /// From the start of a file that is `file_bytes` long. It describes tensors, whose data must not be asked for.
     pub fn from_header(bytes: Vec<u8>, file_bytes: u64) -> Result<Gguf> {
-        Ok(Gguf { header: Header::parse(&bytes, file_bytes)?, shards: vec![Storage::Owned(bytes)] })
+        Ok(Gguf { header: Header::parse(&bytes, file_bytes)?, shards: vec![Storage::Owned(bytes)], attached: 0 })
     }
 
     /// Adds the next shard's tensors. Fails with the name of one that is already here.
@@ -72,6 +71,28 @@ impl Gguf {
         Ok(())
     }
 
+    /// Makes another file's tensors readable through this one, once [`Gguf::shard_count`] has been added to their shards.
+    pub fn attach(&mut self, other: Gguf) {
+        self.attached += other.shards.len();
+        self.shards.extend(other.shards);
+    }
+
+    fn mappings(&self) -> impl Iterator<Item = &Mapping> {
+        self.shards
+            .iter()
+            .filter_map(|storage| if let Storage::Mapped(mapping) = storage { Some(mapping) } else { None })
+    }
+
+    /// Whether any of its files has been written to, or cut, since it was opened. What was read from it is then void.
+    pub fn has_changed(&self) -> bool {
+        self.mappings().any(Mapping::has_changed)
+    }
+
+    /// The size and the time of writing of each of its files, when it was opened.
+    pub fn stamps(&self) -> Vec<Stamp> {
+        self.mappings().map(|mapping| mapping.stamp).collect()
+    }
+
     /// By keys that only Ollama's converter writes.
     pub fn is_from_ollama(&self) -> bool {
         ["tokenizer.ggml.add_padding_token", "gemma3.rope.local.freq_base", "gemma3.mm.tokens_per_image"]
@@ -80,12 +101,12 @@ impl Gguf {
     }
 
     pub fn shard_count(&self) -> usize {
-        self.shards.len()
+        self.shards.len() - self.attached
     }
 
     /// The bytes of each shard that come before its tensors.
     pub fn headers(&self) -> impl Iterator<Item = &[u8]> {
-        self.shards.iter().enumerate().map(|(index, shard)| {
+        self.shards[..self.shard_count()].iter().enumerate().map(|(index, shard)| {
             let starts =
                 self.tensors().iter().filter(|tensor| tensor.shard == index).map(|tensor| tensor.offset as usize);
             &shard.bytes()[..starts.fold(shard.bytes().len(), usize::min)]
@@ -123,7 +144,7 @@ impl Gguf {
     pub fn release(&self) {
         #[cfg(unix)]
         for storage in &self.shards {
-            let Storage::Mapped(map) = storage else { continue };
+            let Storage::Mapped(Mapping { map, .. }) = storage else { continue };
             // SAFETY: the mapping is of a file and is never written, so dropped pages read back the same.
             // A failure only means that the pages stay.
             let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };

@@ -7,6 +7,7 @@ mod error;
 mod file;
 mod format;
 mod header;
+mod mapping;
 pub mod shards;
 mod sniff;
 mod value;

@@ -13,7 +13,10 @@ pub struct Batch {
     /// One per token. The rows of a sequence are adjacent and in order of position.
     pub rows: Vec<Row>,
     pub sequences: Vec<SequenceRows>,
-    /// For models with per-layer inputs: each row's embedding, then its embedding for each layer.
+    /// Further recurrent states to keep. Each is for the first rows of one of the sequences, and has a slot of its own.
+    pub checkpoints: Vec<SequenceRows>,
+    /// For models with per-layer inputs: each row's embedding, then its embedding for each layer. For a draft head: each
+    /// row's [input](crate::DraftHead::append_input).
     pub extras: Vec<f32>,
     /// The page tables of the sequences, one after another.
     pub pages: Vec<u32>,
@@ -21,6 +24,8 @@ pub struct Batch {
     pub outputs: Vec<OutputRow>,
     /// Whether the last layer's activations are wanted too, for embeddings.
     pub returns_activations: bool,
+    /// Whether it is for the model's draft head, and not for its layers.
+    pub is_for_draft_head: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -68,6 +73,11 @@ impl Batch {
         &mut self.sequences[sequence as usize]
     }
 
+    /// The stretches of rows that recurrent layers take through a state: the sequences, then the checkpoints.
+    pub fn runs(&self) -> impl Iterator<Item = &SequenceRows> {
+        self.sequences.iter().chain(&self.checkpoints)
+    }
+
     /// Makes output rows of the last `count` that were pushed.
     pub fn request(&mut self, count: usize, wanted: Wanted) {
         let rows = self.rows.len() - count..self.rows.len();
@@ -98,25 +108,27 @@ impl Batch {
                 && row.table as usize + row.position as usize / PAGE_TOKENS < self.pages.len()
         };
         (1..=capacity.rows).contains(&self.rows.len())
-            && self.pages.len() <= capacity.pages()
+            && self.pages.len() <= capacity.table_entries()
             && self.pages.iter().all(|&page| (page as usize) < capacity.pages())
             && self.outputs.iter().all(|output| (output.row as usize) < self.rows.len())
             && self.sequences.len() <= capacity.batch_sequences()
-            && self.sequences.iter().all(has_room)
+            && self.checkpoints.len()
+                <= self.sequences.len().min(self.rows.len() - self.sequences.len().min(self.rows.len()))
+            && self.runs().all(has_room)
             && self.rows.iter().enumerate().all(has_pages)
     }
 
     /// As the shaders' `lib/batch.glsl` reads it.
     pub fn words(&self) -> Vec<u32> {
-        let counts = [self.rows.len() as u32, self.sequences.len() as u32];
+        let counts = [self.rows.len() as u32, self.runs().count() as u32];
         let rows = self.rows.iter().flat_map(|row| [row.position, row.table, row.sequence]);
-        let sequences = self.sequences.iter().flat_map(|SequenceRows { rows, ring, states }| {
+        let sequences = self.runs().flat_map(|SequenceRows { rows, ring, states }| {
             [rows.start as u32, rows.end as u32, *ring, states[0], states[1]]
         });
         counts.into_iter().chain(rows).chain(sequences).chain(self.pages.iter().copied()).collect()
     }
 
     pub fn most_words(capacity: Capacity) -> usize {
-        2 + 3 * capacity.rows + 5 * capacity.batch_sequences() + capacity.pages()
+        2 + 3 * capacity.rows + 5 * capacity.batch_runs() + capacity.table_entries()
     }
 }

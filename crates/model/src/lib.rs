@@ -3,6 +3,7 @@
 mod arch;
 mod batch;
 mod capacity;
+mod draft_head;
 mod error;
 mod fault;
 mod feed_forward;
@@ -13,6 +14,7 @@ mod model;
 mod norm;
 pub mod program;
 mod rope;
+mod saved_state;
 mod stage;
 mod state;
 pub mod synthetic;
@@ -20,7 +22,8 @@ pub mod tensor_parallel;
 mod weights;
 
 pub use batch::{Batch, OutputRow, Row, SequenceRows, Wanted};
-pub use capacity::{CacheFormat, Capacity, PAGE_TOKENS, STATE_SLOTS, Window};
+pub use capacity::{CacheFormat, Capacity, KvType, PAGE_TOKENS, STATE_SLOTS, Window};
+pub use draft_head::DraftHead;
 pub use error::Error;
 pub use fault::Fault;
 pub use feed_forward::{Activation, Experts, FeedForward, LayerInput, Mlp};
@@ -29,6 +32,7 @@ pub use mixer::{Attention, DeltaHeads, DeltaNet, Heads, Mixer, Source, Temperatu
 pub use model::{Block, BranchKind, Layer, Model, OutputLayer};
 pub use norm::{LoadedNorm, Norm, NormKind};
 pub use rope::{Pairing, Rope, Scaling};
+pub use saved_state::StateLayout;
 pub use stage::{Activity, MatmulOffload, Output, Span, Stage, Ticket};
-pub use state::{LayerState, StateKinds, StateLocation};
+pub use state::{LayerState, RingPages, StateKinds, StateLocation};
 pub use weights::Linear;

@@ -23,6 +23,8 @@ pub struct Attention {
     /// Whether value heads are normalised too, without weights. Only beside `head_norms`.
     pub normalizes_values: bool,
     pub rope: Rope,
+    /// RoPE turns a row as if it were this many positions further on.
+    pub position_offset: u32,
     /// Multiplies the scores.
     pub scale: f32,
     pub temperature: Option<Temperature>,

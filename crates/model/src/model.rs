@@ -1,6 +1,6 @@
 use vkinfer_gguf::{Gguf, Tensor};
 
-use crate::{Attention, Batch, Capacity, FeedForward, Linear, Logits, Mixer, Norm, StateKinds};
+use crate::{Attention, Batch, Capacity, DraftHead, FeedForward, Linear, Logits, Mixer, Norm, StateKinds};
 
 /// A transformer, described from a file's header alone. Every shape in it has been checked against the others.
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Model {
     pub residual_scale: f32,
     pub layers: Vec<Layer>,
     pub output_layer: OutputLayer,
+    /// Only once it has been asked for.
+    pub draft_head: Option<Box<DraftHead>>,
     /// Set in one tensor-parallel rank's shard: for each block, the branches of the whole model. Each ends with an
     /// all-reduce, whether or not this rank has a share of it.
     pub all_reduces: Option<Vec<Vec<BranchKind>>>,
@@ -120,6 +122,7 @@ impl Model {
             residual_scale: 1.0,
             layers,
             output_layer: OutputLayer { norm, linear: output, scale: 1.0, cap: None },
+            draft_head: None,
             all_reduces: None,
         }
     }
@@ -128,17 +131,30 @@ impl Model {
         2 * self.layers.len() + 1
     }
 
-    /// Those of the layers, then the output layer's.
+    /// Those of the layers, then the output layer's and the draft head's.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        self.layers.iter().flat_map(Layer::linears).chain([&self.output_layer.linear])
+        let of_head = self.draft_head.iter().flat_map(|head| head.linears());
+        self.layers.iter().flat_map(Layer::linears).chain([&self.output_layer.linear]).chain(of_head)
     }
 
     pub fn weight_bytes(&self) -> u64 {
         self.linears().map(Linear::bytes).sum()
     }
 
+    /// Its own, then its draft head's.
+    pub fn all_layers(&self) -> impl Iterator<Item = &Layer> {
+        self.layers.iter().chain(self.draft_head.iter().flat_map(|head| &head.layers))
+    }
+
+    /// Of the KV cache and the recurrent state.
+    pub fn cache_bytes(&self, block: usize, capacity: Capacity) -> u64 {
+        let of_head = self.all_layers().skip(self.layers.len()).filter(|_| block + 1 == self.block_count());
+        self.block(block).cache_bytes(capacity)
+            + of_head.flat_map(|layer| layer.mixer.state().bytes(capacity)).sum::<u64>()
+    }
+
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
-        self.layers.iter().filter_map(|layer| layer.mixer.attention())
+        self.all_layers().filter_map(|layer| layer.mixer.attention())
     }
 
     pub fn state_kinds(&self) -> StateKinds {
@@ -170,8 +186,10 @@ impl Model {
     /// The blocks that must be on one device, because later layers read an earlier one's KV cache. Usually none.
     pub fn inseparable(&self) -> std::ops::Range<usize> {
         let sharers =
-            || self.layers.iter().enumerate().filter_map(|(index, layer)| Some((layer.mixer.shares()?, index)));
-        sharers().min().zip(sharers().next_back()).map_or(0..0, |((first, _), (_, last))| 2 * first..2 * last + 1)
+            || self.all_layers().enumerate().filter_map(|(index, layer)| Some((layer.mixer.shares()?, index)));
+        let blocks =
+            |((first, _), (_, last)): ((usize, _), (_, usize))| 2 * first..self.block_count().min(2 * last + 1);
+        sharers().min().zip(sharers().last()).map_or(0..0, blocks)
     }
 
     /// Floats in a row of [`Batch::extras`].

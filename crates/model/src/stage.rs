@@ -49,7 +49,8 @@ pub trait Stage: Send {
         Ok(output.logits)
     }
 
-    /// Copies out what its layers keep at this location. The layout is the backend's own. No ticket may be out.
+    /// Copies out what its layers keep at this location. It is in the [layout](crate::StateLayout) that all
+    /// backends share. No ticket may be out.
     fn save_state(&mut self, location: &StateLocation) -> Result<Vec<u8>, Fault>;
 
     /// Puts saved state back, at any location with as many pages, rings and slots. No ticket may be out.

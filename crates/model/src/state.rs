@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, Heads, Mixer, PAGE_TOKENS, STATE_SLOTS};
+use crate::{CacheFormat, Capacity, DeltaHeads, Heads, Mixer, PAGE_TOKENS, STATE_SLOTS};
 
 /// A layer's state lies in two buffers: keys and values, or the two parts of a recurrent state. Each is an array of
 /// equal entries, so sizing, saving and restoring it take nothing more than this declaration.
@@ -14,8 +14,8 @@ pub enum LayerState {
     Paged(Heads),
     /// A KV cache of the latest `tokens`, in a ring of pages for each sequence.
     Windowed { heads: Heads, tokens: usize },
-    /// So many floats in each buffer, however long the sequence is.
-    Recurrent([usize; 2]),
+    /// The same size however long the sequence is.
+    Recurrent(DeltaHeads),
     /// It reads the KV cache of this earlier layer, and keeps nothing.
     SharedWith(usize),
 }
@@ -24,8 +24,15 @@ pub enum LayerState {
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct StateLocation {
     pub pages: Vec<u32>,
-    pub ring: Option<u32>,
+    pub ring: Option<RingPages>,
     pub recurrent_slot: Option<u32>,
+}
+
+/// Pages of a sequence's sliding window, counted from the sequence's start.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct RingPages {
+    pub ring: u32,
+    pub pages: Range<usize>,
 }
 
 /// What a scheduler must know of all of a model's layers together.
@@ -40,7 +47,7 @@ impl Mixer {
     pub fn state(&self) -> LayerState {
         match (self, self.shares()) {
             (_, Some(layer)) => LayerState::SharedWith(layer),
-            (Mixer::DeltaNet(delta_net), _) => LayerState::Recurrent(delta_net.heads.state_floats()),
+            (Mixer::DeltaNet(delta_net), _) => LayerState::Recurrent(delta_net.heads),
             (Mixer::Attention(attention), _) => match attention.window {
                 Some(tokens) => LayerState::Windowed { heads: attention.heads, tokens },
                 None => LayerState::Paged(attention.heads),
@@ -49,38 +56,59 @@ impl Mixer {
     }
 }
 
+impl StateKinds {
+    /// Whether pages are all there is, so that a text can be taken up again at any token.
+    pub fn is_paged_alone(self) -> bool {
+        self == StateKinds::default()
+    }
+}
+
 impl LayerState {
-    /// The bytes of one page, ring or slot in each buffer, and how many of those there are.
-    fn entries(self, capacity: Capacity) -> ([u64; 2], usize) {
-        let page = |heads| (PAGE_TOKENS * capacity.cache.token_bytes(heads) / 2) as u64;
+    /// The bytes of one page or recurrent slot in each buffer.
+    pub fn entry_bytes(self, format: CacheFormat) -> [usize; 2] {
         match self {
-            LayerState::Paged(heads) => ([page(heads); 2], capacity.pages()),
-            LayerState::Windowed { heads, tokens } => {
-                ([page(heads) * capacity.window(tokens).pages as u64; 2], capacity.sequences)
+            LayerState::Paged(heads) | LayerState::Windowed { heads, .. } => {
+                [format.keys, format.values].map(|kind| PAGE_TOKENS * heads.kv * kind.head_bytes(heads.size))
             }
-            LayerState::Recurrent(floats) => (floats.map(|floats| 4 * floats as u64), STATE_SLOTS * capacity.sequences),
-            LayerState::SharedWith(_) => ([0; 2], 0),
+            LayerState::Recurrent(heads) => heads.state_floats().map(|floats| 4 * floats),
+            LayerState::SharedWith(_) => [0; 2],
+        }
+    }
+
+    fn entry_count(self, capacity: Capacity) -> usize {
+        match self {
+            LayerState::Paged(_) => capacity.pages(),
+            LayerState::Windowed { tokens, .. } => capacity.window(tokens).pages * capacity.sequences,
+            LayerState::Recurrent(_) => STATE_SLOTS * capacity.sequences,
+            LayerState::SharedWith(_) => 0,
         }
     }
 
     /// Of each buffer.
     pub fn bytes(self, capacity: Capacity) -> [u64; 2] {
-        let (entry_bytes, count) = self.entries(capacity);
-        entry_bytes.map(|bytes| bytes * count as u64)
+        self.entry_bytes(capacity.cache).map(|bytes| bytes as u64 * self.entry_count(capacity) as u64)
+    }
+
+    /// The entries that hold this layer's part of a location.
+    pub fn entries(self, capacity: Capacity, location: &StateLocation) -> Vec<usize> {
+        match (self, &location.ring) {
+            (LayerState::Paged(_), _) => location.pages.iter().map(|&page| page as usize).collect(),
+            (LayerState::Windowed { tokens, .. }, Some(RingPages { ring, pages })) => {
+                let length = capacity.window(tokens).pages;
+                pages.clone().map(|page| *ring as usize * length + page % length).collect()
+            }
+            (LayerState::Recurrent(_), _) => location.recurrent_slot.iter().map(|&slot| slot as usize).collect(),
+            _ => Vec::new(),
+        }
     }
 
     /// The bytes of each buffer that hold this state, or `None` if it lies outside them.
     pub fn ranges(self, capacity: Capacity, location: &StateLocation) -> Option<[Vec<Range<u64>>; 2]> {
-        let (entry_bytes, count) = self.entries(capacity);
-        let entries = match self {
-            LayerState::Paged(_) => &location.pages[..],
-            LayerState::Windowed { .. } => location.ring.as_slice(),
-            LayerState::Recurrent(_) => location.recurrent_slot.as_slice(),
-            LayerState::SharedWith(_) => &[],
-        };
-        let ranges =
-            |bytes| entries.iter().map(|&entry| u64::from(entry) * bytes..u64::from(entry + 1) * bytes).collect();
-        entries.iter().all(|&entry| (entry as usize) < count).then(|| entry_bytes.map(ranges))
+        let entries = self.entries(capacity, location);
+        let range = |entry: usize, bytes: usize| entry as u64 * bytes as u64..(entry as u64 + 1) * bytes as u64;
+        let ranges = |bytes| entries.iter().map(|&entry| range(entry, bytes)).collect();
+        let is_inside = entries.iter().all(|&entry| entry < self.entry_count(capacity));
+        is_inside.then(|| self.entry_bytes(capacity.cache).map(ranges))
     }
 }
 

@@ -52,6 +52,7 @@ impl Planner<'_> {
             context: Some(capacity.context),
             chunk: Some(capacity.rows.min(DRAFT_CHUNK)),
             sequences: capacity.sequences,
+            pool: capacity.pool,
             cache: if sizes_suit { capacity.cache } else { Default::default() },
             depth: self.request.depth,
             ..Request::default()

@@ -133,7 +133,7 @@ impl Planner<'_> {
                 streams: layout.streaming.is_some_and(|streaming| streaming.device == index),
                 bytes,
                 cache_bytes: blocks
-                    .map(|block| shard.as_ref().unwrap_or(self.model).block(block).cache_bytes(layout.capacity))
+                    .map(|block| shard.as_ref().unwrap_or(self.model).cache_bytes(block, layout.capacity))
                     .sum(),
                 scratch_bytes,
                 decode_seconds: seconds(|visit| visit.decode),

@@ -66,9 +66,9 @@ impl<'a> Planner<'a> {
             if let Placement::Saved(layouts) = &request.placement { layouts[0].capacity.cache } else { request.cache };
         let odd_size =
             model.attentions().map(|attention| attention.heads.size).find(|size| !size.is_multiple_of(BLOCK_LEN));
-        if let Some(size) = odd_size.filter(|_| cache == CacheFormat::Q8_0) {
+        if let Some(size) = odd_size.filter(|_| cache != CacheFormat::F16) {
             return Err(Error::Request(format!(
-                "a q8_0 KV cache needs heads whose size is a multiple of {BLOCK_LEN}, and this model's is {size}; use --kv f16"
+                "a {cache} KV cache needs heads whose size is a multiple of {BLOCK_LEN}, and this model's is {size}; use --kv f16"
             )));
         }
         let used = model.layers.iter().filter_map(|layer| Some(layer.feed_forward.experts.as_ref()?.used)).max();
@@ -172,8 +172,8 @@ impl<'a> Planner<'a> {
     }
 
     pub(crate) fn capacity(&self, context: usize, chunk: usize) -> Capacity {
-        let Request { sequences, cache, .. } = *self.request;
-        Capacity { rows: self.request.chunk.unwrap_or(chunk).min(context), context, sequences, cache }
+        let Request { sequences, pool, cache, .. } = *self.request;
+        Capacity { rows: self.request.chunk.unwrap_or(chunk).min(context), context, sequences, pool, cache }
     }
 
     /// For each chunk size, largest first.

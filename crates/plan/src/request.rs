@@ -53,6 +53,8 @@ pub struct Request {
     pub chunk: Option<usize>,
     /// Concurrent sequences in each replica.
     pub sequences: usize,
+    /// Tokens in the KV cache that they share. `None` gives each a whole context.
+    pub pool: Option<usize>,
     /// Copies of the model, if the user says. Only `Throughput` chooses more than one.
     pub replicas: Option<usize>,
     pub cache: CacheFormat,
@@ -74,6 +76,7 @@ impl Default for Request {
             context: None,
             chunk: None,
             sequences: 1,
+            pool: None,
             replicas: None,
             cache: CacheFormat::F16,
             depth: 0,

@@ -1,7 +1,7 @@
 //! The saved plan: a layout whose devices are named by what they are, so that it survives renumbering.
 
 use serde::{Deserialize, Serialize};
-use vkinfer_model::{CacheFormat, Capacity, Model};
+use vkinfer_model::{CacheFormat, Capacity, KvType, Model};
 
 use crate::error::{Error, Result, check_file_size};
 use crate::planner::check_capacity;
@@ -16,17 +16,15 @@ pub struct SavedPlan {
     context: usize,
     ubatch_size: usize,
     parallel: usize,
+    /// Of the KV cache that all slots share, unless each has a whole context.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kv_tokens: Option<usize>,
+    /// Of keys, and of values unless `kv_values` is given.
     #[serde(default)]
-    kv: Cache,
+    kv: KvType,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kv_values: Option<KvType>,
     pub stages: Vec<SavedStage>,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Cache {
-    #[default]
-    F16,
-    Q8_0,
 }
 
 #[derive(Debug, PartialEq, Deserialize, Serialize)]
@@ -83,7 +81,7 @@ impl SavedStage {
 
 impl SavedPlan {
     pub fn of(plans: &[Plan], model: &Model) -> SavedPlan {
-        let Capacity { rows, context, sequences, cache } = plans[0].layout.capacity;
+        let Capacity { rows, context, sequences, pool, cache } = plans[0].layout.capacity;
         let all = plans
             .iter()
             .enumerate()
@@ -109,10 +107,9 @@ impl SavedPlan {
             context,
             ubatch_size: rows,
             parallel: sequences,
-            kv: match cache {
-                CacheFormat::F16 => Cache::F16,
-                CacheFormat::Q8_0 => Cache::Q8_0,
-            },
+            kv_tokens: pool,
+            kv: cache.keys,
+            kv_values: Some(cache.values).filter(|&values| values != cache.keys),
             stages: stages.collect(),
         }
     }
@@ -166,11 +163,14 @@ impl SavedPlan {
         }
         check_capacity(Some(self.context), Some(self.ubatch_size), self.parallel)
             .map_err(|error| Error::File(error.to_string()))?;
-        let cache = match self.kv {
-            Cache::F16 => CacheFormat::F16,
-            Cache::Q8_0 => CacheFormat::Q8_0,
+        let cache = CacheFormat { keys: self.kv, values: self.kv_values.unwrap_or(self.kv) };
+        let capacity = Capacity {
+            rows: self.ubatch_size,
+            context: self.context,
+            sequences: self.parallel,
+            pool: self.kv_tokens,
+            cache,
         };
-        let capacity = Capacity { rows: self.ubatch_size, context: self.context, sequences: self.parallel, cache };
         let last = self.stages.iter().map(|stage| stage.replica).max().unwrap_or(0);
         (0..=last).map(|replica| self.layout(replica, capacity, model)).collect()
     }

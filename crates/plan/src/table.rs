@@ -89,9 +89,13 @@ pub fn table(plans: &[Plan], explanation: &Explanation, has_speeds: bool) -> Str
         .collect();
 
     let capacity = plan.layout.capacity;
-    let sequences =
-        if capacity.sequences > 1 { format!(" for each of {} sequences", capacity.sequences) } else { String::new() };
-    let cache = if capacity.cache == vkinfer_model::CacheFormat::Q8_0 { " in q8_0" } else { "" };
+    let sequences = match (capacity.sequences, capacity.pages() * vkinfer_model::PAGE_TOKENS) {
+        (1, _) => String::new(),
+        (count, _) if capacity.pages() == capacity.table_entries() => format!(" for each of {count} sequences"),
+        (count, pool) => format!(", and {count} sequences share a KV cache of {pool}"),
+    };
+    let is_plain = capacity.cache == vkinfer_model::CacheFormat::F16;
+    let cache = if is_plain { String::new() } else { format!(" in {}", capacity.cache) };
     let mut facts = vec![
         ("predicted", plan.speeds_line()),
         ("context", format!("{} tokens{cache}{sequences}: {}", capacity.context, explanation.context)),

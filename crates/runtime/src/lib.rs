@@ -11,6 +11,7 @@ mod order;
 mod pipeline;
 pub mod ranks;
 mod replica;
+mod saved_state;
 mod trace;
 
 pub use loader::{Deployment, Loader, Weights};

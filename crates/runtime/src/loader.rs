@@ -62,11 +62,15 @@ fn give_less(device: &mut Device, refused_bytes: u64) {
     device.reserve = device.memory.saturating_sub((refused_bytes as f64 * RETREAT) as u64);
 }
 
-/// What to give up, in order, when the same sizes no longer fit: half of the slots at a time, and then context.
+/// What to give up, in order, when the same sizes no longer fit: half of the KV cache at a time, then half of the
+/// slots, and then context.
 fn smaller_requests(request: &Request) -> impl Iterator<Item = Request> {
     let slots = std::iter::successors(Some(request.sequences), |&slots| (slots > 1).then_some(slots / 2));
-    let fewer = slots.skip(1).map(|sequences| Request { sequences, ..request.clone() });
-    fewer.chain([Request { context: None, chunk: None, sequences: 1, ..request.clone() }])
+    let fewer = slots.skip(1).map(|sequences| Request { sequences, pool: Some(0), ..request.clone() });
+    let pools =
+        [2, 4, 8].map(|divisor| request.pool.unwrap_or(request.context.unwrap_or(0) * request.sequences) / divisor);
+    let smaller_pools = pools.into_iter().map(|pool| Request { pool: Some(pool), ..request.clone() });
+    smaller_pools.chain(fewer).chain([Request { context: None, chunk: None, sequences: 1, ..request.clone() }])
 }
 
 impl Loader {
@@ -88,6 +92,9 @@ impl Loader {
     /// Replaces the replicas that have been dropped since the last call. Beside replicas that still work, it is no error
     /// if nothing can take their place.
     pub fn recover(&self) -> Result<Deployment> {
+        if self.weights.file.has_changed() {
+            return Err(Error::file_changed());
+        }
         let situation = &mut *self.situation.lock();
         let mut replicas = self.replicas.lock();
         let failures = replicas.iter().flat_map(|loaded| &loaded.failures).filter_map(|failure| failure.get());
@@ -107,8 +114,9 @@ impl Loader {
         let gone =
             replicas.iter().position(|loaded| loaded.replica.strong_count() == 0).map(|index| replicas.remove(index));
         let (gone, capacity) = gone.map(|loaded| loaded.placed.plan).zip(capacity).ok_or_else(Error::engine_stopped)?;
-        let alive = replicas.iter().filter(|loaded| loaded.replica.strong_count() > 0);
-        let taken = Vec::from_iter(alive.flat_map(|loaded| loaded.placed.plan.all_stages()).map(|stage| stage.index));
+        // Any of the others may be failing at this moment. Its devices are judged when its own call comes.
+        let taken =
+            Vec::from_iter(replicas.iter().flat_map(|loaded| loaded.placed.plan.all_stages()).map(|stage| stage.index));
         drop(replicas);
 
         let is_usable =
@@ -156,6 +164,7 @@ impl Loader {
             context: Some(capacity.context),
             chunk: if is_alone { situation.request.chunk } else { Some(capacity.rows) },
             sequences: capacity.sequences,
+            pool: capacity.pool,
             cache: capacity.cache,
             ..situation.request
         };

@@ -98,6 +98,11 @@ impl Held<'_> {
         Ok((result, duration.as_secs_f64()))
     }
 
+    /// For work between batches.
+    pub fn with<T>(&mut self, work: impl FnOnce(&mut dyn Stage) -> Result<T, Fault>) -> Result<T, Fault> {
+        Fault::catching(|| work(&mut *self.stage))
+    }
+
     pub fn flush_trace(&mut self) {
         if let Some((trace, index)) = &self.open.trace {
             trace.add(*index, self.stage.take_spans());

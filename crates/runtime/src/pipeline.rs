@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use vkinfer_common::{Error, Finished, MakeError};
 use vkinfer_gguf::Gguf;
-use vkinfer_model::{Batch, Fault, Model, Output};
+use vkinfer_model::{Batch, Fault, LoadedNorm, Model, Output, Stage};
 use vkinfer_plan::{Plan, StagePlan};
 
 use crate::group::{Group, StageFault};
@@ -26,11 +26,19 @@ pub(crate) struct Pipeline {
     /// One for each of the plan's stages.
     pub stages: Vec<OpenStage>,
     groups: Vec<Group>,
-    file: Arc<Gguf>,
+    pub file: Arc<Gguf>,
+    output_norm: LoadedNorm,
+    draft_head: Option<HeadNorms>,
     /// A batch's route. A card that only streams is not on it. Each visit is a section of the pipeline, which can work
     /// on a different batch from the others, unless the route comes back to a stage.
     visits: Vec<Visit>,
     failure: Arc<OnceLock<Failure>>,
+}
+
+/// The norms that the host applies around a draft head.
+struct HeadNorms {
+    inputs: Option<[LoadedNorm; 2]>,
+    result: Option<LoadedNorm>,
 }
 
 #[derive(Clone, Debug)]
@@ -68,7 +76,39 @@ impl Pipeline {
         if visits.iter().all(|visit| visit.segment == 0) {
             visits.iter_mut().enumerate().for_each(|(section, visit)| visit.section = section);
         }
-        Pipeline { plan, model, stages, groups, file, visits, failure: Arc::default() }
+        // A tensor-parallel group does not run a draft head.
+        let ends_alone = visits.last().is_some_and(|last| groups.iter().all(|group| group.stages.start != last.stage));
+        let draft_head = model.draft_head.as_ref().filter(|_| ends_alone).map(|head| HeadNorms {
+            inputs: head.input_norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.load(&file))),
+            result: head.post_projection.is_none().then(|| head.norm.load(&file)),
+        });
+        let output_norm = model.output_layer.norm.load(&file);
+        Pipeline { plan, model, stages, groups, file, output_norm, draft_head, visits, failure: Arc::default() }
+    }
+
+    pub fn has_draft_head(&self) -> bool {
+        self.draft_head.is_some()
+    }
+
+    /// What a batch does at a visit. One for the draft head passes all but the last, where it has a segment of its own.
+    pub fn visit_of(&self, batch: &Batch, visit: Visit) -> Option<Visit> {
+        let is_last = self.visits.last().is_some_and(|last| (last.stage, last.segment) == (visit.stage, visit.segment));
+        if batch.is_for_draft_head {
+            is_last.then_some(Visit { segment: visit.segment + 1, ..visit })
+        } else {
+            Some(visit)
+        }
+    }
+
+    /// For work between batches. Its fault is the pipeline's failure.
+    pub fn with_stage<T>(
+        &self,
+        stage: usize,
+        work: impl FnOnce(&mut dyn Stage) -> Result<T, Fault>,
+    ) -> Result<T, Error> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.error.clone()))?;
+        let outcome = self.stages[stage].hold().with(work);
+        outcome.map_err(|fault| self.failure.get_or_init(|| self.blame(stage, &fault)).error.clone())
     }
 
     pub fn sections(&self) -> usize {
@@ -88,7 +128,17 @@ impl Pipeline {
 
     /// Looks up the batch's embeddings.
     pub fn begin(&self, mut batch: Batch) -> Finished {
-        let (activations, seconds) = (self.model.embed(&self.file, &mut batch), vec![0.0; self.sections()]);
+        let (mut activations, seconds) = (Vec::new(), vec![0.0; self.sections()]);
+        match self.model.draft_head.as_ref().zip(self.draft_head.as_ref()).filter(|_| batch.is_for_draft_head) {
+            Some((head, norms)) => {
+                for (&token, state) in
+                    batch.tokens.iter().zip(std::mem::take(&mut batch.extras).chunks(self.model.hidden))
+                {
+                    head.append_input(&self.file, norms.inputs.as_ref(), token, state, &mut batch.extras);
+                }
+            }
+            None => activations = self.model.embed(&self.file, &mut batch),
+        }
         Finished { batch: Arc::new(batch), activations, logits: Vec::new(), seconds, failure: None }
     }
 
@@ -96,7 +146,8 @@ impl Pipeline {
     pub fn carry(&self, sections: Range<usize>, pass: &mut Finished) {
         if self.is_working(pass) {
             let visits = self.visits.iter().copied().filter(|visit| sections.contains(&visit.section));
-            let outcome = self.run_visits(visits, pass);
+            let batch = pass.batch.clone();
+            let outcome = self.run_visits(visits.filter_map(|visit| self.visit_of(&batch, visit)), pass);
             self.leave(sections.end - 1, pass, outcome);
         }
     }
@@ -113,10 +164,26 @@ impl Pipeline {
             Err((stage, fault)) => {
                 pass.failure = Some(self.failure.get_or_init(|| self.blame(stage, &fault)).error.clone())
             }
-            Ok(()) if section + 1 == self.sections() => {
-                pass.logits.iter_mut().for_each(|row| self.model.output_layer.scale_and_cap(row));
-            }
+            Ok(()) if section + 1 == self.sections() => self.finish(pass),
             Ok(()) => {}
+        }
+    }
+
+    /// Does what the stages leave to the host.
+    fn finish(&self, pass: &mut Finished) {
+        if self.file.has_changed() {
+            let changed = || Failure { error: Error::file_changed(), blame: Blame::NoDevice };
+            pass.failure = Some(self.failure.get_or_init(changed).error.clone());
+        }
+        let norm = match self.draft_head.as_ref().filter(|_| pass.batch.is_for_draft_head) {
+            Some(norms) => norms.result.as_ref(),
+            None => {
+                pass.logits.iter_mut().for_each(|row| self.model.output_layer.scale_and_cap(row));
+                Some(&self.output_norm)
+            }
+        };
+        if let Some(norm) = norm.filter(|_| pass.batch.returns_activations) {
+            pass.activations.chunks_mut(self.model.hidden).for_each(|row| norm.apply(row));
         }
     }
 

@@ -3,13 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use vkinfer_common::{Executor, Finished, Profile};
-use vkinfer_model::Batch;
+use vkinfer_common::{DraftHeadProfile, Executor, Finished, Profile, Result};
 use vkinfer_model::program::Target;
-use vkinfer_plan::Plan;
+use vkinfer_model::{Attention, Batch, Capacity, Linear, StateLocation};
+use vkinfer_plan::{Plan, StagePlan};
 
 use crate::in_flight::InFlightQueue;
 use crate::pipeline::Pipeline;
+use crate::saved_state::StateMap;
+
+/// State goes through several copies in host memory, which bound its speed however fast the link is.
+const HOST_COPY_GBS: f64 = 3.0;
+/// Raised whenever the layout of saved state, or the arithmetic that makes it, changes.
+const STATE_VERSION: u32 = 1;
 
 /// A replica's plan.
 #[derive(Clone)]
@@ -24,7 +30,26 @@ pub(crate) struct Replica {
     queue: Option<InFlightQueue>,
     pub pipeline: Arc<Pipeline>,
     draft: Option<Arc<Replica>>,
+    state: StateMap,
     profile: Profile,
+}
+
+/// For each byte, with the stages weighed by how much of the KV cache they hold.
+fn copy_seconds(plan: &Plan) -> f64 {
+    let link = |stage: &StagePlan| if stage.device.is_host() { 0.0 } else { stage.device.speeds.link_gbs.recip() };
+    let total: u64 = plan.stages.iter().map(|stage| stage.cache_bytes).sum();
+    let on_links: f64 = plan.stages.iter().map(|stage| stage.cache_bytes as f64 * link(stage)).sum();
+    (on_links / total.max(1) as f64 + HOST_COPY_GBS.recip()) / 1e9
+}
+
+/// Some models turn their keys by other angles in a long context.
+fn state_version(pipeline: &Pipeline) -> Vec<u8> {
+    let Capacity { cache, context, .. } = pipeline.plan.layout.capacity;
+    let is_long =
+        |attention: &Attention| attention.rope.long_factors.as_ref().is_some_and(|(original, _)| context > *original);
+    let has_long_rope = pipeline.model.attentions().any(is_long);
+    let head_has_cache = pipeline.model.draft_head.iter().any(|head| pipeline.has_draft_head() && head.has_kv_cache());
+    format!("{STATE_VERSION} {cache} {has_long_rope} {head_has_cache}").into()
 }
 
 impl Replica {
@@ -52,8 +77,22 @@ impl Replica {
             queues_ahead: sections > 1 || pipeline.queueing_visit(0).is_some(),
             decode_seconds: plan.places().map(|stage| stage.decode_seconds).collect(),
             prefill_seconds: chunk_seconds / capacity.rows.min(plan.prompt) as f64,
+            copy_seconds: copy_seconds(plan),
+            state_version: state_version(&pipeline),
+            draft_head: model.draft_head.as_ref().filter(|_| pipeline.has_draft_head()).map(|head| {
+                let shared = head.output.is_none().then_some(&model.output_layer.linear);
+                let of_head: u64 = head.linears().chain(shared).map(Linear::bytes).sum();
+                DraftHeadProfile {
+                    has_kv_cache: head.has_kv_cache(),
+                    cost_share: of_head as f64 / model.weight_bytes() as f64,
+                }
+            }),
         };
-        Replica { queue: None, pipeline: Arc::new(pipeline), draft: None, profile }
+        Replica { queue: None, state: StateMap::of(&pipeline), pipeline: Arc::new(pipeline), draft: None, profile }
+    }
+
+    fn drain(&self, head_alone: bool) {
+        self.queue.iter().for_each(|queue| queue.drain(head_alone));
     }
 
     pub fn pipelines(&self) -> impl Iterator<Item = &Arc<Pipeline>> {
@@ -72,6 +111,7 @@ impl Executor for Replica {
     }
 
     fn run(&self, batch: Batch) -> Finished {
+        self.drain(batch.is_for_draft_head);
         let mut pass = self.pipeline.begin(batch);
         self.pipeline.carry(0..self.profile.sections, &mut pass);
         pass
@@ -82,6 +122,20 @@ impl Executor for Replica {
             Some(queue) => queue.push((self.pipeline.begin(batch), deliver)),
             None => deliver(self.run(batch)),
         }
+    }
+
+    fn save(&self, location: &StateLocation) -> Result<Vec<u8>> {
+        self.drain(false);
+        self.state.save(&self.pipeline, location)
+    }
+
+    fn restore(&self, location: &StateLocation, bytes: &[u8]) -> Result<()> {
+        self.drain(false);
+        self.state.restore(&self.pipeline, location, bytes)
+    }
+
+    fn saved_bytes(&self, location: &StateLocation) -> usize {
+        self.state.layout.bytes(location)
     }
 
     fn draft(&self) -> Option<Arc<dyn Executor>> {

@@ -3,7 +3,8 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Instant;
 
 use async_channel::{Receiver, Sender};
 use vkinfer_common::{Error, Result};
@@ -31,11 +32,21 @@ pub(crate) enum Goal {
     Embed(Pooling),
 }
 
+/// Jobs that take their turns together, as the choices of one request to a server do.
+#[derive(Debug, Default)]
+pub(crate) struct Request {
+    /// By the router's clock: when it came, or when one of its jobs last ended.
+    pub last_turn: AtomicU64,
+}
+
 /// What other threads know of a job.
 #[derive(Debug, Default)]
 pub(crate) struct JobProgress {
     pub is_cancelled: AtomicBool,
     pub is_done: AtomicBool,
+    /// The router wants its slot for another request.
+    pub must_yield: AtomicBool,
+    pub request: Arc<Request>,
     /// Tokens of the prompt.
     pub unread: AtomicUsize,
     pub produced: AtomicUsize,
@@ -54,11 +65,12 @@ pub(crate) struct Job {
     pub goal: Goal,
     pub progress: Arc<JobProgress>,
     pub completion: Completion,
+    pub started: Option<Instant>,
     events: Sender<Event>,
 }
 
 impl Job {
-    pub fn new(Prompt { tokens, landmarks }: Prompt, goal: Goal) -> (Job, Receiver<Event>) {
+    pub fn new(Prompt { tokens, landmarks }: Prompt, goal: Goal, request: Arc<Request>) -> (Job, Receiver<Event>) {
         let mut hasher = std::hash::DefaultHasher::new();
         let fingerprint = |page: &[u32]| {
             page.hash(&mut hasher);
@@ -66,10 +78,15 @@ impl Job {
         };
         let fingerprints = tokens.chunks_exact(PAGE_TOKENS).map(fingerprint).collect();
         let (limit, reaches_limit) = if let Goal::Generate(answer) = &goal { answer.limit() } else { (0, true) };
-        let progress =
-            Arc::new(JobProgress { unread: tokens.len().into(), limit, reaches_limit, ..JobProgress::default() });
+        let progress = Arc::new(JobProgress {
+            unread: tokens.len().into(),
+            limit,
+            reaches_limit,
+            request,
+            ..JobProgress::default()
+        });
         let ((events, inbox), completion) = (async_channel::unbounded(), Completion::new(tokens.len()));
-        (Job { tokens, landmarks, fingerprints, goal, progress, completion, events }, inbox)
+        (Job { tokens, landmarks, fingerprints, goal, progress, completion, started: None, events }, inbox)
     }
 
     /// The first position whose result it needs, and which so cannot come from the KV cache.
@@ -87,6 +104,10 @@ impl Job {
 
     pub fn is_cancelled(&self) -> bool {
         self.progress.is_cancelled.load(Relaxed)
+    }
+
+    pub fn must_yield(&self) -> bool {
+        self.progress.must_yield.load(Relaxed)
     }
 
     pub fn send(&self, event: Event) {

@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use vkinfer_common::{Error, MakeError, Result};
 use vkinfer_gguf::Gguf;
-use vkinfer_model::{LoadedNorm, Model};
+use vkinfer_model::Model;
 
 use crate::sampling::check_finite;
 
-/// Sums some positions' activations, after the output layer's norm.
+/// Sums some positions' hidden states.
 pub(crate) struct Pooling {
+    /// Those that are still to be added.
     pub positions: Range<usize>,
-    norm: LoadedNorm,
     sum: Vec<f64>,
 }
 
@@ -25,15 +25,16 @@ impl Pooling {
             Some(3) => tokens - 1..tokens,
             Some(other) => return Err(Error::invalid(format!("{key} is {other}, which gives no embedding"))),
         };
-        Ok(Pooling { positions, norm: model.output_layer.norm.load(file), sum: vec![0.0; model.hidden] })
+        Ok(Pooling { positions, sum: vec![0.0; model.hidden] })
     }
 
     /// `states` is `[positions, hidden]`, from the position `first` on.
     pub fn add(&mut self, first: usize, states: &[f32]) {
-        for (_, state) in (first..).zip(states.chunks(self.sum.len())).filter(|(at, _)| self.positions.contains(at)) {
-            let mut normalized = state.to_vec();
-            self.norm.apply(&mut normalized);
-            self.sum.iter_mut().zip(normalized).for_each(|(sum, value)| *sum += f64::from(value));
+        for (position, state) in (first..).zip(states.chunks(self.sum.len())) {
+            if self.positions.contains(&position) {
+                self.sum.iter_mut().zip(state).for_each(|(sum, &value)| *sum += f64::from(value));
+                self.positions.start = position + 1;
+            }
         }
     }
 

@@ -9,11 +9,14 @@ use vkinfer_text::{Prompt, Reply, Tokenizer};
 
 use crate::answer::Answer;
 use crate::generation::Watch;
-use crate::job::{Event, Goal, Job};
+use crate::job::{Event, Goal, Job, Request};
 use crate::pooling::Pooling;
+use crate::prompt_cache::{CacheLimits, PromptCache};
 use crate::router::Running;
 use crate::sampling::{Advice, Grammar, Grammars, Sampler};
-use crate::{Canceller, ChatOptions, Drafting, Generation, Message, PendingEmbedding, Recovery, Sampling, Status};
+use crate::{
+    Canceller, ChatOptions, Drafting, Generation, Health, Message, PendingEmbedding, Recovery, Sampling, Status,
+};
 
 /// A template opens the reasoning within this many tokens of the prompt's end, if it does.
 const PROMPT_END_TOKENS: usize = 8;
@@ -21,13 +24,16 @@ const PROMPT_END_TOKENS: usize = 8;
 const FIRST_LOOK_BYTES: usize = 1 << 19;
 
 /// The model stays loaded until this and every job's reader have been dropped. `vkinfer::Engine` documents its methods.
+#[derive(Clone)]
 pub struct Service {
     running: Arc<Running>,
     file: Arc<Gguf>,
     model: Arc<Model>,
     pub tokenizer: Arc<Tokenizer>,
-    advice: Advice,
-    grammars: Grammars,
+    advice: Arc<Advice>,
+    grammars: Arc<Grammars>,
+    /// Without one, each job takes its own turn.
+    request: Option<Arc<Request>>,
 }
 
 fn plain(tokens: &[u32]) -> Prompt {
@@ -38,17 +44,27 @@ impl Service {
     pub fn start(
         (file, model, tokenizer): (Arc<Gguf>, Arc<Model>, Tokenizer),
         (executors, recovery): (Vec<Arc<dyn Executor>>, Recovery),
-        drafting: Drafting,
+        (drafting, cache_limits): (Drafting, &CacheLimits),
         reporter: Reporter,
     ) -> Result<Service> {
-        let (tokenizer, advice) = (Arc::new(tokenizer), Advice::of(&file));
-        let grammars = Grammars::new(tokenizer.clone(), model.vocabulary);
-        let running = Arc::new(Running::start(executors, recovery, drafting, reporter)?);
-        Ok(Service { running, file, model, tokenizer, advice, grammars })
+        let (tokenizer, advice) = (Arc::new(tokenizer), Advice::of(&file).into());
+        let grammars = Grammars::new(tokenizer.clone(), model.vocabulary).into();
+        let prompt_cache = PromptCache::open(cache_limits, &file, &reporter)?;
+        let running = Arc::new(Running::start(executors, recovery, prompt_cache, drafting, reporter)?);
+        Ok(Service { running, file, model, tokenizer, advice, grammars, request: None })
     }
 
     pub fn status(&self) -> Status {
-        self.running.router.status()
+        let status = self.running.router.status();
+        if self.file.has_changed() {
+            Status { health: Health::Failed(Error::file_changed()), ..status }
+        } else {
+            status
+        }
+    }
+
+    pub fn grouped(&self) -> Service {
+        Service { request: Some(Arc::default()), ..self.clone() }
     }
 
     pub fn decode(&self, tokens: &[u32]) -> String {
@@ -61,7 +77,7 @@ impl Service {
         // Templates may drop the reasoning in earlier answers.
         let mut kept = messages.iter().filter(|message| message.role() != "assistant");
         kept.try_for_each(|message| self.check_start(message.content()))?;
-        let prompt = self.prompt(messages, options, self.model.state_kinds().is_recurrent)?;
+        let prompt = self.prompt(messages, options, !self.model.state_kinds().is_paged_alone())?;
         let (call, end) = (options.call_schema()?, prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS));
         let reply = Reply::new(&self.decode(&prompt.tokens[end..]), options.tools.clone(), call.is_some());
         let may_call_instead = call.is_none() && !options.tools.is_empty();
@@ -159,7 +175,7 @@ impl Service {
     }
 
     fn submit(&self, prompt: Prompt, goal: Goal) -> Watch {
-        let (job, events) = Job::new(prompt, goal);
+        let (job, events) = Job::new(prompt, goal, self.request.clone().unwrap_or_default());
         let canceller = Canceller(job.progress.clone());
         self.running.router.submit(job);
         Watch { events, canceller, _running: self.running.clone() }

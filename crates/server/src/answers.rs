@@ -46,7 +46,7 @@ impl Answers {
         place: Place,
         start: impl FnOnce(&Engine) -> Result<(Vec<Generation>, T)> + Send + 'static,
     ) -> Result<(Answers, T)> {
-        let (started, lease) = blocking(move || (start(lease.engine()), lease)).await;
+        let (started, lease) = blocking(move || (start(&lease.engine().grouped()), lease)).await;
         let ((generations, more), (sender, receiver)) = (started?, unbounded_channel());
         tokio::spawn(async move {
             let all = stream::select_all(generations.into_iter().enumerate().map(updates));
@@ -108,7 +108,8 @@ pub(crate) async fn embed<T: Send + 'static>(
             .map_err(|error| Failure::from(error).about(index))
     };
     let start_all = move || {
-        (inputs.into_iter().enumerate().map(|input| start(lease.engine(), input)).collect::<Result<Vec<_>>>(), lease)
+        let engine = lease.engine().grouped();
+        (inputs.into_iter().enumerate().map(|input| start(&engine, input)).collect::<Result<Vec<_>>>(), lease)
     };
     let ((started, _lease), mut vectors, mut total) = (blocking(start_all).await, Vec::new(), 0);
     for (embedding, tokens) in started? {

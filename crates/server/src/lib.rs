@@ -1,6 +1,7 @@
 //! The HTTP server behind `vkinfer serve`. Internal to vkinfer: its routes are stable, and nothing here is.
 
 mod answers;
+mod connections;
 mod failure;
 mod guard;
 mod models;
@@ -17,7 +18,6 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
-use axum::serve::ListenerExt;
 use parking_lot::Mutex;
 pub use settings::{KeepAlive, Named, Settings};
 use tokio::sync::{Semaphore, watch};
@@ -29,6 +29,9 @@ use crate::models::Models;
 const GRACE: Duration = Duration::from_secs(2);
 /// Those that have not ended then get this long to send their error.
 const LAST_WORD: Duration = Duration::from_millis(500);
+
+/// The prompt cache then gets this long to reach the disk. Docker waits ten seconds in all.
+const CACHE_FLUSH: Duration = Duration::from_secs(7);
 
 /// They tokenize and load. More would only take memory, and cores from the model.
 const BLOCKING_THREADS: usize = 8;
@@ -87,12 +90,10 @@ async fn run(settings: Arc<Settings>) -> Result<(), Error> {
     }
     let (models, places) = (Models::new(settings.clone()), Arc::new(Semaphore::new(settings.max_queue)));
     let app = Arc::new(App { settings, models: models.clone(), places, counts: Default::default() });
+    let flush_time = if app.settings.has_cache_dir { CACHE_FLUSH } else { Duration::ZERO };
     let (stop, mut stopped) = watch::channel(());
-    // Each token is a small write, which must not wait for the last one's acknowledgement.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let server =
-        axum::serve(listener, router(app)).with_graceful_shutdown(async move { drop(stopped.changed().await) });
-    let mut server = tokio::spawn(server.into_future());
+    let (timeout, stopping) = (app.settings.timeout, async move { drop(stopped.changed().await) });
+    let mut server = tokio::spawn(connections::serve(listener, router(app), timeout, stopping));
     tokio::spawn(models.clone().revive());
     tokio::select! {
         () = signal => {}
@@ -103,6 +104,7 @@ async fn run(settings: Arc<Settings>) -> Result<(), Error> {
         models.end();
         drop(tokio::time::timeout(LAST_WORD, server).await);
     }
+    drop(tokio::time::timeout(flush_time, models.unload_all()).await);
     Ok(())
 }
 

@@ -40,7 +40,7 @@ fn busy_seconds(status: &Status, stage: &Stage) -> f64 {
 }
 
 async fn health(State(app): State<Arc<App>>) -> impl IntoResponse {
-    match app.models.slots().iter().find_map(|slot| slot.trouble()) {
+    match app.models.slots().iter().find_map(|slot| slot.trouble()).or_else(|| app.models.refusal()) {
         None if app.models.has_started() => (StatusCode::OK, Json(json!({"status": "ok"}))),
         None => (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "loading"}))),
         Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "recovering", "error": cause}))),
@@ -57,6 +57,7 @@ async fn status(State(app): State<Arc<App>>) -> impl IntoResponse {
         json!({
             "name": slot.name, "trouble": slot.trouble(), "context": plan.context(), "parallel": plan.parallel(),
             "running": status.running, "waiting": status.waiting, "pages": status.pages, "pages_in_use": status.pages_in_use,
+            "cache_ram_bytes": status.cache_ram_bytes,
             "generated_tokens": status.generated_tokens, "stages": Vec::from_iter(plan.stages().iter().map(stage)),
         })
     };
@@ -70,11 +71,12 @@ fn label(name: &str, value: &str) -> String {
 async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     type OfModel = fn(&Status) -> u64;
     type OfStage = fn(&Status, &Stage) -> f64;
-    const OF_MODELS: [(&str, &str, OfModel); 7] = [
+    const OF_MODELS: [(&str, &str, OfModel); 8] = [
         ("requests_running", "Requests that have a sequence", |status| status.running as u64),
         ("requests_waiting", "Requests that wait for a sequence", |status| status.waiting as u64),
         ("cache_pages", "Pages of 64 tokens in the cache", |status| status.pages as u64),
         ("cache_pages_in_use", "Pages that running requests hold", |status| status.pages_in_use as u64),
+        ("cache_ram_bytes", "Host memory that the prompt cache takes", |status| status.cache_ram_bytes),
         ("prompt_tokens_total", "Tokens of prompts that were read", |status| status.prompt_tokens),
         ("cached_tokens_total", "Tokens of prompts that were found in the cache", |status| status.cached_tokens),
         ("generated_tokens_total", "Tokens of answers", |status| status.generated_tokens),

@@ -16,7 +16,6 @@ use crate::failure::{Failure, Result};
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// Room for a prompt of a million token ids. In memory each value may take fifty times its two bytes here.
 const MAX_BODY_VALUES: usize = 1_200_000;
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A request's place in the queue, which it keeps until its last byte is sent.
@@ -42,9 +41,10 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Posted<T> {
             tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, discard(request)));
             return Err(too_large());
         }
-        let bytes = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES)).await;
-        let bytes =
-            bytes.map_err(|_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute to arrive"))?;
+        let patience = 2 * app.settings.timeout;
+        let late = || format!("the body took over {} s to arrive", patience.as_secs());
+        let bytes = tokio::time::timeout(patience, axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES)).await;
+        let bytes = bytes.map_err(|_| Failure::new(StatusCode::REQUEST_TIMEOUT, late()))?;
         Ok(Posted(parse(&bytes.map_err(|_| too_large())?)?, place))
     }
 }

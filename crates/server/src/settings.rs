@@ -18,6 +18,9 @@ pub struct Settings {
     pub allowed_hosts: Vec<String>,
     pub allowed_origins: Vec<String>,
     pub max_queue: usize,
+    /// For a connection that is idle, sends nothing or reads nothing.
+    pub timeout: Duration,
+    pub has_cache_dir: bool,
     /// By default named models stay, and others go after five minutes.
     pub keep_alive: Option<KeepAlive>,
     pub chat_template: Option<String>,

@@ -31,7 +31,7 @@ fn map_text(json: &Json, change: &mut impl FnMut(&str) -> Result<String>) -> Res
 }
 
 impl Tokenizer {
-    /// The prompt that asks for the next answer. Finding its landmarks takes twice as long again.
+    /// The prompt that asks for the next answer. Finding its landmarks takes up to three times as long again.
     pub fn encode_chat(&self, conversation: &Conversation, with_landmarks: bool) -> Result<Prompt> {
         let source = self.template.as_deref().ok_or(Error::NoTemplate)?;
         let [bos, eos] = [self.bos, self.eos].map(|token| token.map(|token| self.spelling(token)).unwrap_or_default());
@@ -54,9 +54,16 @@ impl Tokenizer {
         let after_user = hidden.messages.iter().rposition(|message| message["role"] == "user").map(|index| index + 1);
         let mut ends = Vec::from_iter([hidden.messages.len()].into_iter().chain(after_user).filter(|_| with_landmarks));
         ends.dedup();
+        let shared = |history: Vec<u32>| history.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
         for end in ends {
             hidden.messages.truncate(end);
-            let shared = |history: Vec<u32>| history.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
+            landmarks.extend(encode(&hidden, false).map(shared));
+        }
+        // Other chats share the system prompt and the tools. Not every template takes those without a user's message.
+        let first_user = hidden.messages.iter().position(|message| message["role"] == "user");
+        if let Some(index) = first_user.filter(|&index| with_landmarks && (index > 0 || !hidden.tools.is_empty())) {
+            hidden.messages.truncate(index + 1);
+            hidden.messages[index]["content"] = "\u{a7}".into();
             landmarks.extend(encode(&hidden, false).map(shared));
         }
         Ok(Prompt { tokens, landmarks })

@@ -3,22 +3,16 @@ use std::sync::Arc;
 
 use vkinfer_common::{Error, MakeError, Progress, Reporter, Result};
 use vkinfer_devices::{DeviceSettings, Neighbour, Situation, is_cpu};
-use vkinfer_model::Model;
+use vkinfer_model::{KvType, Model};
 use vkinfer_plan::{Grouping, Placement, Request};
 use vkinfer_runtime::ranks;
 use vkinfer_scheduler::MAX_DRAFT_TOKENS;
 
+use crate::drafts::{Draft, Drafts};
 use crate::{CacheFormat, Kernels, ModelFile, Objective, Plan, SplitMode};
 
 /// The slots of each replica when the objective is throughput, unless the user sets them.
 const BUSY_SEQUENCES: usize = 8;
-
-/// Where draft tokens come from.
-#[derive(Clone, Debug)]
-pub(crate) enum Draft {
-    Context,
-    Model(PathBuf),
-}
 
 /// Settings for loading or planning a model. Whatever is left unset, the planner chooses.
 ///
@@ -35,8 +29,8 @@ pub struct EngineBuilder {
     tensor_split: Option<Vec<f64>>,
     gpu_layers: Option<usize>,
     cpu_expert_layers: Option<usize>,
-    split_mode: SplitMode,
-    pub(crate) draft: Option<Draft>,
+    pub(crate) split_mode: SplitMode,
+    pub(crate) draft: Draft,
     pub(crate) draft_tokens: Option<usize>,
     pub(crate) objective: Objective,
     replicas: Option<usize>,
@@ -44,7 +38,11 @@ pub struct EngineBuilder {
     pub(crate) context: Option<usize>,
     ubatch_size: Option<usize>,
     pub(crate) parallel: Option<usize>,
-    cache_format: Option<CacheFormat>,
+    pub(crate) cache_tokens: Option<usize>,
+    /// Of keys, and of values.
+    cache_formats: Option<[CacheFormat; 2]>,
+    pub(crate) cache_ram: Option<u64>,
+    pub(crate) cache_dir: Option<(PathBuf, u64)>,
     depth: usize,
     prompt_tokens: Option<usize>,
     pub(crate) chat_template: Option<String>,
@@ -102,15 +100,28 @@ impl EngineBuilder {
         EngineBuilder { split_mode, ..self }
     }
 
-    /// Speculative decoding with a smaller draft model of the same vocabulary, whenever that proves faster. The planner
-    /// places it. Answers are those that the model would give without it.
+    /// Speculative decoding with a smaller draft model of the same vocabulary, or with a file that holds the model's draft
+    /// head, whenever that proves faster. The planner places it. Answers are those that the model would give without it.
+    ///
+    /// By default drafts come from n-grams, and from the model's own draft head if it has one and there is room for it.
     pub fn draft(self, model: impl AsRef<Path>) -> Self {
-        EngineBuilder { draft: Some(Draft::Model(model.as_ref().into())), ..self }
+        EngineBuilder { draft: Draft::File(model.as_ref().into()), ..self }
     }
 
     /// As [`EngineBuilder::draft`], but with no draft model: drafts come from n-grams of the prompt and the answer.
     pub fn draft_ngram(self) -> Self {
-        EngineBuilder { draft: Some(Draft::Context), ..self }
+        EngineBuilder { draft: Draft::Ngram, ..self }
+    }
+
+    /// Drafts with the model's multi-token prediction head alone, even if that takes memory from its layers. Loading
+    /// fails if it has none.
+    pub fn draft_head(self) -> Self {
+        EngineBuilder { draft: Draft::Head, ..self }
+    }
+
+    /// Turns speculative decoding off.
+    pub fn draft_none(self) -> Self {
+        EngineBuilder { draft: Draft::None, ..self }
     }
 
     /// Always drafts this many tokens at a time, from 1 to 7, whether or not that is faster.
@@ -154,15 +165,38 @@ impl EngineBuilder {
         EngineBuilder { ubatch_size: Some(tokens), ..self }
     }
 
-    /// Slots: requests that run at once on each replica, each with a full context of KV cache. The default is 1, or 8
-    /// when the objective is throughput.
+    /// Slots: requests that run at once on each replica, at most. The default is 1, or 8 when the objective is
+    /// throughput.
     pub fn parallel(self, sequences: usize) -> Self {
         EngineBuilder { parallel: Some(sequences), ..self }
     }
 
+    /// The size of the KV cache that each replica's slots share, in tokens. It is at least one context. The default is a
+    /// whole context for each slot. When it runs out, the newest request is paused until there is room again.
+    pub fn cache_tokens(self, tokens: usize) -> Self {
+        EngineBuilder { cache_tokens: Some(tokens), ..self }
+    }
+
     /// The format of keys and values in the KV cache.
     pub fn cache_format(self, format: CacheFormat) -> Self {
-        EngineBuilder { cache_format: Some(format), ..self }
+        self.cache_formats(format, format)
+    }
+
+    /// One format for keys and another for values (llama.cpp's `-ctk` and `-ctv`).
+    pub fn cache_formats(self, keys: CacheFormat, values: CacheFormat) -> Self {
+        EngineBuilder { cache_formats: Some([keys, values]), ..self }
+    }
+
+    /// The most bytes of host memory in which to keep prompts that have left the KV cache (llama.cpp's `--cache-ram`).
+    /// The default is a quarter of what the model leaves free, up to 8 GiB.
+    pub fn cache_ram(self, bytes: u64) -> Self {
+        EngineBuilder { cache_ram: Some(bytes), ..self }
+    }
+
+    /// Also keeps prompts in this folder, up to so many bytes, where later engines find them on any devices. Dropping
+    /// the engine waits until they are written.
+    pub fn cache_dir(self, folder: impl AsRef<Path>, bytes: u64) -> Self {
+        EngineBuilder { cache_dir: Some((folder.as_ref().into(), bytes)), ..self }
     }
 
     /// Plans and predicts for a prompt of `prompt_tokens` after `depth` cached ones. The default is 0 and 512.
@@ -202,8 +236,9 @@ impl EngineBuilder {
     /// As [`EngineBuilder::load`].
     pub fn plan(&self) -> Result<Plan> {
         let file = ModelFile::open(&self.model, self.report())?;
-        let model = file.model()?;
-        let situation = self.situation(&model, true)?.beside(&self.neighbours);
+        let (mut model, drafts) = self.model_and_drafts(&file)?;
+        let situation = self.situation(&model, &drafts, true)?.beside(&self.neighbours);
+        self.keep_head_if_affordable(&mut model, &situation);
         Plan::make(&self.model, &Arc::new(model), situation)
     }
 
@@ -212,8 +247,8 @@ impl EngineBuilder {
     }
 
     /// With `predicting`, speeds are measured even where they decide nothing.
-    pub(crate) fn situation(&self, model: &Model, predicting: bool) -> Result<Situation> {
-        let draft = self.draft_model().map(|name| ModelFile::open(name, self.report())?.model()).transpose()?;
+    pub(crate) fn situation(&self, model: &Model, drafts: &Drafts, predicting: bool) -> Result<Situation> {
+        let draft = drafts.model.clone();
         let leader = ranks::leader().filter(|_| self.devices.rig.is_none());
         if leader.is_some() && self.devices.saved_plan.is_some() {
             return Err(Error::invalid("a saved plan is for one machine; under mpirun give --split instead"));
@@ -223,16 +258,17 @@ impl EngineBuilder {
         if let Some(leader) = leader {
             leader.gather(&ModelFile::with_weights(&self.model, self.report())?.gguf, &mut situation)?;
         }
-        situation.draft = draft.map(Into::into);
+        situation.draft = draft;
+        if drafts.needs_head && situation.request.grouping == Grouping::IfFaster {
+            situation.request.grouping = Grouping::Never;
+        }
         Ok(situation)
     }
 
-    pub(crate) fn draft_model(&self) -> Option<&Path> {
-        if let Some(Draft::Model(name)) = &self.draft { Some(name) } else { None }
-    }
-
     pub(crate) fn request(&self) -> Result<Request> {
-        if self.draft_tokens.is_some_and(|tokens| self.draft.is_none() || !(1..=MAX_DRAFT_TOKENS).contains(&tokens)) {
+        if self.draft_tokens.is_some_and(|tokens| {
+            matches!(self.draft, Draft::Auto | Draft::None) || !(1..=MAX_DRAFT_TOKENS).contains(&tokens)
+        }) {
             return Err(Error::invalid(format!(
                 "--draft-tokens needs --draft, and must be from 1 to {MAX_DRAFT_TOKENS}"
             )));
@@ -240,11 +276,12 @@ impl EngineBuilder {
         let by_cards = self.tensor_split.is_some() || self.gpu_layers.is_some();
         let placed =
             by_cards || self.split.is_some() || self.cpu_expert_layers.is_some() || !self.devices.names.is_empty();
-        let sized = self.context.or(self.ubatch_size).or(self.parallel).or(self.replicas).is_some()
-            || self.cache_format.is_some();
+        let sized =
+            self.context.or(self.ubatch_size).or(self.parallel).or(self.replicas).or(self.cache_tokens).is_some()
+                || self.cache_formats.is_some();
         if self.devices.saved_plan.is_some() && (placed || sized || self.split_mode != SplitMode::Auto) {
             return Err(Error::invalid(
-                "--plan fixes the devices, the split and its mode, --replicas, -c, --ubatch-size, --parallel and --kv; leave those out",
+                "--plan fixes the devices, the split and its mode, --replicas, -c, --ubatch-size, --parallel, --kv and --kv-tokens; leave those out",
             ));
         }
         let placement = match &self.split {
@@ -261,6 +298,11 @@ impl EngineBuilder {
             Objective::Throughput => vkinfer_plan::Objective::Throughput,
             Objective::Context => vkinfer_plan::Objective::Context,
         };
+        let [keys, values] = self.cache_formats.unwrap_or_default().map(|format| match format {
+            CacheFormat::F16 => KvType::F16,
+            CacheFormat::Q8_0 => KvType::Q8_0,
+            CacheFormat::Q4_0 => KvType::Q4_0,
+        });
         let defaults = Request::default();
         Ok(Request {
             objective,
@@ -281,10 +323,8 @@ impl EngineBuilder {
                 1
             }),
             replicas: self.replicas,
-            cache: match self.cache_format.unwrap_or_default() {
-                CacheFormat::F16 => vkinfer_model::CacheFormat::F16,
-                CacheFormat::Q8_0 => vkinfer_model::CacheFormat::Q8_0,
-            },
+            pool: self.cache_tokens,
+            cache: vkinfer_model::CacheFormat { keys, values },
             depth: self.depth,
             prompt: self.prompt_tokens.unwrap_or(defaults.prompt),
         })

@@ -39,4 +39,6 @@ pub enum CacheFormat {
     F16,
     /// 8-bit values with a scale for every 32: 53% of the memory, at a small cost in accuracy.
     Q8_0,
+    /// 4-bit values with a scale for every 32: 28% of the memory, at a clear cost in accuracy.
+    Q4_0,
 }

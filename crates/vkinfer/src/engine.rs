@@ -16,10 +16,12 @@ use crate::{ChatOptions, EngineBuilder, Generation, Message, PendingEmbedding, P
 ///
 /// Each replica batches up to [`EngineBuilder::parallel`] requests together. Others wait in a queue.
 #[derive(Clone)]
-pub struct Engine(Arc<Shared>);
+pub struct Engine {
+    service: Service,
+    shared: Arc<Shared>,
+}
 
 struct Shared {
-    service: Service,
     loader: Arc<Loader>,
     /// Replaced after each recovery.
     plan: Arc<Mutex<Arc<Plan>>>,
@@ -50,6 +52,7 @@ impl Engine {
         let Deployment { situation, replicas, executors } = loader.load()?;
         let plan = Plan::of(&builder.model, &model, situation, replicas)?;
         plan.notes().iter().for_each(|note| reporter.note(note));
+        let cache_limits = builder.cache_limits(&plan);
         let plan = Arc::new(Mutex::new(Arc::new(plan)));
         let recovery = {
             let loader = loader.clone();
@@ -66,48 +69,59 @@ impl Engine {
                 Ok(Recovered { executors, summary })
             }
         };
-        let service = Service::start((file, model, tokenizer), (executors, Box::new(recovery)), drafting, reporter)?;
-        Ok(Engine(Arc::new(Shared { service, loader, plan, vocabulary })))
+        let service = Service::start(
+            (file, model, tokenizer),
+            (executors, Box::new(recovery)),
+            (drafting, &cache_limits),
+            reporter,
+        )?;
+        Ok(Engine { service, shared: Arc::new(Shared { loader, plan, vocabulary }) })
     }
 
     /// Where the model runs, with the bytes that were allocated. It changes only when a device is lost.
     pub fn plan(&self) -> Arc<Plan> {
-        self.0.plan.lock().clone()
+        self.shared.plan.lock().clone()
+    }
+
+    /// A clone whose generations and embeddings count as one request when requests take turns at the slots. Use it to
+    /// start many at once without holding up other callers.
+    pub fn grouped(&self) -> Engine {
+        Engine { service: self.service.grouped(), shared: self.shared.clone() }
     }
 
     /// Its health, its load and what it has done so far.
     pub fn status(&self) -> Status {
-        self.0.service.status()
+        self.service.status()
     }
 
     /// The size of the vocabulary: the number of logits at each position. Every token id is below it.
     pub fn vocabulary_size(&self) -> usize {
-        self.0.vocabulary
+        self.shared.vocabulary
     }
 
     /// Whether [`Engine::chat`] can work. Base models have no template.
     pub fn has_chat_template(&self) -> bool {
-        self.0.service.tokenizer.template.is_some()
+        self.service.tokenizer.template.is_some()
     }
 
     /// Tokenizes a text that starts a sequence: with a BOS if the model takes one, and no other control token.
     pub fn encode(&self, text: &str) -> Vec<u32> {
-        self.0.service.tokenizer.begin(self.0.service.tokenizer.encode(text))
+        self.service.tokenizer.begin(self.service.tokenizer.encode(text))
     }
 
     /// As [`Engine::encode`], but the names of control tokens become those tokens.
     pub fn encode_raw(&self, text: &str) -> Vec<u32> {
-        self.0.service.tokenizer.begin(self.0.service.tokenizer.encode_raw(text))
+        self.service.tokenizer.begin(self.service.tokenizer.encode_raw(text))
     }
 
     /// As [`Engine::encode`], for [`Engine::embed`]: with an EOS too, if the model was trained with one.
     pub fn encode_document(&self, text: &str) -> Vec<u32> {
-        self.0.service.tokenizer.enclose(self.0.service.tokenizer.encode(text))
+        self.service.tokenizer.enclose(self.service.tokenizer.encode(text))
     }
 
     /// Detokenizes. Control tokens that only give a chat its structure produce no text.
     pub fn decode(&self, tokens: &[u32]) -> String {
-        self.0.service.decode(tokens)
+        self.service.decode(tokens)
     }
 
     /// Answers a conversation, through the model's own template.
@@ -122,17 +136,17 @@ impl Engine {
 
     /// As [`Engine::chat`], with tools, or with thinking switched on or off.
     pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, sampling: &Sampling) -> Result<Generation> {
-        self.0.service.chat_with(messages, options, sampling)
+        self.service.chat_with(messages, options, sampling)
     }
 
     /// The tokens that [`Engine::chat_with`] would continue.
     pub fn encode_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
-        self.0.service.encode_chat(messages, options)
+        self.service.encode_chat(messages, options)
     }
 
     /// Continues a text, with no template. The names of control tokens in it become those tokens.
     pub fn complete(&self, text: &str, sampling: &Sampling) -> Result<Generation> {
-        self.0.service.complete(text, sampling)
+        self.service.complete(text, sampling)
     }
 
     /// Continues tokens, exactly as given.
@@ -141,13 +155,13 @@ impl Engine {
     ///
     /// `PromptTooLong`, or `InvalidInput` for no tokens, an unknown one or a setting out of range.
     pub fn generate(&self, tokens: &[u32], sampling: &Sampling) -> Result<Generation> {
-        self.0.service.generate(tokens, sampling)
+        self.service.generate(tokens, sampling)
     }
 
     /// One embedding for the tokens: the mean of their final hidden states, unless the model's file asks for the first
     /// or the last token's.
     pub fn embed(&self, tokens: &[u32]) -> Result<PendingEmbedding> {
-        self.0.service.embed(tokens)
+        self.service.embed(tokens)
     }
 
     /// Calls `each` with every position, in order, and the logits for the token after it.
@@ -159,12 +173,13 @@ impl Engine {
     /// # Ok::<(), vkinfer::Error>(())
     /// ```
     pub fn logits(&self, tokens: &[u32], mut each: impl FnMut(usize, &[f32])) -> Result<()> {
-        self.0.service.logits(tokens, &mut each)
+        self.service.logits(tokens, &mut each)
     }
 
     /// Writes a timeline of stages, kernels and transfers for ui.perfetto.dev. It needs [`EngineBuilder::trace`].
     pub fn save_trace(&self, path: impl AsRef<Path>) -> Result<()> {
-        let write = self.0.loader.trace().ok_or_else(|| Error::invalid("the engine was loaded without tracing"))?;
+        let write =
+            self.shared.loader.trace().ok_or_else(|| Error::invalid("the engine was loaded without tracing"))?;
         write_output(path.as_ref(), |out| write(out))
     }
 }

@@ -20,6 +20,7 @@
 
 mod builder;
 mod choices;
+mod drafts;
 mod engine;
 mod load;
 mod model_file;

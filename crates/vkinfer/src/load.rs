@@ -1,20 +1,18 @@
 //! From a builder's settings to a running engine.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use vkinfer_common::{Error, MakeError, Progress, Result};
-use vkinfer_gguf::Gguf;
+use vkinfer_common::{Error, MakeError, Result};
 use vkinfer_model::Model;
 use vkinfer_runtime::{Loader, Weights};
-use vkinfer_scheduler::Drafting;
+use vkinfer_scheduler::{CacheLimits, Drafting};
 use vkinfer_text::Tokenizer;
 
-use crate::builder::Draft;
-use crate::{Engine, EngineBuilder, ModelFile};
+use crate::drafts::{Draft, check_vocabulary};
+use crate::{Engine, EngineBuilder, ModelFile, Plan};
 
-/// Models of one family may name a few reserved tokens differently: up to one in so many.
-const TOKENS_PER_DIFFERENCE: usize = 100;
+/// By default the prompt cache may take the host's free memory divided by the first, up to the second.
+const CACHE_RAM: (u64, u64) = (4, 8 << 30);
 
 impl EngineBuilder {
     /// Plans, and loads the model.
@@ -27,15 +25,33 @@ impl EngineBuilder {
             return Err(Error::invalid("a rig file describes another machine, so it can be planned for but not run"));
         }
         self.request()?;
-        let file = ModelFile::with_weights(&self.model, self.report())?;
-        let model = Arc::new(file.model()?);
+        let mut file = ModelFile::with_weights(&self.model, self.report())?;
+        let (mut model, drafts) = self.model_and_drafts(&file)?;
         let tokenizer = self.tokenizer(&file, &model)?;
-        let draft_file = self.draft_model().map(|name| open_draft(name, &file, self.report())).transpose()?;
-        let situation = self.situation(&model, false)?.beside(&self.neighbours);
+        let other = drafts.file.as_ref().map(|name| ModelFile::with_weights(name, self.report())).transpose()?;
+        let (head_file, draft_file) = if drafts.model.is_some() { (None, other) } else { (other, None) };
+        let draft_file = draft_file.map(|draft| check_vocabulary(draft, &file)).transpose()?;
+        let situation = self.situation(&model, &drafts, false)?.beside(&self.neighbours);
+        self.keep_head_if_affordable(&mut model, &situation);
+        let head_file = head_file.filter(|_| model.draft_head.is_some()).and_then(|head| Arc::into_inner(head.gguf));
+        Arc::get_mut(&mut file.gguf).zip(head_file).into_iter().for_each(|(file, head)| file.attach(head));
+        let (model, reporter) = (Arc::new(model), self.devices.reporter.clone());
         let weights = Weights { file: file.gguf.clone(), model: model.clone(), draft_file };
-        let loader = Loader::new(weights, situation, self.trace, self.devices.reporter.clone());
-        let drafting = Drafting { ngram: matches!(self.draft, Some(Draft::Context)), tokens: self.draft_tokens };
-        Engine::start(self, loader, (file.gguf, model, tokenizer), drafting)
+        let drafting = Drafting { ngram: matches!(self.draft, Draft::Auto | Draft::Ngram), tokens: self.draft_tokens };
+        Engine::start(
+            self,
+            Loader::new(weights, situation, self.trace, reporter),
+            (file.gguf, model, tokenizer),
+            drafting,
+        )
+    }
+
+    /// Mapped weights and a KV cache that is not yet written still look like free memory, so they are taken off.
+    pub(crate) fn cache_limits(&self, plan: &Plan) -> CacheLimits {
+        let stages = plan.replicas.iter().flat_map(vkinfer_plan::Plan::all_stages);
+        let on_host: u64 = stages.filter(|stage| stage.device.is_host()).map(|stage| stage.bytes).sum();
+        let usual = || (vkinfer_devices::free_host_memory().saturating_sub(on_host) / CACHE_RAM.0).min(CACHE_RAM.1);
+        CacheLimits { ram_bytes: self.cache_ram.unwrap_or_else(usual), folder: self.cache_dir.clone() }
     }
 
     fn tokenizer(&self, file: &ModelFile, model: &Model) -> Result<Tokenizer> {
@@ -53,21 +69,4 @@ impl EngineBuilder {
         }
         Ok(tokenizer)
     }
-}
-
-/// Refuses a draft model whose tokens stand for other text, since its drafts would never be accepted.
-fn open_draft(name: &Path, main: &ModelFile, report: &dyn Fn(Progress)) -> Result<Arc<Gguf>> {
-    let draft = ModelFile::with_weights(name, report)?;
-    let [ours, theirs] =
-        [&draft, main].map(|file| file.gguf.array("tokenizer.ggml.tokens").ok().flatten().into_iter().flatten());
-    let alike = Vec::from_iter(ours.zip(theirs).map(|(a, b)| a.as_bytes() == b.as_bytes()));
-    let differences = alike.iter().filter(|&&is_alike| !is_alike).count();
-    if alike.is_empty() || differences * TOKENS_PER_DIFFERENCE > alike.len() {
-        let cause = format!("{differences} of its first {} tokens are not the model's", alike.len());
-        return Err(Error::bad_file(
-            name,
-            format_args!("it cannot draft, because {cause}; take a smaller model of the same family, or --draft ngram"),
-        ));
-    }
-    Ok(draft.gguf)
 }

@@ -174,6 +174,16 @@ impl Plan {
         self.replicas[0].layout.capacity
     }
 
+    /// The tokens in the KV cache that each replica's slots share.
+    pub fn cache_tokens(&self) -> usize {
+        self.capacity().pages() * vkinfer_model::PAGE_TOKENS
+    }
+
+    /// Whether the model's multi-token prediction head is loaded. It is counted with the output layer.
+    pub fn has_draft_head(&self) -> bool {
+        self.model.draft_head.is_some()
+    }
+
     /// As `vk0 (20 layers), cpu (12 layers)`, with a plus between ranks and a semicolon between replicas.
     pub fn summary(&self) -> String {
         let stage = |ranks: &[Stage]| {
@@ -272,7 +282,9 @@ impl Plan {
             "context": self.context(),
             "ubatch_size": self.ubatch_size(),
             "parallel": self.capacity().sequences,
-            "kv": format!("{:?}", self.capacity().cache).to_lowercase(),
+            "kv": self.capacity().cache.to_string(),
+            "kv_tokens": self.cache_tokens(),
+            "draft_head": self.has_draft_head(),
             "stages": self.stages,
             "draft_stages": self.draft_stages,
             "tensor": groups.as_ref().filter(|_| has_speeds).map(|group| json!({
@@ -311,6 +323,10 @@ impl Plan {
 impl std::fmt::Display for Plan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&vkinfer_plan::table(&self.replicas, &self.explanation, self.situation.has_speeds))?;
+        if let Some(head) = &self.model.draft_head {
+            let bytes = vkinfer_plan::size::show(head.linears().map(vkinfer_model::Linear::bytes).sum());
+            write!(f, "\n{:10}  a multi-token prediction head of {bytes} runs beside the output layer", "draft")?;
+        }
         self.notes().iter().try_for_each(|note| write!(f, "\n{:10}  {note}", "note"))
     }
 }

@@ -8,7 +8,9 @@ pub use vkinfer_hub::write_atomically;
 pub use vkinfer_plan::size;
 use vkinfer_runtime::ranks::Offered;
 pub use vkinfer_runtime::ranks::Ranks;
+pub use vkinfer_scheduler::bound_logprobs;
 
+pub use crate::sharing::check_fit_alone;
 use crate::{EngineBuilder, ModelFile};
 
 /// Calls a builder's method only if there is a value for it.

@@ -31,7 +31,7 @@ fn answers(builder: EngineBuilder) -> Vec<Completion> {
 
 /// Returns how many draft tokens were accepted, and how many rejected.
 fn assert_unchanged(name: &str, drafted: EngineBuilder) -> [usize; 2] {
-    let (expected, found) = (answers(builder(name)), answers(drafted));
+    let (expected, found) = (answers(builder(name).draft_none()), answers(drafted));
     assert!(
         found.iter().zip(&expected).all(|(a, b)| (&a.tokens, a.finish_reason) == (&b.tokens, b.finish_reason)),
         "{name}"
@@ -60,6 +60,14 @@ fn another_model_drafts_for_a_pipeline() {
     let plan = split.load().unwrap().plan();
     assert!(matches!(plan.draft_stages(), [stage] if stage.allocated_bytes == Some(stage.planned_bytes)));
     assert_unchanged("llama", split);
+}
+
+#[test]
+fn further_guesses_in_flight_change_no_answer() {
+    for (name, layers) in [("llama", vec![2, 3, 3]), ("gemma3", vec![3, 3])] {
+        let split = builder(name).parallel(1).devices(vec!["cpu"; layers.len()]).split(layers).draft_ngram();
+        assert!(assert_unchanged(name, split.draft_tokens(2)).iter().all(|&count| count > 10), "{name}");
+    }
 }
 
 #[test]

@@ -75,6 +75,7 @@ impl Bench {
         let needed = needed.ok_or_else(|| Usage("there is nothing to time: both -p and -n are 0".into()))?;
         let mut builder = self.placement.builder(&self.model, &Progress::default())?.trace(self.trace.is_some());
         builder = set(builder, self.placement.context_unless_given(needed), EngineBuilder::context);
+        builder = self.placement.for_timing(builder);
         let longest_prompt = tests.iter().map(|[prompt, ..]| *prompt).max().filter(|&prompt| prompt > 0);
         let engine = set(builder, longest_prompt, |builder, prompt| builder.workload(0, prompt)).load()?;
 

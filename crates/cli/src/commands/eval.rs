@@ -68,7 +68,7 @@ impl Eval {
     pub fn execute(self) -> Result<()> {
         console::check_outputs(&[&self.logits], &[&self.file, &self.placement.plan])?;
         let text = self.file.as_deref().map(read_text_file).transpose()?;
-        let mut builder = self.placement.builder(&self.model, &Progress::default())?;
+        let mut builder = self.placement.for_timing(self.placement.builder(&self.model, &Progress::default())?);
         if self.tokens.len() > 512 {
             builder = builder.workload(0, self.tokens.len());
         }

@@ -1,5 +1,5 @@
 use std::fmt::Display;
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -45,6 +45,9 @@ pub struct Serve {
     /// Requests that may be running or waiting. More get 503 [default: OLLAMA_MAX_QUEUE, or 512]
     #[arg(long, value_name = "N")]
     max_queue: Option<NonZeroU16>,
+    /// Close a connection that is idle, sends nothing or reads nothing for this long (-to)
+    #[arg(long, default_value = "30", value_name = "SECONDS")]
+    timeout: NonZeroU32,
     /// Use this Jinja template instead of the models' own
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
@@ -84,6 +87,8 @@ impl Serve {
             allowed_hosts: self.allow_host,
             allowed_origins: self.allow_origin,
             max_queue: or_variable(self.max_queue, "OLLAMA_MAX_QUEUE")?.map_or(DEFAULT_QUEUE, NonZeroU16::get).into(),
+            timeout: std::time::Duration::from_secs(self.timeout.get().into()),
+            has_cache_dir: self.placement.cache_dir.is_some(),
             keep_alive: or_variable(self.keep_alive, "OLLAMA_KEEP_ALIVE")?,
             chat_template: self.chat_template_file.as_deref().map(read_text_file).transpose()?,
             builder: Box::new(move |model| builder.clone().model(model)),

@@ -94,8 +94,10 @@ impl Sweep {
 
     /// Each placement with its name. The planner's own comes last.
     fn placements(&self) -> Result<Vec<(String, EngineBuilder)>> {
-        let mut base =
-            self.placement.builder_without_split(&self.model, &Progress::default())?.workload(0, self.lengths().0);
+        let mut base = self
+            .placement
+            .for_timing(self.placement.builder_without_split(&self.model, &Progress::default())?)
+            .workload(0, self.lengths().0);
         base = set(base, self.placement.context_unless_given(DEFAULT_CONTEXT), EngineBuilder::context);
         base = set(base, self.rig.clone(), EngineBuilder::rig);
         let memories: Vec<_> = match self.placement.is_fixed() {

@@ -9,7 +9,7 @@ mod tiles;
 use std::ops::Range;
 
 use vkinfer_model::program::Attend;
-use vkinfer_model::{Batch, CacheFormat, PAGE_TOKENS, Window};
+use vkinfer_model::{Batch, KvType, PAGE_TOKENS, Window};
 
 use crate::cache::{Side, Tile};
 use crate::columns::Columns;
@@ -26,7 +26,8 @@ pub(crate) struct Attention<'a, S> {
     pub simd: S,
     pub op: &'a Attend,
     pub batch: &'a Batch,
-    pub tile: Tile,
+    /// Of keys, and of values.
+    pub tiles: [Tile; 2],
     pub keys: &'a [u8],
     pub values: &'a [u8],
     pub sinks: Option<&'a [f32]>,
@@ -92,9 +93,10 @@ impl<S: Simd> Attention<'_, S> {
         })
     }
 
-    fn tile_of<'c>(&self, cache: &'c [u8], task: &Task, position: usize) -> &'c [u8] {
+    fn tile_of(&self, side: Side, task: &Task, position: usize) -> &[u8] {
+        let (cache, bytes) = ([self.keys, self.values][side as usize], self.tiles[side as usize].bytes());
         let page = self.batch.slot(self.batch.rows[task.rows.start], position, self.op.cache.window) / PAGE_TOKENS;
-        &cache[(page * self.op.heads.kv + task.kv_head) * self.tile.bytes()..][..self.tile.bytes()]
+        &cache[(page * self.op.heads.kv + task.kv_head) * bytes..][..bytes]
     }
 
     fn attend(&self, task: &Task, positions: Range<usize>) -> Partial {
@@ -108,8 +110,8 @@ impl<S: Simd> Attention<'_, S> {
                 let [first, end] = [seen.start, seen.end].map(|end| end.saturating_sub(start).min(PAGE_TOKENS));
                 first..end
             };
-            let [keys, values] = [self.keys, self.values].map(|cache| self.tile_of(cache, task, start));
-            let next_keys = self.tile_of(self.keys, task, (start + PAGE_TOKENS).min(positions.end - 1));
+            let [keys, values] = [Side::Keys, Side::Values].map(|side| self.tile_of(side, task, start));
+            let next_keys = self.tile_of(Side::Keys, task, (start + PAGE_TOKENS).min(positions.end - 1));
             scores.fill(0.0);
             let matmul = Matmul { left: &queries, left_width: size, depth: 0..size, width: PAGE_TOKENS, ahead: values };
             self.multiply(matmul, Side::Keys, keys, &mut widened, &mut scores);
@@ -126,13 +128,14 @@ impl<S: Simd> Attention<'_, S> {
     }
 
     fn multiply(&self, matmul: Matmul, side: Side, tile: &[u8], widened: &mut Vec<f32>, sums: &mut [f32]) {
-        if self.tile.format == CacheFormat::F16 {
+        let layout = self.tiles[side as usize];
+        if layout.kind == KvType::F16 {
             return matmul.add_to::<S, Half>(self.simd, bytemuck::cast_slice(tile), sums);
         }
-        widened.resize(PAGE_TOKENS * self.tile.size, 0.0);
+        widened.resize(PAGE_TOKENS * layout.size, 0.0);
         self.simd.enter(
             #[inline(always)]
-            || self.tile.widen(self.simd, side, tile, widened),
+            || layout.widen(self.simd, tile, widened),
         );
         matmul.add_to::<S, f32>(self.simd, widened, sums);
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use vkinfer_cpu::conformance::{self, Comparison, EXACT_TOLERANCE, HALF_TOLERANCE, INT8_TOLERANCE, Pass, SEGMENTS};
 use vkinfer_gguf::Gguf;
 use vkinfer_model::program::{Blueprint, Program, Target};
-use vkinfer_model::{CacheFormat, Capacity, Fault, Model};
+use vkinfer_model::{Capacity, Fault, Model};
 use vkinfer_vulkan::kernels::{Bucket, Family, Kernel, Tuning};
 use vkinfer_vulkan::{CacheData, Card, Options, VulkanStage};
 
@@ -79,8 +79,7 @@ pub(super) fn run_checks(
     let capacity = stage.program().capacity;
     let (mut comparison, mut outcomes) = (Comparison::new(file, model, capacity), Vec::<Outcome>::new());
     // Keys and values keep the rounding of the pass that made them.
-    let mut tolerances =
-        [if capacity.cache == CacheFormat::Q8_0 { INT8_TOLERANCE } else { EXACT_TOLERANCE }; SEGMENTS.len()];
+    let mut tolerances = [conformance::cache_tolerance(capacity.cache); SEGMENTS.len()];
     for &check in checks {
         let kernels = check.kernels(stage.program(), stage.tuning());
         let tolerance = &mut tolerances[check.segment];

@@ -120,7 +120,7 @@ mod tests {
             let formats = [(); 3].map(|()| rng.choice(Format::ALL).unwrap());
             let format_of = |name: &str| formats[name.bytes().map(usize::from).sum::<usize>() % 3];
             let model = shape.outline(format_of).unwrap();
-            let cache = rng.choice([CacheFormat::F16, CacheFormat::Q8_0]).unwrap();
+            let cache = rng.choice([CacheFormat::F16, CacheFormat::Q8_0, CacheFormat::Q4_0]).unwrap();
             let capacity =
                 Capacity { cache, ..Capacity::new(rng.usize(1..1 << (1 + seed % 10)), 4096, rng.usize(1..40)) };
             let blueprint = Blueprint::new(&model, capacity, Target::Device { max_binding: 1 << 32 });

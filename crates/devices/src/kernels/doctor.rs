@@ -21,7 +21,7 @@ const ATTENTION_PASSES: [Pass; 4] = [[1, 0], [70, 0], [21, 46], [1, 0]];
 const HEADS: [(Heads, CacheFormat); 6] = [
     (Heads { query: 4, kv: 4, size: 64 }, CacheFormat::Q8_0),
     (Heads { query: 7, kv: 1, size: 80 }, CacheFormat::F16),
-    (Heads { query: 6, kv: 2, size: 96 }, CacheFormat::Q8_0),
+    (Heads { query: 6, kv: 2, size: 96 }, CacheFormat::Q4_0),
     (Heads { query: 8, kv: 2, size: 128 }, CacheFormat::F16),
     (Heads { query: 4, kv: 2, size: 256 }, CacheFormat::Q8_0),
     (Heads { query: 8, kv: 1, size: 512 }, CacheFormat::F16),

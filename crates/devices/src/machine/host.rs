@@ -30,14 +30,24 @@ pub fn binding_note() -> Option<String> {
     (usable < all).then(|| format!("rank 0 may use only {usable} of {all} cores; `mpirun --bind-to none` gives it all"))
 }
 
+/// What this process could take of the host's memory now.
+pub fn free_host_memory() -> u64 {
+    memory().1
+}
+
+/// In all, and free. A container's limit counts.
+fn memory() -> (u64, u64) {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    let (total, free) = (system.total_memory(), system.available_memory());
+    let container = system.cgroup_limits().filter(|limits| limits.total_memory < total);
+    container
+        .map_or((total, free), |limits| (limits.total_memory, free.min(limits.total_memory.saturating_sub(limits.rss))))
+}
+
 pub(super) fn describe() -> DeviceInfo {
-    let wanted =
-        RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()).with_cpu(CpuRefreshKind::nothing());
-    let system = System::new_with_specifics(wanted);
-    let (mut total, mut free) = (system.total_memory(), system.available_memory());
-    if let Some(container) = system.cgroup_limits().filter(|limits| limits.total_memory < total) {
-        (total, free) = (container.total_memory, free.min(container.total_memory.saturating_sub(container.rss)));
-    }
+    let (system, (total, free)) =
+        (System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing())), memory());
     let name =
         system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|name| !name.is_empty()).unwrap_or("processor");
     let threads = default_threads();

@@ -8,8 +8,8 @@ mod sysfs;
 
 use std::path::Path;
 
-pub use host::binding_note;
 pub(crate) use host::default_threads;
+pub use host::{binding_note, free_host_memory};
 pub(crate) use selection::find_all;
 pub use selection::is_cpu;
 use vkinfer_common::{Error, MakeError, Progress, Reporter, Result};

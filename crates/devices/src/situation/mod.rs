@@ -69,6 +69,21 @@ impl Situation {
         self
     }
 
+    /// As it would be if these loaded models were not.
+    pub fn without(mut self, neighbours: &[Neighbour]) -> Situation {
+        let mut pooled = 0;
+        for (device, in_use) in self.devices.iter_mut().zip(&mut self.in_use) {
+            let theirs = neighbours.iter().filter(|other| other.is_loaded && other.device == device.id);
+            // A driver also reports its own memory for a model, of which the margin allows for some.
+            let allowance = |other: &Neighbour| other.bytes + Device::default_reserve(device.kind, false);
+            let freed = theirs.map(allowance).sum::<u64>().min(*in_use);
+            (device.reserve, *in_use) = (device.reserve.saturating_sub(freed), *in_use - freed);
+            pooled += device.pool.map_or(0, |_| freed);
+        }
+        self.devices.iter_mut().filter_map(|device| device.pool.as_mut()).for_each(|pool| *pool += pooled);
+        self
+    }
+
     /// One plan for each replica.
     pub fn place(&mut self, model: &Model) -> Result<Vec<vkinfer_plan::Plan>> {
         let attempt = |situation: &Situation| Planner::new(model, &situation.devices, &situation.request)?.replicas();

@@ -23,17 +23,21 @@ pub(super) struct Loader<'a> {
     pub layer: usize,
     /// Of the norms that are read from here on.
     pub norm_kind: NormKind,
+    /// Added to each tensor's shard, for a file that is attached to another.
+    pub first_shard: usize,
     prefix: String,
     used: HashSet<&'a str>,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(file: &'a Gguf, architecture: &'a str) -> Result<Self> {
-        let (norm_kind, prefix, used) = Default::default();
-        let mut loader = Loader { file, architecture, hidden: 0, layer_count: 0, layer: 0, norm_kind, prefix, used };
+        let (norm_kind, first_shard, prefix, used) = Default::default();
+        let mut loader =
+            Loader { file, architecture, hidden: 0, layer_count: 0, layer: 0, norm_kind, first_shard, prefix, used };
         loader.hidden = loader.width("embedding_length", None)?;
         let blocks = loader.size("block_count", None, MAX_LAYERS)?;
-        loader.layer_count = blocks.saturating_sub(loader.integer("nextn_predict_layers")?.unwrap_or(0));
+        let predicting = loader.integer("nextn_predict_layers")?.filter(|_| architecture != super::GEMMA_ASSISTANT);
+        loader.layer_count = blocks.saturating_sub(predicting.unwrap_or(0));
         let has_next = |name: &str| file.tensor(&format!("blk.{blocks}.{name}")).is_some();
         if loader.layer_count == 0 || has_next("attn_norm.weight") && !has_next("nextn.eh_proj.weight") {
             let count = loader.layer_count;
@@ -55,17 +59,20 @@ impl<'a> Loader<'a> {
                 "the vocabulary has {vocabulary} tokens; the limit is {MAX_WIDTH}"
             )));
         }
-        let (embedding, mut layers) = (self.tensor("token_embd.weight", &[self.hidden, vocabulary])?, Vec::new());
-        for index in 0..self.layer_count {
-            (self.layer, self.prefix) = (index, format!("blk.{index}."));
-            layers.push(layer(self)?);
-        }
-        (self.layer, self.prefix) = (0, String::new());
+        let embedding = self.tensor("token_embd.weight", &[self.hidden, vocabulary])?;
+        let layers = (0..self.layer_count).map(|index| self.in_layer(index, &mut layer)).collect::<Result<_>>()?;
         self.refuse_unused()?;
         let output = self.optional("output.weight", &embedding.shape)?.unwrap_or_else(|| embedding.clone());
         let output = Linear::whole(output, self.optional("output.bias", &[vocabulary])?, 1);
         let (architecture, norm) = (ollama::architecture(self.architecture), self.norm("output_norm", self.hidden)?);
         Ok(Model::plain(architecture, self.context()?, embedding, layers, norm, output))
+    }
+
+    pub fn in_layer<T>(&mut self, index: usize, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        (self.layer, self.prefix) = (index, format!("blk.{index}."));
+        let result = read(self);
+        (self.layer, self.prefix) = (0, String::new());
+        result
     }
 
     /// Skipping a tensor of a layer that runs would give wrong answers quietly.
@@ -170,7 +177,7 @@ impl<'a> Loader<'a> {
             )));
         }
         self.used.insert(&tensor.name);
-        Ok(Some(tensor.clone()))
+        Ok(Some(Tensor { shard: self.first_shard + tensor.shard, ..tensor.clone() }))
     }
 
     pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {

@@ -1,6 +1,7 @@
 //! Reads a [`Model`] from a file's header. Each file of `src/families` does that for the `ARCHITECTURES` that it names,
 //! through the [`Loader`].
 
+mod draft_heads;
 mod loader;
 mod ollama;
 mod parts;
@@ -10,6 +11,8 @@ use vkinfer_gguf::Gguf;
 use crate::error::{Error, Result};
 use crate::{Layer, Mixer, Model, Norm};
 use loader::Loader;
+
+const GEMMA_ASSISTANT: &str = "gemma4-assistant";
 
 type Family = fn(&mut Loader) -> Result<Model>;
 
@@ -50,6 +53,8 @@ fn refuse_companion_files(file: &Gguf, architecture: &str) -> Result<()> {
         "this is a LoRA adapter, not a model; merge it into its base model first, for example with llama-export-lora"
     } else if architecture == "clip" || kind == Some("mmproj") {
         "this is a vision projector (mmproj), not a language model; give the larger file published beside it"
+    } else if draft_heads::is_head_alone(file) {
+        "this is a draft head for multi-token prediction, not a model; give it with --draft, beside its model"
     } else if file.tensors().is_empty() {
         "this file has a vocabulary but no weights, so only `tokenize` and `inspect` can use it"
     } else {

@@ -91,6 +91,7 @@ impl Loader<'_> {
             head_norms: None,
             normalizes_values: false,
             rope,
+            position_offset: 0,
             scale: (heads.size as f32).sqrt().recip(),
             temperature: None,
             window: None,

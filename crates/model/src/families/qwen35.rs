@@ -22,7 +22,7 @@ pub(super) fn model(loader: &mut Loader) -> Result<Model> {
     })
 }
 
-fn attention(loader: &mut Loader) -> Result<Attention> {
+pub(super) fn attention(loader: &mut Loader) -> Result<Attention> {
     let heads = loader.heads("")?;
     let (rope, projections) =
         (loader.rope(heads, Pairing::Halves, "linear")?, loader.projections(heads, 2 * heads.query_width())?);

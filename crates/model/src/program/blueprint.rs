@@ -43,8 +43,11 @@ impl<'a> Blueprint<'a> {
         let mut segments = Vec::new();
         let shared = lowering.table.open.clone();
         for blocks in ranges {
-            let planes = [blocks.start, blocks.end].map(|block| if model.is_shard() { 0 } else { model.planes(block) });
-            let mut segment = Segment { blocks: blocks.clone(), planes, layers: Vec::new(), output: None };
+            let planes = [lowering.scratch.residual].into_iter().chain(lowering.scratch.layer_input);
+            let count = |block| if model.is_shard() { 0 } else { model.planes(block) };
+            let [inputs, results] = [blocks.start, blocks.end].map(|block| planes.clone().take(count(block)).collect());
+            let (extras_width, layers) = (model.extras_width(), Vec::new());
+            let mut segment = Segment { blocks: blocks.clone(), inputs, results, extras_width, layers, output: None };
             for block in blocks.clone() {
                 self.check_source(block, holds)?;
                 let ops = lowering.block(block)?;
@@ -55,6 +58,9 @@ impl<'a> Blueprint<'a> {
             }
             segments.push(segment);
         }
+        let output = segments.last().and_then(|last| last.output.as_ref());
+        let head = model.draft_head.as_ref().zip(output).map(|(head, output)| lowering.draft_head(head, &output.ops));
+        segments.extend(head.transpose()?);
         let Lowering { mut table, scratch, states, .. } = lowering;
         table.open = shared;
         let ending = self.end(&mut table, holds(last), arena_bytes, streaming_bytes)?;
@@ -64,7 +70,6 @@ impl<'a> Blueprint<'a> {
             capacity: self.capacity,
             hidden: model.hidden,
             vocabulary: model.vocabulary,
-            extras_width: model.extras_width(),
             segments,
             states,
             scratch,
@@ -99,15 +104,23 @@ impl<'a> Blueprint<'a> {
         let (mut lowering, mut blocks, mut for_layers) = (Lowering::new(self)?, Vec::new(), 0);
         for block in 0..self.model.block_count() {
             for_layers = lowering.table.arena_bytes;
-            lowering.block(block)?;
+            let ops = lowering.block(block)?;
+            if let Some(head) = self.model.draft_head.as_ref().filter(|_| block + 1 == self.model.block_count()) {
+                lowering.draft_head(head, &ops)?;
+            }
             blocks.push(lowering.table.open_bytes());
         }
         Ok((blocks, [for_layers, lowering.table.arena_bytes]))
     }
 
     fn check_source(self, block: usize, holds: impl Fn(usize) -> bool) -> Result<()> {
-        let Block::Mixer(mixer) = self.model.block(block) else { return Ok(()) };
-        mixer.shares().filter(|source| !holds(2 * source)).map_or(Ok(()), |source| {
+        let layers = match self.model.block(block) {
+            Block::Mixer(_) => 1,
+            Block::FeedForward(_) => 0,
+            Block::Output(_) => usize::MAX,
+        };
+        let mut sources = self.model.all_layers().skip(block / 2).take(layers).filter_map(|layer| layer.mixer.shares());
+        sources.find(|source| !holds(2 * source)).map_or(Ok(()), |source| {
             let layer = block / 2;
             Err(Error::Unsupported(format!(
                 "layer {layer} cannot be parted from layer {source}, whose KV cache it reads"

@@ -39,7 +39,7 @@ pub struct Program {
     pub capacity: Capacity,
     pub hidden: usize,
     pub vocabulary: usize,
-    pub extras_width: usize,
+    /// One for each range, and then one for the draft head if the program has it.
     pub segments: Vec<Segment>,
     /// For each of its layers, what that keeps of a sequence, and in which buffers.
     pub states: Vec<(LayerState, [BufferId; 2])>,
@@ -55,8 +55,11 @@ pub struct Program {
 #[derive(Clone, Debug)]
 pub struct Segment {
     pub blocks: Range<usize>,
-    /// Of the activations that it takes, and of those that it gives. See [`Model::planes`](crate::Model::planes).
-    pub planes: [usize; 2],
+    /// The [planes](crate::Model::planes) of the activations that it takes, and of those that it gives.
+    pub inputs: Vec<BufferId>,
+    pub results: Vec<BufferId>,
+    /// Floats in a row of [`Batch::extras`].
+    pub extras_width: usize,
     /// Run over all of a batch's rows.
     pub layers: Vec<Op>,
     /// Set if the range ends with the output layer, unless this is a tensor-parallel rank without a share of it.
@@ -72,6 +75,12 @@ pub struct OutputOps {
     pub top_k: Option<BufferId>,
 }
 
+impl Segment {
+    pub fn is_draft_head(&self) -> bool {
+        self.blocks.is_empty()
+    }
+}
+
 impl Program {
     pub fn bytes(&self) -> u64 {
         self.allocations.iter().map(|allocation| allocation.bytes).sum()
@@ -81,21 +90,18 @@ impl Program {
         &self.buffers[id.0]
     }
 
-    /// The buffers that hold the planes of activations between segments.
-    pub fn plane_buffers(&self, planes: usize) -> impl Iterator<Item = BufferId> {
-        [self.scratch.residual].into_iter().chain(self.scratch.layer_input).take(planes)
-    }
-
     /// The floats of the activations that a segment takes for a batch, and of those that it gives.
     pub fn activation_floats(&self, segment: usize, batch: &Batch) -> [usize; 2] {
         let segment = &self.segments[segment];
-        let [input, output] = segment.planes.map(|planes| planes * batch.rows.len() * self.hidden);
+        let [input, output] =
+            [&segment.inputs, &segment.results].map(|planes| planes.len() * batch.rows.len() * self.hidden);
         [input, if segment.output.is_none() || batch.returns_activations { output } else { 0 }]
     }
 
     /// Refuses a batch that would take a kernel outside its buffers.
-    pub fn check(&self, batch: &Batch) -> Result<(), Fault> {
-        match batch.fits(self.capacity) && batch.extras.len() == batch.rows.len() * self.extras_width {
+    pub fn check(&self, segment: usize, batch: &Batch) -> Result<(), Fault> {
+        match batch.fits(self.capacity) && batch.extras.len() == batch.rows.len() * self.segments[segment].extras_width
+        {
             true => Ok(()),
             false => Err(Fault::Internal("a batch does not fit the buffers that were planned".into())),
         }
@@ -112,6 +118,11 @@ impl Program {
             }
         }
         Ok(all)
+    }
+
+    /// The layer state that a buffer belongs to, and which of its two buffers it is.
+    pub fn state_in(&self, id: BufferId) -> Option<(LayerState, usize)> {
+        self.states.iter().find_map(|(state, buffers)| Some((*state, buffers.iter().position(|&buffer| buffer == id)?)))
     }
 
     /// Cuts saved state into its runs, each with its buffer and its offset there.

@@ -37,11 +37,12 @@ pub struct MatmulInput {
     pub exact: bool,
 }
 
-/// Normalises `[rows, hidden]` floats, and quantises the result.
+/// Normalises `[rows, width]` floats, and quantises the result.
 #[derive(Clone, Debug)]
 pub struct Normalize {
     pub input: BufferId,
     pub output: MatmulInput,
+    pub width: usize,
     pub kind: NormKind,
     /// The weights, then the biases if it has any.
     pub weight: BufferId,
@@ -105,6 +106,7 @@ pub struct ApplyRope {
     /// The matrices of keys and values whose outputs follow the queries: 2, 1 that is both, or 0.
     pub sources: usize,
     pub rope: Rope,
+    pub position_offset: u32,
     /// Holds [`Rope::turns`].
     pub turns: BufferId,
     /// The query heads' norm weights followed by the key heads', and their epsilon.
@@ -159,8 +161,9 @@ pub struct GatedNorm {
     /// Where the gates lie in their buffer.
     pub stride: usize,
     pub column: usize,
-    /// The batch's extras from this column on are added to the normalised values, and the sum divided by `sqrt 2`.
-    pub extras: Option<usize>,
+    /// A column of the batch's extras, and their width. They are added to the normalised values from there on, and the
+    /// sum is divided by `sqrt 2`.
+    pub extras: Option<(usize, usize)>,
 }
 
 /// Chooses each token's experts.
@@ -183,6 +186,7 @@ pub struct Combine {
     /// The result of the dense part beside experts.
     pub dense: Option<BufferId>,
     pub residual: BufferId,
+    pub width: usize,
     pub constants: Option<BufferId>,
     /// Where the weights start in `constants`, for each norm that there is: of `input`, of `dense` and of their sum.
     pub norms: [Option<usize>; 3],

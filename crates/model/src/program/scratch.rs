@@ -76,6 +76,11 @@ impl Blueprint<'_> {
         self.target != Target::Host
     }
 
+    /// The most that any segment has.
+    fn extras_width(self) -> usize {
+        self.model.extras_width().max(self.model.draft_head.as_ref().map_or(0, |_| 2 * self.model.hidden))
+    }
+
     fn has_parallel_layers(self) -> bool {
         self.model.layers.iter().any(|layer| layer.is_parallel) && !self.model.is_shard()
     }
@@ -83,7 +88,7 @@ impl Blueprint<'_> {
     /// Sized for the whole model, so that it does not depend on the range.
     pub(super) fn scratch(self, table: &mut Table) -> Result<Scratch> {
         let (model, rows, on_card) = (self.model, self.capacity.rows, self.is_on_card());
-        let experts = model.layers.iter().filter_map(|layer| layer.feed_forward.experts.as_ref());
+        let experts = model.all_layers().filter_map(|layer| layer.feed_forward.experts.as_ref());
         let used = experts.map(|experts| experts.used).max().unwrap_or(0);
         if on_card && rows * used > MAX_SLOTS {
             return Err(Error::Unsupported(format!(
@@ -112,7 +117,7 @@ impl Blueprint<'_> {
         let (first, second) = (add_if(on_card, first)?, add_if(on_card, second)?);
         Ok(Scratch {
             layer_input: add_if(self.has_parallel_layers(), residual)?,
-            extras: add_if(model.extras_width() > 0, float_bytes(rows, model.extras_width()))?,
+            extras: add_if(self.extras_width() > 0, float_bytes(rows, self.extras_width()))?,
             routes: add_if(on_card && used > 0, routes_bytes(rows * used))?,
             residual: table.add_scratch(residual)?,
             normalized: table.add_scratch(quantized_bytes(rows, model.hidden))?,
@@ -158,7 +163,7 @@ impl Blueprint<'_> {
         let frames = [(); FRAMES].map(|()| Frame {
             batch: take(float_bytes(1, Batch::most_words(capacity))),
             output_rows: take(float_bytes(1, 2 + capacity.output_rows())),
-            extras: take(float_bytes(capacity.rows, model.extras_width())),
+            extras: take(float_bytes(capacity.rows, self.extras_width())),
             activations: take(float_bytes(planes * capacity.rows, model.hidden)),
         });
         let logits = take(if has_output { float_bytes(capacity.output_rows(), model.vocabulary) } else { 0 });

@@ -163,6 +163,7 @@ impl Maker<'_> {
             normalizes_values: is_gemma,
             rope: Rope::plain(pairing, rope_dimensions, 10_000.0),
             scale: (heads.size as f32).sqrt().recip(),
+            position_offset: 0,
             temperature: is_gpt.then_some(Temperature { growth: 0.2, period: 30 }),
             window: (is_gemma || is_gpt && index.is_multiple_of(2)).then_some(WINDOW),
             sinks: is_gpt.then(|| self.pool.floats(heads.query, 1.0)),

@@ -132,6 +132,10 @@ impl Division {
         cuts().map(|cut| cut.bytes * cut.share(rank)).sum::<f64>() / cuts().map(|cut| cut.bytes).sum::<f64>()
     }
 
+    pub fn key_heads(&self, layer: usize, rank: usize) -> Range<usize> {
+        self.layers[layer].mixer.ranges[rank].clone()
+    }
+
     /// The tokens whose logits a rank gives.
     pub fn tokens(&self, rank: usize) -> Range<usize> {
         self.output_layer.ranges[rank].clone()

@@ -111,6 +111,7 @@ impl Division {
             architecture: whole.architecture.clone(),
             embedding: whole.embedding.clone(),
             layer_embedding: whole.layer_embedding.clone(),
+            draft_head: None,
             ..*whole
         }
     }

@@ -7,6 +7,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use parking_lot::{Condvar, Mutex};
 use vkinfer_common::Finished;
 
 use crate::pipeline::{Pipeline, Visit};
@@ -21,6 +22,8 @@ type Entry = (Finished, Box<dyn FnOnce(Finished) + Send>);
 pub(crate) struct InFlightQueue {
     first: Option<Sender<Entry>>,
     threads: Vec<JoinHandle<()>>,
+    /// The batches in flight: the model's, and the draft head's.
+    counts: Arc<(Mutex<[usize; 2]>, Condvar)>,
 }
 
 struct Section {
@@ -32,7 +35,7 @@ struct Section {
 
 impl InFlightQueue {
     pub fn start(pipeline: &Arc<Pipeline>) -> std::io::Result<InFlightQueue> {
-        let mut queue = InFlightQueue { first: None, threads: Vec::new() };
+        let mut queue = InFlightQueue { first: None, threads: Vec::new(), counts: Arc::default() };
         for index in (0..pipeline.sections()).rev() {
             let (sender, inbox) = channel();
             let section = Section { pipeline: pipeline.clone(), index, inbox, next: queue.first.replace(sender) };
@@ -43,9 +46,23 @@ impl InFlightQueue {
         Ok(queue)
     }
 
-    pub fn push(&self, entry: Entry) {
+    pub fn push(&self, (pass, deliver): Entry) {
+        let (counts, kind) = (self.counts.clone(), usize::from(pass.batch.is_for_draft_head));
+        counts.0.lock()[kind] += 1;
+        let counted = move |pass| {
+            counts.0.lock()[kind] -= 1;
+            counts.1.notify_all();
+            deliver(pass);
+        };
+        let entry: Entry = (pass, Box::new(counted));
         // The sections outlive this sender.
         self.first.iter().zip([entry]).for_each(|(first, entry)| drop(first.send(entry)));
+    }
+
+    /// Waits for all batches in flight, or only for the draft head's.
+    pub fn drain(&self, head_alone: bool) {
+        let (counts, changed) = &*self.counts;
+        changed.wait_while(&mut counts.lock(), |[model, head]| *head > 0 || *model > 0 && !head_alone);
     }
 }
 
@@ -77,14 +94,18 @@ impl Section {
         loop {
             if let Some(mut entry) = arrived.take() {
                 let pass = &mut entry.0;
-                let ticket =
-                    pipeline.is_working(pass).then(|| stage.submit(visit.segment, &pass.batch, &pass.activations));
+                let visit = pipeline.visit_of(&pass.batch, visit).filter(|_| pipeline.is_working(pass));
+                let ticket = visit.map(|visit| stage.submit(visit.segment, &pass.batch, &pass.activations));
                 submitted.push_back((entry, ticket));
             }
             let Some(((newest, _), _)) = submitted.back() else { return };
             if submitted.len() < open.frames {
                 // Only a batch that wants no logits is sure to have a successor that does not depend on it.
-                let patience = if newest.batch.outputs.is_empty() { patience } else { Duration::ZERO };
+                let patience = if newest.batch.outputs.is_empty() && !newest.batch.is_for_draft_head {
+                    patience
+                } else {
+                    Duration::ZERO
+                };
                 arrived = self.inbox.recv_timeout(patience).ok();
             }
             if let Some((mut entry, ticket)) = arrived.is_none().then(|| submitted.pop_front()).flatten() {

@@ -2,52 +2,68 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use vkinfer_common::{Error, Finished, Result};
+use vkinfer_common::{Finished, Result};
 use vkinfer_model::Logits;
 
-use super::{Active, Scheduled, Scheduler};
+use super::sequence::common_prefix;
+use super::{Active, Scheduled, Scheduler, Slot};
 use crate::FinishReason;
 use crate::answer::Addition;
-use crate::job::{Event, Goal};
+use crate::job::{Event, Goal, Job};
 use crate::sampling::check_finite;
 
 impl Scheduler {
-    /// A failure ends every job, since the passes behind this one built on it.
     pub(super) fn deliver(
         &mut self,
         Finished { batch, activations, logits, seconds, failure }: Finished,
-    ) -> Option<Error> {
-        let scheduled = self.in_flight.pop_front()?;
-        if let Some(failure) = failure {
-            (0..self.slots.len()).for_each(|slot| self.end(slot, Err(failure.clone())));
-            return Some(failure);
-        }
+    ) -> Result<()> {
+        let scheduled = self.in_flight.pop_front().unwrap_or_default();
+        failure.map_or(Ok(()), Err)?;
         self.pace.learn(batch.rows.len(), &seconds);
         if let Some(drafter) = self.drafter.as_mut().filter(|_| scheduled.iter().all(|entry| entry.is_decoding)) {
             drafter.learn_pass(batch.rows.len(), seconds.iter().sum());
         }
         let (hidden, mut logits) = (self.executor.profile().hidden, logits.into_iter());
         for entry in scheduled {
-            let (rows, slot) = (Vec::from_iter(logits.by_ref().take(entry.outputs)), &mut self.slots[entry.slot]);
-            let Some(active) = slot.active.as_mut().filter(|_| slot.admitted == entry.admitted) else { continue };
             let states = activations.get(entry.rows.start * hidden..entry.rows.end * hidden).unwrap_or_default();
-            let before = active.job.tokens.len();
-            let outcome = active.take(&entry, states, rows, self.capacity.context);
-            self.tokens.generated += (active.job.tokens.len() - before) as u64;
-            let (text, completion) = (&active.job.tokens, &mut active.job.completion);
-            self.drafter.iter_mut().for_each(|drafter| drafter.learn(entry.slot, &text[before..]));
-            if !entry.draft.is_empty() {
-                let accepted =
-                    entry.draft.iter().zip(&text[before..]).take_while(|(drafted, token)| drafted == token).count();
-                completion.drafted_tokens += entry.draft.len();
-                completion.accepted_tokens += accepted;
-                slot.sequence.rewind(&text[..before + accepted], &mut self.pages);
-            }
-            if let Some(outcome) = outcome.transpose() {
+            if let Some(outcome) = self.deliver_rows(&entry, states, logits.by_ref().take(entry.outputs).collect()) {
                 self.end(entry.slot, outcome);
             }
         }
-        None
+        Ok(())
+    }
+
+    /// Returns how the job has ended, if it has.
+    fn deliver_rows(&mut self, entry: &Scheduled, states: &[f32], logits: Vec<Logits>) -> Option<Result<FinishReason>> {
+        let Slot { sequence, active, admitted, .. } = &mut self.slots[entry.slot];
+        let active = active.as_mut().filter(|_| *admitted == entry.admitted)?;
+        let (before, guessed) = (active.job.tokens.len(), usize::from(entry.assumed.is_some()));
+        active.job.completion.drafted_tokens += guessed + entry.draft.len();
+        if entry.assumed.is_some_and(|token| active.job.tokens.get(entry.positions.start..) != Some(&[token])) {
+            return None;
+        }
+        let outcome = active.take(entry, states, logits, self.capacity.context).transpose();
+        let Job { tokens: text, completion, goal, .. } = &mut active.job;
+        let accepted = common_prefix(&entry.draft, &text[before..]);
+        completion.accepted_tokens += guessed + accepted;
+        self.tokens.generated += (text.len() - before) as u64;
+        if let (Some(drafter), Goal::Generate(_), true) = (&mut self.drafter, goal, active.is_running) {
+            // Further rows in flight stay if they began with the token that has just come.
+            if entry.is_decoding
+                && !sequence.tokens().get(before..).is_some_and(|rest| rest.starts_with(&text[before..]))
+            {
+                sequence.reject_drafts(&text[..before + accepted], &mut self.cache.pages);
+            }
+            let right_floats = (entry.positions.len() + accepted) * self.executor.profile().hidden;
+            drafter.observe(
+                entry.slot,
+                sequence,
+                entry.positions.start,
+                states.get(..right_floats).unwrap_or_default(),
+            );
+            drafter.learn(entry.slot, &text[before..]);
+        }
+        outcome
     }
 }
 
@@ -69,9 +85,10 @@ impl Active {
             }
         }
         for (index, logits) in logits.into_iter().enumerate() {
-            match (&self.job.goal, logits) {
-                (Goal::Logits { .. }, Logits::All(logits)) => {
+            match (&mut self.job.goal, logits) {
+                (Goal::Logits { from }, Logits::All(logits)) => {
                     check_finite(&logits)?;
+                    *from += 1;
                     self.job.send(Event::Values(logits));
                 }
                 (_, logits) => {
@@ -87,7 +104,8 @@ impl Active {
     }
 
     fn answer(&mut self, logits: Logits, context: usize) -> Result<Option<FinishReason>> {
-        let (job, elapsed) = (&mut self.job, self.started.elapsed());
+        let job = &mut self.job;
+        let elapsed = job.started.map(|started| started.elapsed()).unwrap_or_default();
         let Goal::Generate(answer) = &mut job.goal else { return Ok(None) };
         let (Addition { token, piece, end }, completion) = (answer.extend(logits, &job.tokens)?, &mut job.completion);
         completion.decoded = completion.tokens.len();

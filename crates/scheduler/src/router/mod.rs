@@ -3,6 +3,7 @@
 mod dispatch;
 mod recovery;
 mod status;
+mod turns;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,11 +15,13 @@ use dispatch::{Outlook, Work};
 use parking_lot::Mutex;
 pub use recovery::{Recovered, Recovery};
 pub use status::{Health, Status};
+use turns::Shares;
 use vkinfer_common::{Error, Executor, MakeError, Reporter, Result};
 use vkinfer_model::{Capacity, PAGE_TOKENS};
 
 use crate::FinishReason;
 use crate::job::{Job, JobProgress};
+use crate::prompt_cache::PromptCache;
 use crate::replica::{Drafting, Notice, Pace, Report, Scheduler, Tokens};
 
 /// The length that an answer is expected to have, until some have been seen.
@@ -35,6 +38,7 @@ pub(crate) struct Router {
     state: Mutex<State>,
     /// Held while planning again.
     recovery: Mutex<Recovery>,
+    prompt_cache: Arc<PromptCache>,
     drafting: Drafting,
     reporter: Reporter,
 }
@@ -51,6 +55,7 @@ struct State {
     is_closing: bool,
     typical_answer: f64,
     tokens: Tokens,
+    clock: u64,
 }
 
 struct Replica {
@@ -62,6 +67,8 @@ struct Replica {
     planned_pace: Pace,
     pace: Pace,
     pages_in_use: usize,
+    /// Of its jobs, those that wait for pages.
+    waiting: usize,
 }
 
 impl Running {
@@ -69,6 +76,7 @@ impl Running {
     pub fn start(
         executors: Vec<Arc<dyn Executor>>,
         recovery: Recovery,
+        prompt_cache: PromptCache,
         drafting: Drafting,
         reporter: Reporter,
     ) -> Result<Running> {
@@ -82,8 +90,15 @@ impl Running {
             is_closing: false,
             typical_answer: INITIAL_ANSWER_TOKENS,
             tokens: Tokens::default(),
+            clock: 0,
         };
-        let router = Arc::new(Router { state: state.into(), recovery: recovery.into(), drafting, reporter });
+        let router = Arc::new(Router {
+            state: state.into(),
+            recovery: recovery.into(),
+            prompt_cache: prompt_cache.into(),
+            drafting,
+            reporter,
+        });
         let running = Running { router };
         running.router.enlist(executors).map(|()| running)
     }
@@ -108,13 +123,28 @@ impl Router {
         let mut state = self.state.lock();
         for executor in if state.is_closing { Vec::new() } else { executors } {
             let ((sender, inbox), router, supervised) = (channel(), self.clone(), executor.clone());
-            let scheduler = Scheduler::new(executor.clone(), self.drafting, &self.reporter, sender.clone());
+            let scheduler = Scheduler::new(
+                executor.clone(),
+                self.prompt_cache.clone(),
+                self.drafting,
+                &self.reporter,
+                sender.clone(),
+            );
             let thread = std::thread::Builder::new().name("vkinfer".into());
             let thread = thread.spawn(move || router.supervise(supervised, scheduler, inbox));
             state.threads.push(thread.map_err(Error::no_thread)?);
             state.capacity = executor.profile().capacity;
             let (pace, (jobs, prompts)) = (Pace::planned(executor.profile()), Default::default());
-            state.replicas.push(Replica { executor, sender, jobs, prompts, planned_pace: pace, pace, pages_in_use: 0 });
+            state.replicas.push(Replica {
+                executor,
+                sender,
+                jobs,
+                prompts,
+                planned_pace: pace,
+                pace,
+                pages_in_use: 0,
+                waiting: 0,
+            });
         }
         Ok(())
     }
@@ -126,22 +156,29 @@ impl Router {
 
     pub fn submit(&self, job: Job) {
         let mut state = self.state.lock();
+        state.clock += 1;
+        _ = job.progress.request.last_turn.compare_exchange(0, state.clock, Relaxed, Relaxed);
         state.queue.push_back(job);
         state.dispatch();
     }
 
-    fn hear(&self, from: &Arc<dyn Executor>, Report { pace, pages_in_use, tokens }: Report) {
+    fn hear(&self, from: &Arc<dyn Executor>, Report { pace, pages_in_use, waiting, tokens, yielded }: Report) {
         let state = &mut *self.state.lock();
         state.tokens.read += tokens.read;
         state.tokens.cached += tokens.cached;
         state.tokens.generated += tokens.generated;
         if let Some(replica) = state.replicas.iter_mut().find(|replica| Arc::ptr_eq(&replica.executor, from)) {
-            (replica.pace, replica.pages_in_use) = (pace, pages_in_use);
-            let done = replica.jobs.extract_if(.., |job| job.is_done.load(Relaxed));
-            for job in done.filter(|job| !job.reaches_limit && !job.is_cancelled.load(Relaxed)) {
-                state.typical_answer += (job.produced.load(Relaxed) as f64 - state.typical_answer) / 16.0;
+            (replica.pace, replica.pages_in_use, replica.waiting) = (pace, pages_in_use, waiting);
+            replica.jobs.retain(|job| !yielded.iter().any(|yielded| Arc::ptr_eq(&yielded.progress, job)));
+            for job in replica.jobs.extract_if(.., |job| job.is_done.load(Relaxed)) {
+                state.clock += 1;
+                job.request.last_turn.store(state.clock, Relaxed);
+                if !job.reaches_limit && !job.is_cancelled.load(Relaxed) {
+                    state.typical_answer += (job.produced.load(Relaxed) as f64 - state.typical_answer) / 16.0;
+                }
             }
         }
+        yielded.into_iter().for_each(|job| state.requeue(job));
         state.dispatch();
     }
 
@@ -165,9 +202,26 @@ impl State {
         Work { unread: job.unread.load(Relaxed), unwritten: length - produced }
     }
 
+    /// For a job that has had a slot.
+    fn requeue(&mut self, job: Job) {
+        job.progress.must_yield.store(false, Relaxed);
+        job.progress.unread.store(job.tokens.len(), Relaxed);
+        self.queue.push_front(job);
+    }
+
+    fn running(&self) -> impl Iterator<Item = &Arc<JobProgress>> {
+        self.replicas.iter().flat_map(|replica| &replica.jobs)
+    }
+
     /// Starts the queued jobs that are best started now.
     fn dispatch(&mut self) {
         let (slots, mut outlooks) = (self.capacity.sequences, None);
+        if self.queue.len() > 1 && self.replicas.iter().any(|replica| replica.jobs.len() < slots) {
+            let mut shares = Shares::of(self.running());
+            let mut turns = Vec::from_iter(self.queue.drain(..).map(|job| (shares.take_turn(&job.progress), job)));
+            turns.sort_by_key(|(turn, _)| *turn);
+            self.queue.extend(turns.into_iter().map(|(_, job)| job));
+        }
         for job in std::mem::take(&mut self.queue) {
             if let Some(error) = &self.failure {
                 job.fail(error);
@@ -183,6 +237,13 @@ impl State {
                     None => self.queue.push_back(job),
                 }
             }
+        }
+        let is_full = self.replicas.iter().all(|replica| replica.jobs.len() >= slots);
+        if is_full && !self.queue.is_empty() && !self.running().any(|job| job.must_yield.load(Relaxed)) {
+            let waiting = self.queue.iter().map(|job| &job.progress);
+            Shares::of(self.running())
+                .displaced(self.running(), waiting)
+                .inspect(|job| job.must_yield.store(true, Relaxed));
         }
     }
 

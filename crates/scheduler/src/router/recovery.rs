@@ -7,6 +7,7 @@ use std::sync::mpsc::Receiver;
 use vkinfer_common::{Error, ErrorKind, Executor, MakeError, Result};
 
 use super::Router;
+use crate::job::Job;
 use crate::replica::{Notice, Scheduler};
 
 /// Loads what can take the place of an executor that has failed. It is called once for each, after that was dropped.
@@ -27,17 +28,23 @@ impl Router {
         scheduler: Scheduler,
         inbox: Receiver<Notice>,
     ) {
-        let dismiss = |error: &Error| self.dismiss(&executor, &inbox, error);
+        let dismiss = |error: &Error, unstarted| self.dismiss(&executor, &inbox, error, unstarted);
         let served =
             catch_unwind(AssertUnwindSafe(|| scheduler.serve(&inbox, |report| self.hear(&executor, report), dismiss)));
-        let Some(error) = served.unwrap_or_else(|_| Some(Error::engine_stopped()).inspect(dismiss)) else { return };
+        let Some(error) =
+            served.unwrap_or_else(|_| Some(Error::engine_stopped()).inspect(|error| dismiss(error, Vec::new())))
+        else {
+            return;
+        };
         // Its other devices are needed for the new plan.
         drop(executor);
         let mut recover = self.recovery.lock();
         if self.state.lock().is_closing {
             return;
         }
-        self.reporter.note(format!("{error}; planning again"));
+        if error != Error::file_changed() {
+            self.reporter.note(format!("{error}; planning again"));
+        }
         let outcome = recover().and_then(|Recovered { executors, summary }| self.enlist(executors).map(|()| summary));
         let mut state = self.state.lock();
         state.losses.remove(0);
@@ -47,7 +54,8 @@ impl Router {
                 format!("the model now runs on {summary}")
             }
             Err(cause) => {
-                let error = Error::new(ErrorKind::Device, format!("{error}, and nothing can take its place: {cause}"));
+                let both = Error::new(ErrorKind::Device, format!("{error}, and nothing can take its place: {cause}"));
+                let error = if cause == error { cause } else { both };
                 state.failure = Some(error.clone()).filter(|_| state.replicas.is_empty() && state.losses.is_empty());
                 error.to_string()
             }
@@ -60,15 +68,13 @@ impl Router {
     }
 
     /// Takes a replica out, and puts the jobs that it had not begun back in the queue.
-    fn dismiss(&self, executor: &Arc<dyn Executor>, inbox: &Receiver<Notice>, error: &Error) {
+    fn dismiss(&self, executor: &Arc<dyn Executor>, inbox: &Receiver<Notice>, error: &Error, mut unstarted: Vec<Job>) {
         let mut state = self.state.lock();
         state.replicas.retain(|replica| !Arc::ptr_eq(&replica.executor, executor));
         state.losses.push(error.clone());
-        for notice in Vec::from_iter(inbox.try_iter()).into_iter().rev() {
-            if let Notice::Job(job) = notice {
-                job.progress.unread.store(job.tokens.len(), std::sync::atomic::Ordering::Relaxed);
-                state.queue.push_front(*job);
-            }
-        }
+        unstarted.extend(
+            inbox.try_iter().filter_map(|notice| if let Notice::Job(job) = notice { Some(*job) } else { None }),
+        );
+        unstarted.into_iter().rev().for_each(|job| state.requeue(job));
     }
 }

@@ -13,12 +13,14 @@ pub struct Status {
     pub health: Health,
     /// Requests that have a slot and are running.
     pub running: usize,
-    /// Requests that are waiting for a slot.
+    /// Requests that are waiting for a slot, or for pages of the KV cache.
     pub waiting: usize,
     /// Pages of the KV cache, of 64 tokens each, in all replicas.
     pub pages: usize,
     /// How many of them running requests hold. The others are free, or keep old prompts until they are needed.
     pub pages_in_use: usize,
+    /// The host memory that the prompt cache takes now.
+    pub cache_ram_bytes: u64,
     /// Prompt tokens processed since the model was loaded.
     pub prompt_tokens: u64,
     /// Prompt tokens that were found in the KV cache instead.
@@ -37,7 +39,7 @@ pub enum Health {
     Ready,
     /// A device has failed or run out of memory, and it is planning again. New requests wait.
     Recovering(Error),
-    /// It has lost a device, and the others cannot hold the model. Every request fails.
+    /// It has lost a device and the others cannot hold the model, or its file has changed. Every request fails.
     Failed(Error),
 }
 
@@ -47,8 +49,9 @@ impl Router {
         let (replicas, recovering) = (|| state.replicas.iter(), state.losses.first().cloned().map(Health::Recovering));
         Status {
             health: state.failure.clone().map(Health::Failed).or(recovering).unwrap_or(Health::Ready),
-            running: replicas().map(|replica| replica.jobs.len()).sum(),
-            waiting: state.queue.len(),
+            running: replicas().map(|replica| replica.jobs.len().saturating_sub(replica.waiting)).sum(),
+            waiting: state.queue.len() + replicas().map(|replica| replica.waiting).sum::<usize>(),
+            cache_ram_bytes: self.prompt_cache.ram_bytes(),
             pages: replicas().map(|replica| replica.executor.profile().capacity.pages()).sum(),
             pages_in_use: replicas().map(|replica| replica.pages_in_use).sum(),
             prompt_tokens: state.tokens.read,

@@ -219,6 +219,24 @@ impl Sampling {
     }
 }
 
+/// Each takes about 160 bytes until its response has been sent.
+const MAX_REQUEST_LOGPROBS: usize = 2_000_000;
+
+/// For a server's request with so many choices. One that sets no length within the context is given the longest that
+/// keeps its logprobs within bounds, and one that asks for more is refused.
+pub fn bound_logprobs(sampling: Sampling, choices: usize, context: usize) -> Result<Sampling> {
+    let Some(alternatives) = sampling.logprobs else { return Ok(sampling) };
+    let most_tokens = MAX_REQUEST_LOGPROBS / (choices * (alternatives + 1));
+    match sampling.max_tokens.filter(|&tokens| tokens < context) {
+        Some(tokens) if tokens > most_tokens => Err(Error::invalid(format!(
+            "{choices} choices of {tokens} tokens with {alternatives} alternatives each are over the limit of \
+             {MAX_REQUEST_LOGPROBS} logprobs in one request"
+        ))),
+        None if context > most_tokens => Ok(sampling.max_tokens(most_tokens)),
+        _ => Ok(sampling),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use vkinfer::{Engine, ErrorKind, Plan};
+use vkinfer::{Engine, EngineBuilder, ErrorKind, Plan};
 
 use super::{Lease, Models, Slot};
 use crate::failure::Result;
@@ -11,6 +11,16 @@ use crate::{KeepAlive, blocking};
 
 /// A model whose devices are all lost is loaded afresh this often, since a card may come back after a reset.
 const REVIVAL_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Gives `None` if it would fit with fewer models beside it.
+fn load_beside(builder: &EngineBuilder, can_evict: bool) -> vkinfer::Result<Option<Engine>> {
+    match vkinfer::plan_together(std::slice::from_ref(builder)).and_then(|planned| planned[0].0.load()) {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory && can_evict => {
+            vkinfer::support::check_fit_alone(builder).map(|()| None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
 
 impl Models {
     /// A `keep_alive` holds until the model is unloaded.
@@ -38,6 +48,10 @@ impl Models {
         if let Some(lease) = Lease::of(self, slot).await {
             return Ok(lease);
         }
+        // Loading it again unasked would change its answers unseen, or serve a file that is half written.
+        if let Some(error) = slot.failure().filter(|error| error.kind() == ErrorKind::BadFile) {
+            return Err(slot.load_failure(&error));
+        }
         let _alone = self.loading.lock().await;
         let trouble = slot.trouble();
         self.unload(slot).await;
@@ -47,18 +61,23 @@ impl Models {
             let loaded = self.slots().into_iter().filter_map(|other| Some((other.inspect(Engine::plan)?, other)));
             let (plans, others): (Vec<Arc<Plan>>, Vec<_>) = loaded.unzip();
             let builder = slot.builder.clone().beside(plans.iter().map(|plan| &**plan));
-            let outcome = blocking(move || vkinfer::plan_together(&[builder])?[0].0.load()).await;
             let victim = others.iter().min_by_key(|other| (!other.is_idle(), other.stay.lock().last_used));
-            match (outcome, victim) {
-                (Err(error), Some(victim)) if error.kind() == ErrorKind::OutOfMemory => self.unload(victim).await,
-                (outcome, _) => break outcome.map_err(|error| slot.load_failure(&error))?,
+            let can_evict = victim.is_some();
+            match blocking(move || load_beside(&builder, can_evict)).await {
+                Ok(Some(engine)) => break engine,
+                Ok(None) => self.unload(victim.unwrap_or(slot)).await,
+                Err(error) => {
+                    let failure = slot.load_failure(&error);
+                    slot.stay.lock().refusal = Some(failure.message.clone());
+                    return Err(failure);
+                }
             }
         };
         let (plan, guard) = (engine.plan(), slot.gate.clone().read_owned().await);
         let (context, parallel) = (plan.context(), plan.parallel());
         tracing::info!("{} runs on {}: context {context}, {parallel} at once", slot.name, plan.summary());
         let mut stay = slot.stay.lock();
-        (stay.engine, stay.trouble) = (Some(engine.clone()), None);
+        (stay.engine, stay.trouble, stay.refusal) = (Some(engine.clone()), None, None);
         drop(stay);
         Ok(Lease::new(self, slot, engine, guard))
     }
@@ -93,11 +112,28 @@ impl Models {
         }
     }
 
+    pub async fn unload_all(&self) {
+        for slot in self.slots() {
+            self.unload(&slot).await;
+        }
+    }
+
+    /// Why no request could work, if every named model failed when it was last loaded.
+    pub fn refusal(&self) -> Option<String> {
+        let refusals = self.slots().iter().map(|slot| slot.stay.lock().refusal.clone()).collect::<Option<Vec<_>>>();
+        refusals.filter(|_| !self.settings.models.is_empty())?.pop()
+    }
+
     /// Never returns.
     pub async fn revive(self: Arc<Models>) {
         loop {
             tokio::time::sleep(REVIVAL_INTERVAL).await;
-            for slot in self.slots().iter().filter(|slot| slot.has_failed() || slot.stay.lock().trouble.is_some()) {
+            let is_stuck = self.refusal().is_some();
+            for slot in self
+                .slots()
+                .iter()
+                .filter(|slot| is_stuck || slot.failure().is_some() || slot.stay.lock().trouble.is_some())
+            {
                 drop(self.lease_slot(slot).await);
             }
         }

@@ -124,6 +124,7 @@ impl Models {
             last_used: jiff::Timestamp::now(),
             timer: None,
             trouble: None,
+            refusal: None,
         });
         let (name, (gate, loading)) = (names.remove(0), Default::default());
         Ok(Arc::new(Slot {

@@ -37,6 +37,8 @@ pub(super) struct Stay {
     pub timer: Option<AbortHandle>,
     /// Why it is being loaded again, after its engine failed.
     pub trouble: Option<String>,
+    /// Why its last load failed.
+    pub refusal: Option<String>,
 }
 
 /// Keeps a model loaded.
@@ -76,8 +78,8 @@ impl Slot {
         }
     }
 
-    pub(super) fn has_failed(&self) -> bool {
-        matches!(self.inspect(|engine| engine.status().health), Some(Health::Failed(_)))
+    pub(super) fn failure(&self) -> Option<vkinfer::Error> {
+        if let Health::Failed(error) = self.inspect(|engine| engine.status().health)? { Some(error) } else { None }
     }
 
     pub fn check_tools(&self, offers_tools: bool) -> Result<()> {
@@ -98,7 +100,7 @@ impl Lease {
     /// `None` unless the model is loaded and works.
     pub(super) async fn of(models: &Arc<Models>, slot: &Arc<Slot>) -> Option<Lease> {
         let guard = slot.gate.clone().read_owned().await;
-        let engine = (!slot.has_failed()).then(|| slot.inspect(Engine::clone))??;
+        let engine = slot.failure().is_none().then(|| slot.inspect(Engine::clone))??;
         Some(Lease::new(models, slot, engine, guard))
     }
 

@@ -11,6 +11,7 @@ use vkinfer::Engine;
 
 use crate::failure::Result;
 use crate::posted::{Posted, Strings};
+use crate::wire::With;
 use crate::{App, KeepAlive, answers};
 
 #[derive(Deserialize)]
@@ -26,7 +27,7 @@ pub(super) struct Request {
 pub(super) async fn embed(
     State(app): State<Arc<App>>,
     Posted(request, _place): Posted<Request>,
-) -> Result<Json<Value>> {
+) -> Result<Json<With<Vec<Vec<f32>>>>> {
     let (start, slot) = (Instant::now(), app.models.find(request.model.as_deref()).await?);
     let lease = app.models.lease(&slot, request.keep_alive).await?;
     // A lone empty input only loads the model.
@@ -38,13 +39,14 @@ pub(super) async fn embed(
     };
     let dimensions = request.dimensions.filter(|&dimensions| dimensions > 0);
     let (vectors, tokens) = answers::embed(lease, Strings::all(inputs), encode, dimensions).await?;
-    Ok(Json(json!({
-        "model": request.model.unwrap_or_else(|| slot.name.clone()), "embeddings": vectors, "prompt_eval_count": tokens,
+    let body = json!({
+        "model": request.model.unwrap_or_else(|| slot.name.clone()), "prompt_eval_count": tokens,
         "total_duration": start.elapsed().as_nanos() as u64, "load_duration": load_time.as_nanos() as u64,
-    })))
+    });
+    Ok(Json(With(body, "embeddings", vectors)))
 }
 
 pub(super) async fn embed_one(app: State<Arc<App>>, posted: Posted<Request>) -> Result<Json<Value>> {
-    let Json(all) = embed(app, posted).await?;
-    Ok(Json(json!({"embedding": all["embeddings"].get(0).unwrap_or(&json!([]))})))
+    let Json(With(.., vectors)) = embed(app, posted).await?;
+    Ok(Json(json!({"embedding": vectors.into_iter().next().unwrap_or_default()})))
 }

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value as Json, json};
-use vkinfer::{Completion, Engine, FinishReason, Generation, Logprob, Message, ToolCall};
+use vkinfer::{Completion, Engine, FinishReason, Generation, Logprob, Message, Sampling, ToolCall};
 
 use super::request::{self, Request};
 use crate::App;
 use crate::answers::{Answers, Update};
 use crate::failure::Result;
 use crate::posted::{Place, Posted};
-use crate::wire::{logprob, shows};
+use crate::wire::{Items, With, logprob, shows};
 
 /// A generation, and the prompt's tokens where the response has a `context`.
 type Started = (Generation, Option<Vec<u32>>);
@@ -21,8 +21,9 @@ type Started = (Generation, Option<Vec<u32>>);
 pub(super) async fn chat(State(app): State<Arc<App>>, Posted(mut request, place): Posted<Request>) -> Result<Response> {
     let messages = request::messages(std::mem::take(&mut request.messages))?;
     let (options, sampling) = (request.chat_options()?, request.sampling()?);
-    let start = (!messages.is_empty())
-        .then_some(move |engine: &Engine| Ok((engine.chat_with(&messages, &options, &sampling)?, None)));
+    let start = (!messages.is_empty()).then_some(move |engine: &Engine| {
+        Ok((engine.chat_with(&messages, &options, &bounded(sampling, engine)?)?, None))
+    });
     respond(&app, request, place, true, start).await
 }
 
@@ -35,6 +36,7 @@ pub(super) async fn generate(
     let ([prompt, system], context) =
         ([&mut request.prompt, &mut request.system].map(std::mem::take), std::mem::take(&mut request.context));
     let start = (!prompt.is_empty()).then_some(move |engine: &Engine| {
+        let sampling = bounded(sampling, engine)?;
         let system = Some(system).filter(|text| !text.is_empty()).map(Message::system);
         let (messages, is_chat) =
             (Vec::from_iter(system.into_iter().chain([Message::user(&prompt)])), engine.has_chat_template() && !is_raw);
@@ -51,6 +53,10 @@ pub(super) async fn generate(
         Ok((engine.generate(&tokens, &sampling)?, (!is_raw).then_some(tokens)))
     });
     respond(&app, request, place, false, start).await
+}
+
+fn bounded(sampling: Sampling, engine: &Engine) -> vkinfer::Result<Sampling> {
+    vkinfer::support::bound_logprobs(sampling, 1, engine.plan().context())
 }
 
 /// With nothing to start, it only loads or unloads the model.
@@ -83,8 +89,12 @@ async fn respond(
             .await?;
     if request.stream == Some(false) {
         let completion = &answers.finish().await?[0];
-        let line = lines.line(&completion.answer, &completion.reasoning, &completion.tool_calls, &completion.logprobs);
-        return Ok(axum::Json(lines.ended(line, completion)).into_response());
+        let line = lines.line(&completion.answer, &completion.reasoning, &completion.tool_calls, &[]);
+        let (line, logprobs) = (lines.ended(line, completion), Items(completion.logprobs.iter().map(logprob)));
+        return Ok(match completion.logprobs.is_empty() {
+            true => axum::Json(line).into_response(),
+            false => axum::Json(With(line, "logprobs", logprobs)).into_response(),
+        });
     }
     Ok(answers.stream("application/x-ndjson", move |update| {
         let line = match update {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
-use vkinfer::support::set;
+use vkinfer::support::{bound_logprobs, set};
 use vkinfer::{ChatOptions, Completion, Logprob, Message, Piece, ToolCall};
 
 use super::choices::{Envelope, Form};
@@ -16,7 +16,7 @@ use crate::App;
 use crate::answers::Answers;
 use crate::failure::{Failure, Result};
 use crate::posted::{Posted, check_values, or_default};
-use crate::wire::{Role, TEXT_ONLY, logprob};
+use crate::wire::{Items, Role, TEXT_ONLY, With, logprob};
 
 #[derive(Deserialize)]
 pub(super) struct Turn {
@@ -109,8 +109,10 @@ pub(super) async fn chat(State(app): State<Arc<App>>, Posted(mut request, place)
     let (slot, choices) = (app.models.find(request.model.as_deref()).await?, samplings.len());
     slot.check_tools(may_call)?;
     let (answers, ()) = Answers::start(app.models.lease(&slot, None).await?, place, move |engine| {
-        let start = |sampling| engine.chat_with(&messages, &options, sampling);
-        Ok((samplings.iter().map(start).collect::<vkinfer::Result<_>>()?, ()))
+        let start = |sampling| {
+            engine.chat_with(&messages, &options, &bound_logprobs(sampling, choices, engine.plan().context())?)
+        };
+        Ok((samplings.into_iter().map(start).collect::<vkinfer::Result<_>>()?, ()))
     })
     .await?;
     let form = Chat { has_logprobs: request.alternatives().is_some(), begun: HashSet::new() };
@@ -125,7 +127,7 @@ struct Chat {
 
 impl Chat {
     /// Clients know reasoning by either name.
-    fn fields(&self, key: &str, mut message: Json, reasoning: &str, calls: &[ToolCall], logprobs: &[Logprob]) -> Json {
+    fn fields(key: &str, mut message: Json, reasoning: &str, calls: &[ToolCall]) -> Json {
         let call = |(index, call): (usize, &ToolCall)| json!({"index": index, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
         if !reasoning.is_empty() {
             (message["reasoning_content"], message["reasoning"]) = (reasoning.into(), reasoning.into());
@@ -133,8 +135,7 @@ impl Chat {
         if !calls.is_empty() {
             message["tool_calls"] = calls.iter().enumerate().map(call).collect();
         }
-        let content = || json!({"content": Vec::from_iter(logprobs.iter().map(logprob)), "refusal": null});
-        json!({key: message, "logprobs": self.has_logprobs.then(content)})
+        json!({key: message})
     }
 
     fn delta(&mut self, index: usize) -> Json {
@@ -149,7 +150,7 @@ impl Form for Chat {
     fn whole(&mut self, _: usize, completion: &Completion) -> Json {
         let content = Some(&completion.answer).filter(|answer| !answer.is_empty() || completion.tool_calls.is_empty());
         let message = json!({"role": "assistant", "content": content, "refusal": null});
-        self.fields("message", message, &completion.reasoning, &completion.tool_calls, &completion.logprobs)
+        Chat::fields("message", message, &completion.reasoning, &completion.tool_calls)
     }
 
     fn piece(&mut self, index: usize, piece: &Piece) -> Option<Json> {
@@ -158,11 +159,19 @@ impl Form for Chat {
             if !piece.answer.is_empty() {
                 delta["content"] = piece.answer.as_str().into();
             }
-            self.fields("delta", delta, &piece.reasoning, &piece.tool_calls, &piece.logprobs)
+            Chat::fields("delta", delta, &piece.reasoning, &piece.tool_calls)
         })
     }
 
     fn last(&mut self, index: usize) -> Json {
-        json!({"delta": self.delta(index), "logprobs": null})
+        json!({"delta": self.delta(index)})
+    }
+
+    fn logprobs<'a>(&mut self, _: usize, tokens: &'a [Logprob]) -> impl Serialize + use<'a> {
+        self.has_logprobs.then(|| With(json!({"refusal": null}), "content", Items(tokens.iter().map(logprob))))
+    }
+
+    fn last_logprobs(&mut self, _: usize) -> Json {
+        Json::Null
     }
 }

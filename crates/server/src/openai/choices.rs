@@ -1,12 +1,14 @@
 //! The envelope around a chat's or a completion's choices, whole or as server-sent events.
 
 use axum::response::{IntoResponse, Response};
+use serde::Serialize;
 use serde_json::{Value as Json, json};
-use vkinfer::{Completion, FinishReason, Piece};
+use vkinfer::{Completion, FinishReason, Logprob, Piece};
 
 use super::request::Request;
 use crate::answers::{Answers, Update};
 use crate::failure::Result;
+use crate::wire::With;
 
 /// What differs between the two routes.
 pub(super) trait Form: Send + 'static {
@@ -14,11 +16,15 @@ pub(super) trait Form: Send + 'static {
     /// The `object` of a whole response, and of a chunk.
     const OBJECTS: [&str; 2];
 
+    /// These three leave out the logprobs.
     fn whole(&mut self, index: usize, completion: &Completion) -> Json;
     /// `None` if it has nothing to show.
     fn piece(&mut self, index: usize, piece: &Piece) -> Option<Json>;
     /// A chunk with no content, to carry the reason for ending.
     fn last(&mut self, index: usize) -> Json;
+    /// For a choice's next tokens.
+    fn logprobs<'a>(&mut self, index: usize, tokens: &'a [Logprob]) -> impl Serialize + use<'a, Self>;
+    fn last_logprobs(&mut self, index: usize) -> Json;
 }
 
 /// `choices` is how many there are for each of the prompts, and in all.
@@ -66,8 +72,8 @@ fn timings(completion: &Completion) -> Json {
     })
 }
 
-fn event(data: &Json) -> String {
-    format!("data: {data}\n\n")
+fn event(data: &impl Serialize) -> String {
+    format!("data: {}\n\n", serde_json::to_string(data).unwrap_or_default())
 }
 
 impl Envelope<'_> {
@@ -80,39 +86,40 @@ impl Envelope<'_> {
             "model": self.model,
             "system_fingerprint": concat!("vkinfer-", env!("CARGO_PKG_VERSION")),
         });
-        let with = move |choices: Vec<Json>, more: &[(&str, Json)]| {
+        let with = move |more: &[(&str, Json)]| {
             let mut body = head.clone();
-            body["choices"] = choices.into();
             more.iter().for_each(|(key, value)| body[key] = value.clone());
             body
         };
         if !is_streamed {
             let all = answers.finish().await?;
-            let choices = all
-                .iter()
-                .enumerate()
-                .map(|(index, completion)| choice(form.whole(index, completion), index, Some(completion)))
-                .collect();
-            return Ok(axum::Json(with(choices, &[("usage", usage(&all, per_prompt)), ("timings", timings(&all[0]))]))
-                .into_response());
+            let choices = Vec::from_iter(all.iter().enumerate().map(|(index, completion)| {
+                let fields = choice(form.whole(index, completion), index, Some(completion));
+                With(fields, "logprobs", form.logprobs(index, &completion.logprobs))
+            }));
+            let body = with(&[("usage", usage(&all, per_prompt)), ("timings", timings(&all[0]))]);
+            return Ok(axum::Json(With(body, "choices", choices)).into_response());
         }
         let wants_usage =
             self.request.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true));
         let mut ended = std::collections::BTreeMap::new();
         Ok(answers.stream("text/event-stream", move |update| match update {
             Err(failure) => event(&failure.for_openai()),
-            Ok((index, Update::Piece(piece))) => form
-                .piece(index, &piece)
-                .map_or(String::new(), |fields| event(&with(vec![choice(fields, index, None)], &[]))),
+            Ok((index, Update::Piece(piece))) => form.piece(index, &piece).map_or(String::new(), |fields| {
+                let choice = With(choice(fields, index, None), "logprobs", form.logprobs(index, &piece.logprobs));
+                event(&With(with(&[]), "choices", [choice]))
+            }),
             Ok((index, Update::Done(completion))) => {
-                let mut text = event(&with(
-                    vec![choice(form.last(index), index, Some(&completion))],
-                    &[("timings", timings(&completion))],
-                ));
+                let last =
+                    With(choice(form.last(index), index, Some(&completion)), "logprobs", form.last_logprobs(index));
+                let mut text = event(&With(with(&[("timings", timings(&completion))]), "choices", [last]));
                 ended.insert(index, completion);
                 if ended.len() == total {
                     let all = Vec::from_iter(std::mem::take(&mut ended).into_values());
-                    text.extend(wants_usage.then(|| event(&with(Vec::new(), &[("usage", usage(&all, per_prompt))]))));
+                    text.extend(
+                        wants_usage
+                            .then(|| event(&with(&[("choices", json!([])), ("usage", usage(&all, per_prompt))]))),
+                    );
                     text += "data: [DONE]\n\n";
                 }
                 text

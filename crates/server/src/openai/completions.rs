@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
+use vkinfer::support::bound_logprobs;
 use vkinfer::{Completion, Engine, Logprob, Piece};
 
 use super::choices::{Envelope, Form};
@@ -13,6 +15,7 @@ use crate::App;
 use crate::answers::Answers;
 use crate::failure::{Failure, Result};
 use crate::posted::Posted;
+use crate::wire::{Items, With};
 
 /// OpenAI's, on this route alone.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -36,6 +39,9 @@ pub(super) async fn complete(
     let choices = (samplings.len(), samplings.len() * prompts.len());
     let (answers, texts) = Answers::start(app.models.lease(&slot, None).await?, place, move |engine| {
         let (mut generations, mut texts) = (Vec::new(), Vec::new());
+        let bounded =
+            samplings.into_iter().map(|sampling| bound_logprobs(sampling, choices.1, engine.plan().context()));
+        let samplings = bounded.collect::<vkinfer::Result<Vec<_>>>()?;
         for prompt in prompts {
             let tokens = prompt.clone().encode(engine, Engine::encode_raw);
             let text = if let Input::Text(text) = prompt { text } else { engine.decode(&tokens) };
@@ -58,27 +64,19 @@ struct Texts {
     has_logprobs: bool,
 }
 
+fn spelling(logprob: &Logprob) -> String {
+    String::from_utf8_lossy(&logprob.bytes).into_owned()
+}
+
+/// Reversed, so that of tokens which are spelt alike the likeliest stays.
+fn top(logprob: &Logprob) -> Map<String, Json> {
+    let all = [logprob].into_iter().chain(logprob.alternatives.iter().rev());
+    all.map(|other| (spelling(other), other.logprob.into())).collect()
+}
+
 impl Texts {
-    fn fields(&mut self, index: usize, text: &str, logprobs: &[Logprob]) -> Json {
-        let ((echo, offset), spelling) =
-            (&mut self.texts[index], |logprob: &Logprob| String::from_utf8_lossy(&logprob.bytes).into_owned());
-        let start = |logprob| std::mem::replace(offset, *offset + spelling(logprob).chars().count());
-        // Reversed, so that of tokens which are spelt alike the likeliest stays.
-        let top = |logprob: &Logprob| {
-            Map::from_iter(
-                [logprob]
-                    .into_iter()
-                    .chain(logprob.alternatives.iter().rev())
-                    .map(|other| (spelling(other), other.logprob.into())),
-            )
-        };
-        let columns = json!({
-            "tokens": Vec::from_iter(logprobs.iter().map(spelling)),
-            "token_logprobs": Vec::from_iter(logprobs.iter().map(|logprob| logprob.logprob)),
-            "top_logprobs": Vec::from_iter(logprobs.iter().map(top)),
-            "text_offset": Vec::from_iter(logprobs.iter().map(start)),
-        });
-        json!({"text": std::mem::take(echo) + text, "logprobs": self.has_logprobs.then_some(columns)})
+    fn fields(&mut self, index: usize, text: &str) -> Json {
+        json!({"text": std::mem::take(&mut self.texts[index].0) + text})
     }
 }
 
@@ -87,14 +85,29 @@ impl Form for Texts {
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
     fn whole(&mut self, index: usize, completion: &Completion) -> Json {
-        self.fields(index, &completion.text, &completion.logprobs)
+        self.fields(index, &completion.text)
     }
 
     fn piece(&mut self, index: usize, piece: &Piece) -> Option<Json> {
-        Some(self.fields(index, &piece.text, &piece.logprobs))
+        Some(self.fields(index, &piece.text))
     }
 
     fn last(&mut self, index: usize) -> Json {
-        self.fields(index, "", &[])
+        self.fields(index, "")
+    }
+
+    fn logprobs<'a>(&mut self, index: usize, tokens: &'a [Logprob]) -> impl Serialize + use<'a> {
+        let offset = &mut self.texts[index].1;
+        let start = |logprob| std::mem::replace(offset, *offset + spelling(logprob).chars().count());
+        let columns = json!({
+            "tokens": Vec::from_iter(tokens.iter().map(spelling)),
+            "token_logprobs": Vec::from_iter(tokens.iter().map(|logprob| logprob.logprob)),
+            "text_offset": Vec::from_iter(tokens.iter().map(start)),
+        });
+        self.has_logprobs.then(|| With(columns, "top_logprobs", Items(tokens.iter().map(top))))
+    }
+
+    fn last_logprobs(&mut self, index: usize) -> Json {
+        json!(self.logprobs(index, &[]))
     }
 }

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use vkinfer::Engine;
 
 use super::request::{Input, Inputs};
 use crate::failure::Result;
 use crate::posted::Posted;
+use crate::wire::{Items, With};
 use crate::{App, answers};
 
 #[derive(Deserialize)]
@@ -29,26 +31,22 @@ enum Encoding {
     Base64,
 }
 
-pub(super) async fn embed(
-    State(app): State<Arc<App>>,
-    Posted(request, _place): Posted<Request>,
-) -> Result<Json<Value>> {
+pub(super) async fn embed(State(app): State<Arc<App>>, Posted(request, _place): Posted<Request>) -> Result<Response> {
     let slot = app.models.find(request.model.as_deref()).await?;
     let (lease, encode) = (app.models.lease(&slot, None).await?, |engine: &Engine, input: Input| {
         input.encode(engine, Engine::encode_document)
     });
     let (vectors, tokens) = answers::embed(lease, request.input.all(), encode, request.dimensions).await?;
-    let entry = |(index, vector): (usize, Vec<f32>)| {
+    let entry = |(index, vector): (usize, &Vec<f32>)| {
         let embedding = match request.encoding_format {
             Some(Encoding::Base64) => base64::prelude::BASE64_STANDARD
-                .encode(Vec::from_iter(vector.into_iter().flat_map(f32::to_le_bytes)))
+                .encode(Vec::from_iter(vector.iter().copied().flat_map(f32::to_le_bytes)))
                 .into(),
             Some(Encoding::Float) | None => json!(vector),
         };
         json!({"object": "embedding", "index": index, "embedding": embedding})
     };
-    let data = Vec::from_iter(vectors.into_iter().enumerate().map(entry));
-    Ok(Json(
-        json!({"object": "list", "data": data, "model": slot.name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}),
-    ))
+    let body =
+        json!({"object": "list", "model": slot.name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}});
+    Ok(Json(With(body, "data", Items(vectors.iter().enumerate().map(entry)))).into_response())
 }

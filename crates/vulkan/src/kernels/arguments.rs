@@ -65,7 +65,7 @@ arguments! {
 
     RopeShape for [] {
         query_heads: u32, kv_heads: u32, turning_pairs: u32, halves: u32, stride: u32, values_start: u32,
-        query_stride: u32, normalizes_values: u32, ring_pages: u32,
+        query_stride: u32, normalizes_values: u32, ring_pages: u32, position_offset: u32,
         period: u32, growth: f32, epsilon: f32, magnitude: f32, query_scale: f32,
     }
     Rope for ["rope"] { shape: RopeShape, all_heads: u32, gates_start: u32 }

@@ -22,8 +22,10 @@ pub(super) fn heads_within(heads: Heads, slots: usize) -> usize {
 }
 
 impl Bucket<'_> {
-    pub(super) fn is_q8(self) -> usize {
-        (self.program.capacity.cache == CacheFormat::Q8_0).into()
+    /// As `lib/cache.glsl` takes them.
+    pub(super) fn kv_types(self) -> usize {
+        let CacheFormat { keys, values } = self.program.capacity.cache;
+        keys as usize + 3 * values as usize
     }
 
     /// Where the gates lie in `queries`, in vectors, or 0.
@@ -46,6 +48,7 @@ impl Bucket<'_> {
             query_stride: 1 + u32::from(op.gated),
             normalizes_values: op.normalizes_values.into(),
             ring_pages: op.cache.window.map_or(0, |window| window.pages as u32),
+            position_offset: op.position_offset,
             period,
             growth,
             epsilon,
@@ -82,7 +85,7 @@ impl Bucket<'_> {
         let ((shape, buffers), all_heads) =
             (self.rope_shape(op, None), heads.query + if op.sources > 0 { 2 * heads.kv } else { 0 });
         Dispatch::new(
-            Kernel::new("rope", [chunks, self.is_q8(), op.head_norms.is_some().into()]),
+            Kernel::new("rope", [chunks, self.kv_types(), op.head_norms.is_some().into()]),
             self.bind(&[&[self.count(), op.queries], &buffers[..]].concat()),
             arguments::Rope { shape, all_heads: all_heads as u32, gates_start: self.gates_start(heads, op.gated) },
             [all_heads.div_ceil(THREADS / chunks), self.rows, 1],
@@ -158,7 +161,7 @@ impl Bucket<'_> {
         let workgroup_heads = heads_within(heads, 16 * subgroups);
         let rows = if self.rows < MIN_PREFILL_ROWS { 1 } else { 16 * subgroups / workgroup_heads };
         let kernel =
-            features.fragment_kernel("attend", subgroups, &[heads.size / 8, self.is_q8(), workgroup_heads, rows]);
+            features.fragment_kernel("attend", subgroups, &[heads.size / 8, self.kv_types(), workgroup_heads, rows]);
         (heads.size <= largest).then_some((kernel, workgroup_heads, rows))
     }
 
@@ -177,7 +180,7 @@ impl Bucket<'_> {
         let key_groups = (thread_groups / slot_groups).min(8);
         let shares = (THREADS / slots.next_power_of_two()).min(8);
         let constants =
-            [THREADS, slot_groups, key_groups, shares, chunks, self.is_q8(), workgroup_heads, rows, staged.into()];
+            [THREADS, slot_groups, key_groups, shares, chunks, self.kv_types(), workgroup_heads, rows, staged.into()];
         (Kernel::new("attend.fp32", constants), workgroup_heads, rows)
     }
 
@@ -195,7 +198,7 @@ impl Bucket<'_> {
         let workgroup_heads = heads_within(heads, slots);
         let rows = slots / workgroup_heads;
         let constants =
-            [subgroups * subgroup, m, n, k, heads.size / 8, self.is_q8(), workgroup_heads, rows, slots, shares];
+            [subgroups * subgroup, m, n, k, heads.size / 8, self.kv_types(), workgroup_heads, rows, slots, shares];
         Some((Kernel { full_subgroups: true, ..Kernel::new("attend.coopmat", constants) }, workgroup_heads, rows))
     }
 }

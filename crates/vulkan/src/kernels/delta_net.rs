@@ -28,7 +28,7 @@ impl Bucket<'_> {
             None => (Kernel::new("delta_rule", [vectors]), THREADS),
         };
         let columns =
-            [heads.size.div_ceil(group_columns), heads.value, self.program.capacity.batch_sequences().min(self.rows)];
+            [heads.size.div_ceil(group_columns), heads.value, self.program.capacity.batch_runs().min(self.rows)];
         [
             dispatch(
                 Kernel::new("convolve", [vectors]),

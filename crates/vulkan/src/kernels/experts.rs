@@ -25,7 +25,7 @@ impl Bucket<'_> {
             sharpness: op.sharpness,
         };
         if let Some((Op::Normalize(norm), output)) = fused {
-            let (width, buffers) = (self.program.hidden, &[&[norm.input, norm.weight], &buffers[..]].concat());
+            let (width, buffers) = (norm.width, &[&[norm.input, norm.weight], &buffers[..]].concat());
             let kernel = Quantizing { module: "route_normalize", constants: &[], width, buffers };
             let mut dispatch =
                 self.quantizing(kernel, output.form(), |vectors, _| arguments::RouteNormalize { shape, vectors });

@@ -28,7 +28,8 @@ impl Bucket<'_> {
         let (features, heads, chunks) = (self.tuning.features, op.heads, op.heads.size / 8);
         let emulated = features.emulated.filter(|_| subgroup_operations).map(|order| order.subgroup);
         // A query's chunk, a score and a weight for each head, and what norms, rounding and quantizing the output take.
-        let fitting = 1 << (features.shared_memory / (64 + 5 * most_heads)).ilog2();
+        let for_rotating = if self.program.capacity.cache.rotates_keys() { 32 } else { 0 };
+        let fitting = 1 << (features.shared_memory / (64 + for_rotating + 5 * most_heads)).ilog2();
         let threads = threads.min(fitting).max(chunks.next_power_of_two()).max(emulated.unwrap_or(0));
         let key_groups = (1 << (threads / chunks).ilog2()).min(PAGE_TOKENS);
         let loads = if features.software { SOFTWARE_LOADS } else { LOADS };
@@ -49,7 +50,7 @@ impl Bucket<'_> {
             threads,
             subgroup,
             chunks,
-            self.is_q8(),
+            self.kv_types(),
             rope.head_norms.is_some().into(),
             workgroup_heads,
             keys,

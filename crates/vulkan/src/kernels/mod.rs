@@ -165,12 +165,13 @@ impl<'a> Bucket<'a> {
     }
 }
 
-/// Every kernel that a program can come to run.
+/// Every kernel on which a program's results depend. A draft head's are left out: the model checks its guesses.
 pub fn needed(program: &Program, tuning: &Tuning) -> BTreeSet<Kernel> {
     let sizes = (0..=program.capacity.rows.next_power_of_two().ilog2()).map(|power| 1 << power);
     let buckets =
         sizes.flat_map(|rows| [false, true].map(|is_output| Bucket::holding(program, tuning, rows, is_output)));
     let buckets = buckets
         .chain([Bucket { deep: program.capacity.context > DEEP_TOKENS, ..Bucket::holding(program, tuning, 1, false) }]);
-    buckets.flat_map(|bucket| program.segments.iter().flat_map(move |segment| bucket.kernels(segment))).collect()
+    let segments = || program.segments.iter().filter(|segment| !segment.is_draft_head());
+    buckets.flat_map(|bucket| segments().flat_map(move |segment| bucket.kernels(segment))).collect()
 }

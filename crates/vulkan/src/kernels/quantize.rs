@@ -126,7 +126,7 @@ impl Bucket<'_> {
             None if op.is_plain_rms() => NormMode::Rms,
             None => NormMode::General,
         };
-        let (width, buffers) = (self.program.hidden, &[op.input, op.weight]);
+        let (width, buffers) = (op.width, &[op.input, op.weight]);
         let kernel = Quantizing { module: "quantize", constants: &[mode as usize], width, buffers };
         self.quantizing(kernel, output.form(), |vectors, pitch| arguments::Quantize {
             vectors,
@@ -161,8 +161,8 @@ impl Bucket<'_> {
             run_vectors: op.size as u32 / 4,
             stride: op.stride as u32,
             column: op.column as u32,
-            extras_stride: op.extras.map_or(0, |_| self.program.extras_width as u32 / 4),
-            extras_column: op.extras.unwrap_or(0) as u32 / 4,
+            extras_stride: op.extras.map_or(0, |(_, width)| width as u32 / 4),
+            extras_column: op.extras.map_or(0, |(column, _)| column as u32 / 4),
             epsilon: op.epsilon,
         })
     }
@@ -176,7 +176,7 @@ impl Bucket<'_> {
         let buffers = &[op.input, dense, op.residual, constants, routes, next_norm];
         let place = |place: Option<usize>| place.map_or(u32::MAX, |floats| floats as u32 / 4);
         let [input_norm, dense_norm, sum_norm] = op.norms.map(place);
-        let kernel = Quantizing { module: "combine", constants: &[], width: self.program.hidden, buffers };
+        let kernel = Quantizing { module: "combine", constants: &[], width: op.width, buffers };
         let dispatch = self.quantizing(kernel, output, |vectors, pitch| arguments::Combine {
             vectors,
             pitch,

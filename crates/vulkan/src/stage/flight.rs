@@ -49,7 +49,8 @@ impl VulkanStage {
         let deepest = DEEP_TOKENS.min(self.program.capacity.context - 1);
         for segment in 0..self.program.segments.len() {
             for (position, wanted) in [(0, Wanted::AllLogits), (deepest, Wanted::TopK(1))] {
-                let mut batch = Batch { extras: vec![0.0; self.program.extras_width], ..Batch::default() };
+                let mut batch =
+                    Batch { extras: vec![0.0; self.program.segments[segment].extras_width], ..Batch::default() };
                 batch.push(&[0], position, &vec![0; self.program.capacity.pages()]);
                 batch.request(1, wanted);
                 self.load_frame(segment, &Arc::new(batch))?;
@@ -60,7 +61,7 @@ impl VulkanStage {
 
     /// Writes all of a batch but its activations to the first free frame, and records any commands that are new.
     pub(super) fn load_frame(&mut self, segment: usize, batch: &Arc<Batch>) -> Result<Flight, Fault> {
-        self.program.check(batch)?;
+        self.program.check(segment, batch)?;
         let frame = (0..self.frames()).find(|&frame| self.in_flight.iter().all(|flight| flight.frame != frame));
         let frame = frame.ok_or_else(|| Fault::Internal("every frame is in flight".into()))?;
         let (offsets, words) = (self.transfer.frames[frame], batch.words());

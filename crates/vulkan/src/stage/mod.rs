@@ -17,7 +17,7 @@ use flight::Flight;
 use recording::Part;
 use vkinfer_gguf::Gguf;
 use vkinfer_model::layout::{ARRIVAL_COUNTERS, float_bytes};
-use vkinfer_model::program::{BufferId, FRAMES, Program, Transfer};
+use vkinfer_model::program::{BufferId, FRAMES, Program, Segment, Transfer};
 use vkinfer_model::tensor_parallel::Transport;
 use vkinfer_model::{Batch, Fault, Output, Span, Stage, StateLocation, Ticket};
 
@@ -93,7 +93,8 @@ impl VulkanStage {
         Ok(stage)
     }
 
-    /// Zeroes the workspaces' counters.
+    /// Zeroes the workspaces' counters. A draft head may attend to entries that it has had no chance to write, so with
+    /// one the KV cache is zeroed too.
     fn clear(&mut self, poison: bool) -> Result<(), Fault> {
         let (mut recorder, memory) = (self.queue.recorder(0)?, self.queue.memory());
         let allocations = (0..self.program.allocations.len()).map(|index| memory.whole(index));
@@ -103,6 +104,9 @@ impl VulkanStage {
         for workspace in self.program.scratch.workspaces.into_iter().flatten().map(|id| self.region(id)) {
             let bytes = float_bytes(1, ARRIVAL_COUNTERS);
             recorder.fill(workspace.part(workspace.bytes - bytes, bytes), 0);
+        }
+        if self.program.segments.iter().any(Segment::is_draft_head) {
+            self.program.states.iter().flat_map(|(_, ids)| ids).for_each(|&id| recorder.fill(self.region(id), 0));
         }
         self.queue.run(recorder.finish()?)
     }

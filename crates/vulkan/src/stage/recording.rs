@@ -89,14 +89,14 @@ impl VulkanStage {
         // Host memory and the card's, for the way in and for the way out.
         let [mut copies_in, results] = [0, 1].map(|side| match scratch.exchange {
             Some(exchange) => vec![(plane(exchange[side]), plane(scratch.residual))],
-            None => (program.plane_buffers(segment.planes[side]).enumerate())
-                .map(|(index, id)| (self.frame_plane(layers.frame, index, rows), plane(id)))
+            None => ([&segment.inputs, &segment.results][side].iter().enumerate())
+                .map(|(index, &id)| (self.frame_plane(layers.frame, index, rows), plane(id)))
                 .collect(),
         });
         if layers.loads_batch {
-            let extras = self.transfer_part(frame.extras, float_bytes(rows, program.extras_width));
+            let extras = self.transfer_part(frame.extras, float_bytes(rows, segment.extras_width));
             copies_in.push(self.fetch(frame.batch, scratch.batch));
-            copies_in.extend(scratch.extras.map(|id| (extras, self.region(id))));
+            copies_in.extend(scratch.extras.filter(|_| extras.bytes > 0).map(|id| (extras, self.region(id))));
         }
         let copies_out = results.into_iter().filter(|_| layers.returns_activations).map(|(host, card)| (card, host));
         let dispatches = bucket.dispatches(&segment.layers[layers.ops.clone()]);

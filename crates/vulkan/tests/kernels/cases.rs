@@ -5,13 +5,14 @@ use std::sync::Arc;
 use vkinfer_cpu::conformance::{CAPACITY, FORMAT_PASSES, PASSES, Pass};
 use vkinfer_gguf::Format;
 use vkinfer_model::synthetic::{Shape, Style};
-use vkinfer_model::{CacheFormat, Capacity, Heads};
+use vkinfer_model::{CacheFormat, Capacity, Heads, KvType};
 use vkinfer_vulkan::Card;
 use vkinfer_vulkan::kernels::{self, Family, Features, Job, Tuning};
 
 use crate::arithmetic::*;
 use crate::setup::{FEW_PASSES, check, probed, usual, variant};
 use crate::stage::*;
+use crate::state::*;
 
 /// The orders of elements that are emulated, with their subgroups of 32 and 64.
 const EMULATED: [&str; 4] = ["nvidia", "rdna3-64", "nvidia-7", "rdna3-32"];
@@ -92,7 +93,7 @@ impl Cases {
             let shape =
                 Shape { heads: Heads { query, kv, size }, rope_dimensions: size, ..Shape::awkward(Format::F16) };
             for cache in [CacheFormat::F16, CacheFormat::Q8_0].into_iter().take(1 + usize::from(size % 32 == 0)) {
-                let name = format!("heads::{query}_over_{kv}_of_{size}::{cache:?}");
+                let name = format!("heads::{query}_over_{kv}_of_{size}::{cache}");
                 self.conform(
                     &name,
                     family,
@@ -101,6 +102,16 @@ impl Cases {
                     &[[1, 0], [70, 0], [21, 46], [1, 0], [11, 2]],
                 );
             }
+        }
+        let states = [
+            (Style::Qwen3, 96, CacheFormat::Q4_0),
+            (Style::GptOss, 64, CacheFormat { keys: KvType::Q8_0, values: KvType::Q4_0 }),
+            (Style::Llama, 128, CacheFormat { keys: KvType::Q4_0, values: KvType::F16 }),
+            (Style::Qwen35, 32, CacheFormat { keys: KvType::F16, values: KvType::Q8_0 }),
+        ];
+        for (style, size, cache) in states {
+            let test = move |card: &Card| state_moves_between_cpu_and_card(card, family, style, size, cache);
+            self.add(format!("state::{style:?}::{cache}"), family, test);
         }
         let windowed = Shape { style: Style::GptOss, ..Shape::awkward(Format::F16) };
         self.conform(
@@ -175,7 +186,7 @@ pub fn cases() -> Vec<Case> {
         ("an_output_layer_of_more_than_128_mib", an_output_layer_of_more_than_128_mib),
         ("each_row_gets_what_it_wants", each_row_gets_what_it_wants),
         ("batches_submitted_ahead_give_the_same_results", batches_submitted_ahead_give_the_same_results),
-        ("saved_state_is_restored", saved_state_is_restored),
+        ("checkpoints_keep_the_state_after_their_rows", checkpoints_keep_the_state_after_their_rows),
         ("imported_pages_stay_mapped_only_under_a_hung_card", imported_pages_stay_mapped_only_under_a_hung_card),
         ("a_matrix_streams_in_several_pieces", a_matrix_streams_in_several_pieces),
         ("split_sums_repeat_exactly", split_sums_repeat_exactly),

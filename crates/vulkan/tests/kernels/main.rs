@@ -5,6 +5,7 @@ mod arithmetic;
 mod cases;
 mod setup;
 mod stage;
+mod state;
 
 use cases::{Case, cases};
 use libtest_mimic::{Arguments, Trial};

@@ -6,7 +6,7 @@ use vkinfer_cpu::Reference;
 use vkinfer_cpu::conformance::{self, CAPACITY, Comparison, EXACT_TOLERANCE};
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Blueprint, Matrix};
-use vkinfer_model::synthetic::{Shape, Style};
+use vkinfer_model::synthetic::Shape;
 use vkinfer_model::tensor_parallel::{Division, ExchangeBuffer, ExchangeBuffers, Transport};
 use vkinfer_model::{Batch, Capacity, Fault, Logits, Stage, Wanted};
 use vkinfer_vulkan::kernels::Tuning;
@@ -74,15 +74,6 @@ pub fn batches_submitted_ahead_give_the_same_results(card: &Card) {
     };
     let expected = results(card, 1);
     assert!(results(card, 2) == expected && results(&card.clone().without("timeline").unwrap(), 2) == expected);
-}
-
-pub fn saved_state_is_restored(card: &Card) {
-    for style in [Style::Qwen35, Style::GptOss] {
-        let (file, model) = Shape { style, layers: 2, ..Shape::awkward(Format::F16) }.build(1).unwrap();
-        let program = Blueprint::new(&model, CAPACITY, card.target()).program(&conformance::ranges(&model)).unwrap();
-        let mut stage = open(card, &file, &program, usual(card));
-        assert!(conformance::restored_state_continues_alike(&mut stage, &model).unwrap(), "{style:?}");
-    }
 }
 
 /// The only rank of its group.

@@ -1,5 +1,6 @@
 //! Turns blocks into operations and buffers.
 
+mod draft_head;
 mod matmul;
 
 use std::collections::HashMap;
@@ -15,7 +16,7 @@ use crate::error::Result;
 use crate::layout::{SLOT_PADDING, float_bytes, parts_bytes, quantized_bytes};
 use crate::{
     Activation, Attention, Block, BranchKind, DeltaNet, Experts, FeedForward, LayerInput, LayerState, Linear, Mixer,
-    Mlp, Norm,
+    Mlp, Norm, Window,
 };
 
 pub(super) struct Lowering<'a> {
@@ -30,6 +31,8 @@ pub(super) struct Lowering<'a> {
     /// The buffer that the block's norms read.
     input: BufferId,
     rows: usize,
+    /// Of the residual.
+    hidden: usize,
     /// Set from a route to the end of its experts: the slots for each row.
     experts_used: Option<usize>,
 }
@@ -44,7 +47,18 @@ impl<'a> Lowering<'a> {
         let scratch = blueprint.scratch(&mut table)?;
         let (states, kv_caches, ops) = Default::default();
         let (input, rows) = (scratch.residual, blueprint.capacity.rows);
-        Ok(Lowering { blueprint, table, scratch, states, kv_caches, ops, input, rows, experts_used: None })
+        Ok(Lowering {
+            blueprint,
+            table,
+            scratch,
+            states,
+            kv_caches,
+            ops,
+            input,
+            rows,
+            hidden: blueprint.model.hidden,
+            experts_used: None,
+        })
     }
 
     /// The block's buffers go to allocations of their own.
@@ -63,8 +77,12 @@ impl<'a> Lowering<'a> {
             (Block::Mixer(mixer), None) => self.mixer(mixer, index / 2)?,
             (Block::FeedForward(feed_forward), None) => self.feed_forward(feed_forward, index / 2)?,
         }
+        Ok(self.end_block())
+    }
+
+    fn end_block(&mut self) -> Vec<Op> {
         self.table.place_values(&self.ops);
-        Ok(std::mem::take(&mut self.ops))
+        std::mem::take(&mut self.ops)
     }
 
     /// A tensor-parallel rank's share of one branch, and its all-reduce.
@@ -108,7 +126,7 @@ impl<'a> Lowering<'a> {
             Mixer::DeltaNet(delta_net) => (&delta_net.norm, delta_net.projections.iter().collect()),
         };
         let projected = self.project(norm, &projections)?;
-        if let Some(output) = self.scratch.layer_input.filter(|_| self.blueprint.model.layers[layer].is_parallel) {
+        if let Some(output) = self.scratch.layer_input.filter(|_| self.blueprint.model.planes(2 * layer + 1) > 1) {
             self.ops.push(Op::Copy { input: self.scratch.residual, output });
         }
         match mixer {
@@ -120,7 +138,10 @@ impl<'a> Lowering<'a> {
     fn attention(&mut self, attention: &Attention, input: BufferId, [keys, values]: [BufferId; 2]) -> Result<()> {
         let Attention { heads, gated, normalizes_values, scale, temperature, .. } = *attention;
         let (rope, capacity) = (attention.rope.clone(), self.blueprint.capacity);
-        let cache = KvCache { keys, values, window: attention.window.map(|tokens| capacity.window(tokens)) };
+        // The token at the offset position takes a place in the window, though it has no entry.
+        let position_offset = attention.position_offset;
+        let window = |tokens| Window { tokens: tokens - position_offset as usize, ..capacity.window(tokens) };
+        let cache = KvCache { keys, values, window: attention.window.map(window) };
         let turns = Content::Turns(rope.clone(), capacity.context);
         let turns = self.table.add(Home::Local, turns, float_bytes(1, rope.dimensions / 2));
         let head_norms = attention.head_norms.as_ref();
@@ -133,6 +154,7 @@ impl<'a> Lowering<'a> {
             gated,
             sources,
             rope,
+            position_offset,
             turns,
             head_norms,
             normalizes_values,
@@ -243,7 +265,10 @@ impl<'a> Lowering<'a> {
         let gates = self.multiply(residual, &input.gate)?;
         let norm = self.gated_norm([projected, gates], &input.norm, Activation::Gelu, &input.output)?;
         let gated = norm.output;
-        self.ops.push(Op::GatedNorm(GatedNorm { extras: Some(model.hidden + layer * norm.width), ..norm }));
+        self.ops.push(Op::GatedNorm(GatedNorm {
+            extras: Some((model.hidden + layer * norm.width, model.extras_width())),
+            ..norm
+        }));
         self.add_to_residual(gated, &input.output, Some(&input.post_norm), factor)
     }
 
@@ -256,7 +281,7 @@ impl<'a> Lowering<'a> {
         factor: Option<&Tensor>,
     ) -> Result<()> {
         let model = self.blueprint.model;
-        let residual = (self.scratch.residual, model.hidden, 0);
+        let residual = (self.scratch.residual, self.hidden, 0);
         if model.is_shard() {
             return self.matmul(input, &[linear], Epilogue::Store, residual);
         }
@@ -275,7 +300,7 @@ impl<'a> Lowering<'a> {
         norms: [Option<&Norm>; 3],
         factor: Option<&Tensor>,
     ) {
-        let (model, residual) = (self.blueprint.model, self.scratch.residual);
+        let (model, residual, width) = (self.blueprint.model, self.scratch.residual, self.hidden);
         // A rank's norms and scale have to wait for the all-reduce.
         let replaces = model.is_shard();
         let norms = norms.map(|norm| norm.filter(|_| !replaces));
@@ -284,7 +309,7 @@ impl<'a> Lowering<'a> {
         let mut tensors = Vec::new();
         let mut place = |tensor| {
             tensors.push(tensor);
-            (tensors.len() - 1) * model.hidden
+            (tensors.len() - 1) * width
         };
         let (norms, factor) = (norms.map(|norm| norm.map(|norm| place(&norm.weight))), factor.map(&mut place));
         let constants = (!tensors.is_empty()).then(|| self.constants(tensors));
@@ -292,6 +317,7 @@ impl<'a> Lowering<'a> {
             input,
             dense,
             residual,
+            width,
             constants,
             norms,
             epsilon,
@@ -302,13 +328,13 @@ impl<'a> Lowering<'a> {
     }
 
     fn normalize(&mut self, norm: &Norm, exact: bool) -> Result<MatmulInput> {
-        let hidden = self.blueprint.model.hidden;
-        let buffer = if self.ops.is_empty() { self.scratch.normalized } else { self.quantized(hidden)? };
+        let width = self.hidden;
+        let buffer = if self.ops.is_empty() { self.scratch.normalized } else { self.quantized(width)? };
         let (output, weight) =
             (MatmulInput { buffer, exact }, self.constants([&norm.weight].into_iter().chain(&norm.bias)));
         let Norm { kind, epsilon, .. } = *norm;
         let has_bias = norm.bias.is_some();
-        self.ops.push(Op::Normalize(Normalize { input: self.input, output, kind, weight, has_bias, epsilon }));
+        self.ops.push(Op::Normalize(Normalize { input: self.input, output, width, kind, weight, has_bias, epsilon }));
         Ok(output)
     }
 

@@ -3,19 +3,32 @@
 //! Each position is sampled as it would be without a draft, and a draft token counts only if it was sampled. So an
 //! answer keeps its distribution, and a seed its answer.
 
+mod chain;
+mod head;
 mod model;
 mod ngram;
+mod predictor;
 mod stats;
 
-use model::DraftModel;
-use stats::{DraftStats, DraftToken};
+use std::collections::VecDeque;
+use std::sync::Arc;
 
+use chain::Chain;
+use head::DraftHead;
+use model::DraftModel;
+pub(super) use predictor::DraftRequest;
+use predictor::Predictor;
+use stats::{DraftStats, DraftToken};
 use vkinfer_common::{Executor, Reporter};
+
+use super::sequence::Sequence;
 
 /// With the token before them they make a batch of 8, for which every backend reads the weights once.
 pub const MAX_DRAFT_TOKENS: usize = 7;
+/// Further draft tokens are sent after those in flight only if they are this likely to be reached.
+const MIN_CHANCE_AHEAD: f64 = 0.4;
 
-/// An executor that comes with a draft model uses that.
+/// An executor that comes with a draft model or a draft head uses that too.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Drafting {
     /// Draft from the n-grams of the text so far.
@@ -24,90 +37,116 @@ pub struct Drafting {
     pub tokens: Option<usize>,
 }
 
-/// An answer that is about to be decoded.
-pub(super) struct DraftRequest<'a> {
-    pub slot: usize,
-    /// With its prompt.
-    pub text: &'a [u32],
-    /// The tokens that it may still have, and the draft tokens that its run has room for.
-    pub left: usize,
-    pub most: usize,
-}
-
-enum Source {
-    /// By slot.
-    Context(Vec<ngram::Index>),
-    Model(Box<DraftModel>),
-    Lost,
-}
-
 pub(super) struct Drafter {
-    source: Source,
+    /// By slot.
+    ngrams: Option<Vec<ngram::Index>>,
+    chain: Option<Chain>,
     stats: DraftStats,
     /// The user's draft length, which overrides the statistics.
     fixed: Option<usize>,
     /// By slot, the latest draft tokens, checked or not. The tokens that follow tell whether they were right.
-    drafts: Vec<Vec<DraftToken>>,
+    drafts: Vec<VecDeque<DraftToken>>,
     reporter: Reporter,
 }
 
 impl Drafter {
-    pub fn new(executor: &dyn Executor, drafting: Drafting, reporter: &Reporter) -> Option<Drafter> {
-        let capacity = executor.profile().capacity;
-        let source = match drafting.ngram {
-            true => Source::Context((0..capacity.sequences).map(|_| Default::default()).collect()),
-            false => Source::Model(DraftModel::new(executor.profile(), executor.draft()?).into()),
-        };
-        let (stats, drafts) = (DraftStats::new(capacity.output_rows()), vec![Vec::new(); capacity.sequences]);
-        Some(Drafter { source, stats, fixed: drafting.tokens, drafts, reporter: reporter.clone() })
+    pub fn new(executor: &Arc<dyn Executor>, drafting: Drafting, reporter: &Reporter) -> Option<Drafter> {
+        let (profile, slots) = (executor.profile(), executor.profile().capacity.sequences);
+        let model = executor.draft().map(|draft| Box::new(DraftModel::new(profile, draft)) as Box<dyn Predictor>);
+        let head = || profile.draft_head.map(|head| Box::new(DraftHead::new(executor.clone(), head)) as _);
+        let chain = model.or_else(head).map(|predictor| Chain::new(predictor, profile.vocabulary));
+        let ngrams = drafting.ngram.then(|| (0..slots).map(|_| Default::default()).collect());
+        let (stats, drafts) = (DraftStats::new(profile.capacity.output_rows()), vec![VecDeque::new(); slots]);
+        let drafter = Drafter { ngrams, chain, stats, fixed: drafting.tokens, drafts, reporter: reporter.clone() };
+        Some(drafter).filter(|drafter| drafter.ngrams.is_some() || drafter.chain.is_some())
     }
 
-    pub fn begin(&mut self, slot: usize, prompt: &[u32]) {
+    /// The model has the first `cached` tokens of the prompt already.
+    pub fn begin(&mut self, slot: usize, prompt: &[u32], cached: usize) {
         self.drafts[slot].clear();
-        match &mut self.source {
-            Source::Context(indices) => indices[slot] = Default::default(),
-            Source::Model(model) => model.begin(slot, prompt),
-            Source::Lost => {}
-        }
+        self.ngrams.iter_mut().for_each(|indices| indices[slot] = Default::default());
+        self.chain.iter_mut().for_each(|chain| chain.begin(slot, prompt, cached));
     }
 
-    /// The tokens to check for each request, `spare_rows` at most in all. Without them the pass has `rows`.
+    /// Whether the model should return the hidden states of some rows.
+    pub fn wants_states(&self, has_outputs: bool) -> bool {
+        self.chain.iter().any(|chain| chain.predictor.wants_states(has_outputs))
+    }
+
+    /// Takes the model's hidden states from a position on.
+    pub fn observe(&mut self, slot: usize, sequence: &Sequence, position: usize, states: &[f32]) {
+        self.chain.iter_mut().for_each(|chain| chain.predictor.observe(slot, sequence, position, states));
+    }
+
+    /// The sequence is about to give up its pages.
+    pub fn end(&mut self, slot: usize, sequence: &Sequence) {
+        self.chain.iter_mut().for_each(|chain| chain.predictor.end(slot, sequence));
+    }
+
+    /// The tokens to check for each request, `spare_rows` at most in all. Without them the batch has `rows`.
     pub fn propose(&mut self, requests: &mut [DraftRequest], rows: usize, mut spare_rows: usize) -> Vec<Vec<u32>> {
-        requests
-            .iter_mut()
-            .for_each(|request| request.most = request.most.min(self.fixed.unwrap_or(usize::MAX)).min(spare_rows));
-        let drafted = match &mut self.source {
-            Source::Context(indices) => {
-                Ok(requests.iter().map(|request| indices[request.slot].draft(request.text, request.most)).collect())
+        let mut drafts = Vec::new();
+        for request in &mut *requests {
+            request.most = request.most.min(self.fixed.unwrap_or(usize::MAX)).min(spare_rows);
+            let copied = self.ngrams.as_mut().map(|indices| indices[request.slot].draft(request.text, request.most));
+            // Copying costs nothing, so it wins wherever it is as likely to be right.
+            let first = copied.iter().flatten().next();
+            if first
+                .zip(self.chain.as_ref())
+                .is_some_and(|(first, chain)| self.stats.chance(first) >= chain.odds.chance)
+            {
+                request.most = 0;
             }
-            Source::Model(model) => model.draft(requests, rows, self.fixed.is_none().then_some(&self.stats)),
-            Source::Lost => Ok(Vec::new()),
-        };
-        let drafts = drafted.unwrap_or_else(|error| {
-            self.reporter.note(format!("{error}; going on without the draft"));
-            self.source = Source::Lost;
-            Vec::new()
-        });
+            drafts.push(copied.unwrap_or_default());
+        }
+        let stats = self.fixed.is_none().then_some(&self.stats);
+        match self.chain.as_mut().map(|chain| chain.draft(requests, rows, stats)) {
+            Some(Ok(predicted)) => {
+                drafts.iter_mut().zip(predicted).filter(|(_, new)| !new.is_empty()).for_each(|(old, new)| *old = new);
+            }
+            Some(Err(error)) => {
+                self.reporter.note(format!("{error}; going on without the draft"));
+                self.chain = None;
+            }
+            None => {}
+        }
         let worth = self.stats.worth_checking(&drafts, rows, spare_rows);
         let checked = |((request, draft), worth): ((&DraftRequest, Vec<DraftToken>), usize)| {
             let count = if self.fixed.is_some() { draft.len().min(spare_rows) } else { worth };
-            (self.drafts[request.slot], spare_rows) = (draft, spare_rows - count);
-            self.drafts[request.slot][..count].iter().map(|draft| draft.token).collect()
+            (self.drafts[request.slot], spare_rows) = (draft.into(), spare_rows - count);
+            self.drafts[request.slot].iter().take(count).map(|draft| draft.token).collect()
         };
         requests.iter().zip(drafts).zip(worth).map(checked).collect()
     }
 
-    /// `tokens` are what a pass added to the slot's answer.
+    /// Up to `most` n-gram tokens that follow the draft tokens in flight, if those are likely to be right.
+    pub fn propose_further(&mut self, slot: usize, text: &[u32], in_flight: &[u32], most: usize) -> Vec<u32> {
+        let Some(indices) = &mut self.ngrams else { return Vec::new() };
+        let draft = indices[slot].draft(text, in_flight.len() + most.min(self.fixed.unwrap_or(MAX_DRAFT_TOKENS) + 1));
+        let tokens = Vec::from_iter(draft.iter().map(|draft| draft.token));
+        let chance: f64 = draft.iter().take(in_flight.len() + 1).map(|draft| self.stats.chance(draft)).product();
+        // A batch that has no draft tokens is being timed, or has shown that rows are dear.
+        let is_likely = self.fixed.is_some() || chance >= MIN_CHANCE_AHEAD && !in_flight.is_empty();
+        let Some(further) = tokens.strip_prefix(in_flight).filter(|_| is_likely) else { return Vec::new() };
+        self.drafts[slot] = draft.into();
+        further.into()
+    }
+
+    /// `tokens` are what a batch added to the slot's answer.
     pub fn learn(&mut self, slot: usize, tokens: &[u32]) {
-        for (draft, &token) in self.drafts[slot].drain(..).zip(tokens) {
-            self.stats.odds[draft.cue].learn(draft.token == token);
-            if let Source::Model(model) = &mut self.source {
-                model.odds.learn(draft.token == token);
+        for &token in tokens {
+            let Some(draft) = self.drafts[slot].pop_front() else { return };
+            self.stats.learn(draft, draft.token == token);
+            if let Some(chain) = self.chain.as_mut().filter(|_| draft.is_predicted) {
+                chain.odds.learn(draft.token == token);
+            }
+            if draft.token != token {
+                self.drafts[slot].clear();
             }
         }
     }
 
-    /// For a pass that had only answers.
+    /// For a batch that had only answers.
     pub fn learn_pass(&mut self, rows: usize, seconds: f64) {
         self.stats.learn_pass(rows, seconds);
     }

@@ -33,8 +33,11 @@ impl Index {
         else {
             return Vec::new();
         };
-        let draft =
-            |(&token, length)| DraftToken { token, cue: MATCH_LENGTHS.partition_point(|&least| least <= length) };
+        let draft = |(&token, length)| DraftToken {
+            token,
+            cue: MATCH_LENGTHS.partition_point(|&least| least <= length),
+            is_predicted: false,
+        };
         text[place..].iter().cycle().zip(length..).take(most).map(draft).collect()
     }
 }

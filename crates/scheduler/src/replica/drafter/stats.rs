@@ -14,6 +14,8 @@ pub(super) struct DraftToken {
     pub token: u32,
     /// Confidence, from 0 to 5.
     pub cue: usize,
+    /// By a draft model or head, and not copied from the text.
+    pub is_predicted: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -34,7 +36,8 @@ impl Odds {
 }
 
 pub(super) struct DraftStats {
-    pub odds: [Odds; 6],
+    /// By whether a token is predicted, then by its cue.
+    odds: [[Odds; 6]; 2],
     /// The time of a decoding pass, by its number of rows.
     seconds: Vec<Option<f64>>,
     passes: usize,
@@ -42,7 +45,15 @@ pub(super) struct DraftStats {
 
 impl DraftStats {
     pub fn new(most_rows: usize) -> DraftStats {
-        DraftStats { odds: PRIOR_ODDS.map(Odds::new), seconds: vec![None; most_rows + 1], passes: 0 }
+        DraftStats { odds: [PRIOR_ODDS.map(Odds::new); 2], seconds: vec![None; most_rows + 1], passes: 0 }
+    }
+
+    pub fn chance(&self, draft: &DraftToken) -> f64 {
+        self.odds[usize::from(draft.is_predicted)][draft.cue].chance
+    }
+
+    pub fn learn(&mut self, draft: DraftToken, is_right: bool) {
+        self.odds[usize::from(draft.is_predicted)][draft.cue].learn(is_right);
     }
 
     fn extrapolated((known, seconds): (usize, f64), rows: usize) -> f64 {
@@ -78,7 +89,7 @@ impl DraftStats {
         for (answer, draft) in drafts.iter().enumerate() {
             let mut chance = 1.0;
             for drafted in draft {
-                chance *= self.odds[drafted.cue].chance;
+                chance *= self.chance(drafted);
                 offers.push((answer, chance));
             }
         }
@@ -103,11 +114,11 @@ mod tests {
     fn speed(chance: f64, row_cost: f64) -> f64 {
         let mut stats = DraftStats::new(8);
         let mut rng = fastrand::Rng::with_seed(1);
-        let (mut tokens, mut time) = (0, 0.0);
+        let (token, mut tokens, mut time) = (DraftToken { token: 0, cue: 5, is_predicted: false }, 0, 0.0);
         while tokens < 500 {
-            let count = stats.worth_checking(&[vec![DraftToken { token: 0, cue: 5 }; 7]], 1, 7)[0];
+            let count = stats.worth_checking(&[vec![token; 7]], 1, 7)[0];
             let right = (0..=count).take_while(|_| rng.f64() < chance).count();
-            (0..=right.min(count)).for_each(|index| stats.odds[5].learn(index < right));
+            (0..=right.min(count)).for_each(|index| stats.learn(token, index < right));
             let seconds = 1.0 + row_cost * count as f64;
             stats.learn_pass(1 + count, seconds);
             (tokens, time) = (tokens + 1 + right.min(count), time + seconds);
