@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 STEPS = 4
-ASSISTANT_HIDDEN, ASSISTANT_FFN, ASSISTANT_HEADS = 48, 40, 2
+ASSISTANT_HIDDEN, ASSISTANT_FFN, ASSISTANT_HEADS = 24, 40, 2
 ASSISTANT_WINDOWED = [True, True, True, False]
 
 

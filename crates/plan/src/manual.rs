@@ -52,7 +52,7 @@ impl Planner<'_> {
     pub(crate) fn uncut(&self, route: Route) -> Route {
         let (shared, blocks) = (self.model.inseparable(), self.model.block_count());
         // The output layer follows the last layer.
-        let after = if shared.end + 2 == blocks { blocks } else { shared.end + 1 };
+        let after = if shared.end + 2 >= blocks { blocks } else { shared.end + 1 };
         let moved = |cut: usize| match self.check_cut(cut) {
             Ok(()) => cut,
             Err(_) if 2 * cut <= shared.start + after => shared.start,
@@ -70,7 +70,8 @@ impl Planner<'_> {
         let (layers, cards) = (self.model.layers.len(), self.cards());
         let host =
             self.host().map(|host| (host, if cards.is_empty() { layers } else { self.host_layers().unwrap_or(0) }));
-        self.check_cut(2 * host.map_or(0, |(_, layers)| layers))?;
+        // A host that has every layer has the output layer too.
+        self.check_cut(2 * host.map_or(0, |(_, on_host)| on_host % layers))?;
         let counts: Vec<_> = match &self.request.placement {
             Placement::Layers(counts) if counts.len() > self.devices.len() => {
                 let ids: Vec<_> = self.devices.iter().map(|device| device.id.as_str()).collect();

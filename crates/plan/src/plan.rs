@@ -71,7 +71,7 @@ impl Planner<'_> {
     pub(crate) fn check_cut(&self, end: usize) -> Result<()> {
         let Range { start, end: last } = self.model.inseparable();
         if (start + 1..last).contains(&end) {
-            let layers = format!("layers {} to {}", start / 2, last / 2);
+            let layers = format!("layers {} to {}", start / 2, (last / 2).min(self.model.layers.len() - 1));
             return Err(Error::Request(format!(
                 "{layers} share their KV caches, so they must be on one device; split at layer {} or earlier",
                 start / 2

@@ -64,7 +64,7 @@ fn another_model_drafts_for_a_pipeline() {
 
 #[test]
 fn further_guesses_in_flight_change_no_answer() {
-    for (name, layers) in [("llama", vec![2, 3, 3]), ("gemma3", vec![3, 3])] {
+    for (name, layers) in [("llama", vec![2, 3, 3]), ("gemma3", vec![3, 4])] {
         let split = builder(name).parallel(1).devices(vec!["cpu"; layers.len()]).split(layers).draft_ngram();
         assert!(assert_unchanged(name, split.draft_tokens(2)).iter().all(|&count| count > 10), "{name}");
     }

@@ -65,10 +65,18 @@ fn chats_share_their_system_prompt_even_after_long_answers_and_when_they_come_to
         };
         let (in_turn, together) = (builder(name).load().unwrap(), builder(name).parallel(4).load().unwrap());
         let expected = Vec::from_iter((0..4).map(|question| chat(&in_turn, question).wait().unwrap()));
-        assert!(expected[1..].iter().all(|answer| answer.cached_tokens + PAGE > answer.prompt_tokens), "{name}");
+        assert!(
+            expected[1..].iter().all(|answer| answer.cached_tokens + PAGE > answer.prompt_tokens),
+            "{name}: {:?}",
+            Vec::from_iter(expected.iter().map(|answer| (answer.cached_tokens, answer.prompt_tokens)))
+        );
         let found = Vec::from_iter((0..4).map(|question| chat(&together, question))).into_iter().map(Generation::wait);
         assert!(found.zip(&expected).all(|(found, expected)| found.unwrap().tokens == expected.tokens), "{name}");
-        assert!(together.status().prompt_tokens < 2 * expected[0].prompt_tokens as u64, "{name}");
+        assert!(
+            together.status().prompt_tokens < 2 * expected[0].prompt_tokens as u64,
+            "{name}: {:?}",
+            together.status()
+        );
     }
 }
 

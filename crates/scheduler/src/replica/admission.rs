@@ -10,7 +10,7 @@ use vkinfer_common::{Error, MakeError, Result};
 use vkinfer_model::PAGE_TOKENS;
 
 use super::kv_cache::Start;
-use super::sequence::common_prefix;
+use super::pages::common_prefix;
 use super::{Active, MAX_DRAFT_TOKENS, Scheduler, Slot};
 use crate::job::{Goal, Job};
 

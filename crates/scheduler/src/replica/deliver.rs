@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use vkinfer_common::{Finished, Result};
 use vkinfer_model::Logits;
 
-use super::sequence::common_prefix;
+use super::pages::common_prefix;
 use super::{Active, Scheduled, Scheduler, Slot};
 use crate::FinishReason;
 use crate::answer::Addition;
@@ -49,7 +49,7 @@ impl Scheduler {
         self.tokens.generated += (text.len() - before) as u64;
         if let (Some(drafter), Goal::Generate(_), true) = (&mut self.drafter, goal, active.is_running) {
             // Further rows in flight stay if they began with the token that has just come.
-            if entry.is_decoding
+            if (entry.is_decoding || text.len() > before)
                 && !sequence.tokens().get(before..).is_some_and(|rest| rest.starts_with(&text[before..]))
             {
                 sequence.reject_drafts(&text[..before + accepted], &mut self.cache.pages);

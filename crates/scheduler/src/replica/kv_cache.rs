@@ -8,12 +8,14 @@ use std::sync::Arc;
 use vkinfer_common::{Executor, Result};
 use vkinfer_model::{PAGE_TOKENS, StateLocation};
 
-use super::pages::Pages;
+use super::pages::{Pages, Similar};
 use super::sequence::Sequence;
 use crate::prompt_cache::{Entry, Key, PromptCache};
 
 /// A copy that takes less than this is made without weighing it.
 const NEGLIGIBLE_SECONDS: f64 = 0.01;
+/// A copy empties the pipeline, which fewer tokens are not worth.
+const MIN_COPIED_TOKENS: usize = 16;
 
 pub(super) struct KvCache {
     executor: Arc<dyn Executor>,
@@ -59,11 +61,14 @@ impl KvCache {
         seconds < NEGLIGIBLE_SECONDS || seconds < tokens as f64 * self.read_seconds
     }
 
+    fn round_trip_seconds(&self, location: &StateLocation) -> f64 {
+        2.0 * self.executor.saved_bytes(location) as f64 * self.executor.profile().copy_seconds
+    }
+
     /// Whether saving this, and restoring it later, is possible and quicker than reading so many tokens.
     fn is_worth_saving(&self, location: &StateLocation, tokens: usize) -> bool {
-        let bytes = self.executor.saved_bytes(location);
-        self.store.could_hold(bytes)
-            && self.beats_reading(2.0 * bytes as f64 * self.executor.profile().copy_seconds, tokens)
+        self.store.could_hold(self.executor.saved_bytes(location))
+            && self.beats_reading(self.round_trip_seconds(location), tokens)
     }
 
     pub fn is_worth_a_snapshot(&self, sequence: &Sequence, length: usize, tokens: usize) -> bool {
@@ -184,6 +189,10 @@ impl KvCache {
             .zip(&found)
             .try_fold(true, |goes_on, (&entry, &page)| Ok(goes_on && self.append_page(sequence, prompt, entry, page)?));
         found.into_iter().flatten().rev().for_each(|page| self.pages.release(page));
+        if outcome == Ok(false) {
+            // What follows a damaged file may be damaged too. It is about to be read again, and can then be saved anew.
+            pages[sequence.entries.len()..].iter().chain(&start.snapshot).for_each(|&entry| self.store.remove(entry));
+        }
         let has_snapshot = match start.snapshot.filter(|_| outcome == Ok(true)) {
             Some(entry) => self.append_snapshot(sequence, &prompt[..start.length], entry)?,
             None => outcome.map(|_| false)?,
@@ -231,17 +240,24 @@ impl KvCache {
         Ok(is_restored)
     }
 
-    /// Takes over the page in which an earlier text ended, or parted from this one.
+    /// Goes on in the page where an earlier text ended, or in a copy of the one where it parted from this one.
     fn append_similar_page(&mut self, sequence: &mut Sequence, prompt: &[u32]) -> Result<()> {
         // A whole page that matches would have been shared.
         let tokens = &prompt[sequence.len()..prompt.len().min(sequence.len() + PAGE_TOKENS - 1)];
-        if let Some((page, entry, kept)) = self.pages.find_similar(sequence.key(), tokens) {
-            // Its text may go on in the prompt cache.
-            self.save_page(page, entry)?;
+        let Some(Similar { page, shared, is_spare }) = self.pages.find_similar(sequence.key(), tokens) else {
+            return Ok(());
+        };
+        if is_spare {
             self.pages.hold(page);
             self.pages.withdraw(page);
             sequence.pages.push(page);
-            sequence.adopt(&tokens[..kept]);
+            sequence.adopt(&tokens[..shared]);
+        } else if shared >= MIN_COPIED_TOKENS && self.beats_reading(self.round_trip_seconds(&one_page(page)), shared) {
+            let saved = self.executor.save(&one_page(page))?;
+            if self.reserve(sequence, sequence.len() + shared)? {
+                self.executor.restore(&one_page(sequence.pages[sequence.entries.len()]), &saved)?;
+                sequence.adopt(&tokens[..shared]);
+            }
         }
         Ok(())
     }

@@ -115,19 +115,29 @@ impl Pages {
         self.by_key.get(&entry.key).copied()
     }
 
-    /// An idle page that starts with some of these tokens, what it holds, and how many of them that is.
-    ///
-    /// Taking it over loses its other tokens. So it must end its text, and at least half of it must be kept.
-    pub fn find_similar(&self, parent: Key, tokens: &[u32]) -> Option<(u32, Entry, usize)> {
+    /// The page that starts with most of these tokens.
+    pub fn find_similar(&self, parent: Key, tokens: &[u32]) -> Option<Similar> {
         let (index, wanted) = (&self.by_content, (parent, tokens.to_vec()));
         let neighbours = index.range(..wanted.clone()).rev().take(2).chain(index.range(wanted..).take(2));
-        let offer = |((other, held), &page): (&Content, &u32)| {
+        let offer = |((_, held), &page): (&Content, &u32)| {
             let Page { holders, published, .. } = &self.pages[page as usize];
-            let (entry, kept) = (published.as_ref()?.0, held.iter().zip(tokens).take_while(|(a, b)| a == b).count());
-            let goes_on =
-                index.range((entry.key, Vec::new())..).next().is_some_and(|((next, _), _)| *next == entry.key);
-            (*other == parent && *holders == 0 && !goes_on && 2 * kept >= held.len()).then_some((page, entry, kept))
+            let (entry, shared) = (published.as_ref()?.0, common_prefix(held, tokens));
+            let is_spare = *holders == 0 && entry.tail < PAGE_TOKENS && 2 * shared >= held.len();
+            Some(Similar { page, shared, is_spare })
         };
-        neighbours.filter_map(offer).max_by_key(|(.., kept)| *kept)
+        let alike = neighbours.filter(|((other, _), _)| *other == parent).filter_map(offer);
+        alike.max_by_key(|similar| (similar.shared, similar.is_spare))
     }
+}
+
+pub(super) struct Similar {
+    pub page: u32,
+    /// Tokens.
+    pub shared: usize,
+    /// Whether it can be taken over: it is idle, its text ends in it, and at least half of that end would be kept.
+    pub is_spare: bool,
+}
+
+pub(super) fn common_prefix(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

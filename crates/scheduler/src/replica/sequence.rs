@@ -8,7 +8,7 @@ use std::ops::Range;
 use vkinfer_common::Profile;
 use vkinfer_model::{Batch, PAGE_TOKENS, RingPages, STATE_SLOTS, SequenceRows, StateLocation, Window};
 
-use super::pages::Pages;
+use super::pages::{Pages, common_prefix};
 use crate::prompt_cache::{Entry, Key};
 
 pub(super) struct Sequence {
@@ -27,10 +27,6 @@ pub(super) struct Sequence {
     states: Option<[usize; STATE_SLOTS]>,
     /// The lengths at which it stops for a snapshot.
     pub marks: Vec<usize>,
-}
-
-pub(super) fn common_prefix(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 impl Sequence {

@@ -7,7 +7,8 @@ use vkinfer_model::{Batch, TopK};
 
 use super::predictor::{BEST_TWO, DraftRequest, Feed, Predictor, lists};
 use crate::replica::kv_cache::KvCache;
-use crate::replica::sequence::{Sequence, common_prefix};
+use crate::replica::pages::common_prefix;
+use crate::replica::sequence::Sequence;
 
 pub(super) struct DraftModel {
     executor: Arc<dyn Executor>,

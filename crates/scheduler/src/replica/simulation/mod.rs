@@ -136,7 +136,22 @@ fn serve(
         }
         assert_pages_are_conserved(&scheduler);
         // With nothing in flight the real thread would sleep for ever.
-        assert!(!is_busy(&scheduler) || !scheduler.in_flight.is_empty(), "jobs wait for nothing");
+        let lengths = || {
+            scheduler.slots.iter().map(|slot| {
+                (
+                    slot.is_running(),
+                    slot.job().map(|job| job.tokens.len()),
+                    slot.sequence.len(),
+                    slot.sequence.room(),
+                    &slot.sequence.marks,
+                )
+            })
+        };
+        assert!(
+            !is_busy(&scheduler) || !scheduler.in_flight.is_empty(),
+            "jobs wait for nothing: {:?}",
+            Vec::from_iter(lengths())
+        );
         let is_paused = |slot: &&Slot| !slot.is_running() && slot.job().is_some_and(|job| job.started.is_some());
         tally.pauses += scheduler.slots.iter().filter(is_paused).count();
         tally.batches_ahead += scheduler.in_flight.iter().flatten().filter(|entry| entry.assumed.is_some()).count();
