@@ -84,9 +84,10 @@ const DEFAULT_CACHE_DIR_BYTES: u64 = 16 << 30;
 
 /// As in llama.cpp, a bare number is MiB, and a negative one means no limit.
 fn parse_mebibytes(text: &str) -> std::result::Result<u64, String> {
-    match text.trim().parse::<i64>() {
-        Ok(mebibytes) => Ok(u64::try_from(mebibytes).map_or(u64::MAX, |mebibytes| mebibytes.saturating_mul(1 << 20))),
-        Err(_) => size::parse(text).map_err(|cause| cause.to_string()),
+    match text.trim().parse::<f64>() {
+        Ok(..0.0) => Ok(u64::MAX),
+        Ok(mebibytes @ 0.0..) => Ok((mebibytes * f64::from(1 << 20)) as u64),
+        _ => size::parse(text).map_err(|cause| cause.to_string()),
     }
 }
 
@@ -175,7 +176,7 @@ pub struct Placement {
     /// Tokens in the KV cache that all sequences share [default: a context for each; `serve` takes what is free]
     #[arg(long, value_name = "N")]
     kv_tokens: Option<usize>,
-    /// Host memory for prompts that have left the KV cache, in MiB or with a unit; 0 for none, -1 for no limit (-cram) [default: a quarter of what is free, up to 8 GiB]
+    /// Host memory for each model's prompts that have left the KV cache, in MiB or with a unit; 0 for none, -1 for no limit (-cram) [default: a quarter of what is free, up to 8 GiB]
     #[arg(long, value_parser = parse_mebibytes, allow_negative_numbers = true, value_name = "SIZE")]
     cache_ram: Option<u64>,
     /// Also keep prompts in this folder, where they survive a restart

@@ -77,8 +77,9 @@ impl Gguf {
         self.shards.extend(other.shards);
     }
 
+    /// An attached file is left out. Only guesses depend on it.
     fn mappings(&self) -> impl Iterator<Item = &Mapping> {
-        self.shards
+        self.shards[..self.shard_count()]
             .iter()
             .filter_map(|storage| if let Storage::Mapped(mapping) = storage { Some(mapping) } else { None })
     }

@@ -1,6 +1,6 @@
 use vkinfer_gguf::{Gguf, Tensor};
 
-use crate::{Attention, Batch, Capacity, DraftHead, FeedForward, Linear, Logits, Mixer, Norm, StateKinds};
+use crate::{Attention, Batch, Capacity, DraftHead, FeedForward, Layer, Linear, Logits, Mixer, Norm, StateKinds};
 
 /// A transformer, described from a file's header alone. Every shape in it has been checked against the others.
 #[derive(Clone, Debug)]
@@ -24,14 +24,6 @@ pub struct Model {
     /// Set in one tensor-parallel rank's shard: for each block, the branches of the whole model. Each ends with an
     /// all-reduce, whether or not this rank has a share of it.
     pub all_reduces: Option<Vec<Vec<BranchKind>>>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Layer {
-    pub mixer: Mixer,
-    pub feed_forward: FeedForward,
-    /// Whether the feed-forward reads the layer's input, as the mixer does, and not what the mixer has added to it.
-    pub is_parallel: bool,
 }
 
 /// The parts of a layer whose results tensor-parallel ranks must sum before they go on.
@@ -60,20 +52,6 @@ pub enum Block<'a> {
     Mixer(&'a Mixer),
     FeedForward(&'a FeedForward),
     Output(&'a OutputLayer),
-}
-
-impl Layer {
-    pub fn new(mixer: impl Into<Mixer>, feed_forward: impl Into<FeedForward>) -> Layer {
-        Layer { mixer: mixer.into(), feed_forward: feed_forward.into(), is_parallel: false }
-    }
-
-    pub fn parallel(mixer: impl Into<Mixer>, feed_forward: impl Into<FeedForward>) -> Layer {
-        Layer { is_parallel: true, ..Layer::new(mixer, feed_forward) }
-    }
-
-    pub fn linears(&self) -> Vec<&Linear> {
-        [self.mixer.linears(), self.feed_forward.linears()].concat()
-    }
 }
 
 impl OutputLayer {

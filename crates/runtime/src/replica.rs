@@ -48,8 +48,7 @@ fn state_version(pipeline: &Pipeline) -> Vec<u8> {
     let is_long =
         |attention: &Attention| attention.rope.long_factors.as_ref().is_some_and(|(original, _)| context > *original);
     let has_long_rope = pipeline.model.attentions().any(is_long);
-    let head_has_cache = pipeline.model.draft_head.iter().any(|head| pipeline.has_draft_head() && head.has_kv_cache());
-    format!("{STATE_VERSION} {cache} {has_long_rope} {head_has_cache}").into()
+    format!("{STATE_VERSION} {cache} {has_long_rope}").into()
 }
 
 impl Replica {

@@ -1,5 +1,6 @@
 //! Gathers a sequence's state from all the stages of a pipeline, and scatters it to them.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use vkinfer_common::Result;
@@ -61,7 +62,14 @@ impl StateMap {
         Ok(whole)
     }
 
+    /// A draft head's bytes come last. If they were not saved, it starts from zeros, which costs only some guesses.
     pub fn restore(&self, pipeline: &Pipeline, location: &StateLocation, whole: &[u8]) -> Result<()> {
+        let of_model: usize =
+            (0..pipeline.model.layers.len()).map(|layer| self.layout.layer_bytes(layer, location)).sum();
+        let (mut whole, bytes) = (Cow::from(whole), self.layout.bytes(location));
+        if (of_model..bytes).contains(&whole.len()) {
+            whole.to_mut().resize(bytes, 0);
+        }
         self.pieces(location).try_for_each(|(stage, pieces)| {
             pipeline.with_stage(stage, |stage| {
                 let parts = pieces.into_iter().map(|piece| whole.get(piece)).collect::<Option<Vec<_>>>();

@@ -43,7 +43,13 @@ async fn health(State(app): State<Arc<App>>) -> impl IntoResponse {
     match app.models.slots().iter().find_map(|slot| slot.trouble()).or_else(|| app.models.refusal()) {
         None if app.models.has_started() => (StatusCode::OK, Json(json!({"status": "ok"}))),
         None => (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "loading"}))),
-        Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "recovering", "error": cause}))),
+        Some(cause) => {
+            let is_final = app.models.slots().iter().any(|slot| slot.changed_file().is_some());
+            (
+                StatusCode::SERVICE_UNAVAILABLE,
+                Json(json!({"status": if is_final { "failed" } else { "recovering" }, "error": cause})),
+            )
+        }
     }
 }
 

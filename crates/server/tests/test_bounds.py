@@ -23,7 +23,7 @@ def model_status(server):
 
 
 def test_short_requests_share_the_memory_of_one_long_one(serve):
-    server = serve(LLAMA, "--vram", "24MiB")
+    server = serve(FIXTURES / "qwen35.gguf", "--alias", "llama", "--vram", "16MiB")
     status = model_status(server)
     assert status["parallel"] == 8 and status["context"] <= 64 * status["pages"] < 8 * status["context"]
     assert complete(server, [5] * (status["context"] - 1)).is_success
@@ -51,11 +51,12 @@ def test_an_error_leaves_other_prompts_cached(serve):
 
 
 def test_a_model_that_can_never_fit_unloads_nothing(serve):
-    small = [LLAMA, FIXTURES / "qwen2.gguf"]
-    server = serve(*small, FIXTURES / "iq_large.gguf", "--vram", "2MiB", "-c", "64", "-ub", "1", "--parallel", "1")
+    # Only the llama has layers enough for this context to overfill the memory.
+    small = [FIXTURES / "qwen2.gguf", FIXTURES / "qwen3.gguf"]
+    server = serve(*small, LLAMA, "--vram", "24MiB", "-c", "65536", "-ub", "1", "--parallel", "1")
     assert complete(server, [1], model="qwen2").is_success
     before = server.loaded()
-    assert complete(server, [1], model="iq_large").status_code == 503
+    assert complete(server, [1], model="llama").status_code == 503
     assert server.loaded() == before and server.http.get("/health").is_success
 
 
@@ -80,7 +81,7 @@ def test_an_unread_stream_is_cancelled(serve):
     server = serve(LLAMA, "--timeout", "1", "-c", str(1 << 20), "--parallel", "8")
     with server.ask_unread("/v1/completions", ENDLESS | {"n": 8, "logprobs": 1}):
         until(lambda: server.metric("generated_tokens_total") > 0)
-        until(server.is_idle, seconds=600)
+        until(server.is_idle, seconds=300)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -117,7 +118,7 @@ def test_a_file_that_changes_fails_its_model_alone(serve, tmp_path, damage):
         assert "overwritten or cut short" in [line for line in lines if line][-1]
     refusal = complete(server, [1])
     assert refusal.status_code == 503 and "overwritten or cut short" in refusal.text
-    assert server.http.get("/health").status_code == 503 and complete(server, [1], model="qwen2").is_success
+    assert server.http.get("/health").json()["status"] == "failed" and complete(server, [1], model="qwen2").is_success
     shutil.copy(LLAMA, path)
     server.ollama.generate("llama", keep_alive=0)
     assert complete(server, [1]).is_success and server.http.get("/health").is_success

@@ -60,12 +60,12 @@ def test_work_stops_when_the_client_leaves_the_queue_a_prompt_or_an_answer(featu
 
 
 def test_a_client_that_reads_nothing_holds_nobody_up(featured):
-    server = featured("-c", "4096", "--parallel", "1")
-    # Over 20 MB of events, which is more than the sockets' buffers hold.
-    with server.ask_unread("/v1/completions", ENDLESS | {"max_tokens": 1000, "n": 24, "logprobs": 20}):
+    server = featured("-c", "4096", "--parallel", "1", "--timeout", "3600")
+    # Over 10 MB of events, which is more than the sockets' buffers hold.
+    with server.ask_unread("/v1/completions", ENDLESS | {"max_tokens": 1000, "n": 8, "logprobs": 100}):
         until(lambda: server.metric("generated_tokens_total") > 0)
         assert complete(server, [1], max_tokens=3).usage.completion_tokens == 3
-        until(lambda: server.metric("generated_tokens_total") == 24_003, seconds=600)
+        until(lambda: server.metric("generated_tokens_total") == 8003, seconds=300)
 
 
 @pytest.mark.parametrize("flags", ["", "--device cpu,cpu -sm tensor -ts 1,1", "--draft ngram"])

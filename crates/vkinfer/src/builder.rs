@@ -2,14 +2,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use vkinfer_common::{Error, MakeError, Progress, Reporter, Result};
-use vkinfer_devices::{DeviceSettings, Neighbour, Situation, is_cpu};
-use vkinfer_model::{KvType, Model};
+use vkinfer_devices::{DeviceSettings, Neighbour, is_cpu};
+use vkinfer_model::KvType;
 use vkinfer_plan::{Grouping, Placement, Request};
-use vkinfer_runtime::ranks;
 use vkinfer_scheduler::MAX_DRAFT_TOKENS;
 
-use crate::drafts::{Draft, Drafts};
-use crate::{CacheFormat, Kernels, ModelFile, Objective, Plan, SplitMode};
+use crate::choices::Draft;
+use crate::{CacheFormat, Kernels, Objective, Plan, SplitMode};
 
 /// The slots of each replica when the objective is throughput, unless the user sets them.
 const BUSY_SEQUENCES: usize = 8;
@@ -229,40 +228,8 @@ impl EngineBuilder {
         EngineBuilder { devices: DeviceSettings { reporter: Reporter(Arc::new(report)), ..self.devices }, ..self }
     }
 
-    /// Plans from the model's header alone: no weights are downloaded, converted or loaded.
-    ///
-    /// # Errors
-    ///
-    /// As [`EngineBuilder::load`].
-    pub fn plan(&self) -> Result<Plan> {
-        let file = ModelFile::open(&self.model, self.report())?;
-        let (mut model, drafts) = self.model_and_drafts(&file)?;
-        let situation = self.situation(&model, &drafts, true)?.beside(&self.neighbours);
-        self.keep_head_if_affordable(&mut model, &situation);
-        Plan::make(&self.model, &Arc::new(model), situation)
-    }
-
     pub(crate) fn report(&self) -> &dyn Fn(Progress) {
         &*self.devices.reporter.0
-    }
-
-    /// With `predicting`, speeds are measured even where they decide nothing.
-    pub(crate) fn situation(&self, model: &Model, drafts: &Drafts, predicting: bool) -> Result<Situation> {
-        let draft = drafts.model.clone();
-        let leader = ranks::leader().filter(|_| self.devices.rig.is_none());
-        if leader.is_some() && self.devices.saved_plan.is_some() {
-            return Err(Error::invalid("a saved plan is for one machine; under mpirun give --split instead"));
-        }
-        let needs_speeds = predicting || leader.is_some() || draft.is_some() && self.devices.names.len() != 1;
-        let mut situation = self.devices.situation(model, self.request()?, needs_speeds)?;
-        if let Some(leader) = leader {
-            leader.gather(&ModelFile::with_weights(&self.model, self.report())?.gguf, &mut situation)?;
-        }
-        situation.draft = draft;
-        if drafts.needs_head && situation.request.grouping == Grouping::IfFaster {
-            situation.request.grouping = Grouping::Never;
-        }
-        Ok(situation)
     }
 
     pub(crate) fn request(&self) -> Result<Request> {

@@ -42,3 +42,16 @@ pub enum CacheFormat {
     /// 4-bit values with a scale for every 32: 28% of the memory, at a clear cost in accuracy.
     Q4_0,
 }
+
+/// Where draft tokens come from.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Draft {
+    /// N-grams, and a draft head if there is one that is affordable.
+    #[default]
+    Auto,
+    None,
+    Ngram,
+    Head,
+    /// A draft model or a draft head.
+    File(std::path::PathBuf),
+}

@@ -9,6 +9,7 @@ use vkinfer_gguf::Gguf;
 use vkinfer_model::{DraftHead, Model};
 use vkinfer_runtime::ranks;
 
+use crate::choices::Draft;
 use crate::{EngineBuilder, ModelFile, SplitMode};
 
 /// Models of one family may name a few reserved tokens differently: up to one in so many.
@@ -17,19 +18,6 @@ const TOKENS_PER_DIFFERENCE: usize = 100;
 const KEPT_SPEED: f64 = 0.95;
 /// and its context up to this length.
 const KEPT_CONTEXT: usize = 8192;
-
-/// Where draft tokens come from.
-#[derive(Clone, Debug, Default)]
-pub(crate) enum Draft {
-    /// N-grams, and a draft head if there is one that is affordable.
-    #[default]
-    Auto,
-    None,
-    Ngram,
-    Head,
-    /// A draft model or a draft head.
-    File(PathBuf),
-}
 
 #[derive(Default)]
 pub(crate) struct Drafts {

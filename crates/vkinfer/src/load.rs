@@ -1,14 +1,17 @@
-//! From a builder's settings to a running engine.
+//! From a builder's settings to a plan, and to a running engine.
 
 use std::sync::Arc;
 
 use vkinfer_common::{Error, MakeError, Result};
+use vkinfer_devices::Situation;
 use vkinfer_model::Model;
-use vkinfer_runtime::{Loader, Weights};
+use vkinfer_plan::Grouping;
+use vkinfer_runtime::{Loader, Weights, ranks};
 use vkinfer_scheduler::{CacheLimits, Drafting};
 use vkinfer_text::Tokenizer;
 
-use crate::drafts::{Draft, check_vocabulary};
+use crate::choices::Draft;
+use crate::drafts::{Drafts, check_vocabulary};
 use crate::{Engine, EngineBuilder, ModelFile, Plan};
 
 /// By default the prompt cache may take the host's free memory divided by the first, up to the second.
@@ -37,13 +40,49 @@ impl EngineBuilder {
         Arc::get_mut(&mut file.gguf).zip(head_file).into_iter().for_each(|(file, head)| file.attach(head));
         let (model, reporter) = (Arc::new(model), self.devices.reporter.clone());
         let weights = Weights { file: file.gguf.clone(), model: model.clone(), draft_file };
-        let drafting = Drafting { ngram: matches!(self.draft, Draft::Auto | Draft::Ngram), tokens: self.draft_tokens };
+        let drafting = Drafting {
+            ngram: matches!(self.draft, Draft::Auto | Draft::Ngram)
+                || matches!(self.draft, Draft::File(_)) && drafts.needs_head,
+            tokens: self.draft_tokens,
+        };
         Engine::start(
             self,
             Loader::new(weights, situation, self.trace, reporter),
             (file.gguf, model, tokenizer),
             drafting,
         )
+    }
+
+    /// Plans from the model's header alone: no weights are downloaded, converted or loaded.
+    ///
+    /// # Errors
+    ///
+    /// As [`EngineBuilder::load`].
+    pub fn plan(&self) -> Result<Plan> {
+        let file = ModelFile::open(&self.model, self.report())?;
+        let (mut model, drafts) = self.model_and_drafts(&file)?;
+        let situation = self.situation(&model, &drafts, true)?.beside(&self.neighbours);
+        self.keep_head_if_affordable(&mut model, &situation);
+        Plan::make(&self.model, &Arc::new(model), situation)
+    }
+
+    /// With `predicting`, speeds are measured even where they decide nothing.
+    pub(crate) fn situation(&self, model: &Model, drafts: &Drafts, predicting: bool) -> Result<Situation> {
+        let draft = drafts.model.clone();
+        let leader = ranks::leader().filter(|_| self.devices.rig.is_none());
+        if leader.is_some() && self.devices.saved_plan.is_some() {
+            return Err(Error::invalid("a saved plan is for one machine; under mpirun give --split instead"));
+        }
+        let needs_speeds = predicting || leader.is_some() || draft.is_some() && self.devices.names.len() != 1;
+        let mut situation = self.devices.situation(model, self.request()?, needs_speeds)?;
+        if let Some(leader) = leader {
+            leader.gather(&ModelFile::with_weights(&self.model, self.report())?.gguf, &mut situation)?;
+        }
+        situation.draft = draft;
+        if drafts.needs_head && situation.request.grouping == Grouping::IfFaster {
+            situation.request.grouping = Grouping::Never;
+        }
+        Ok(situation)
     }
 
     /// Mapped weights and a KV cache that is not yet written still look like free memory, so they are taken off.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use vkinfer_common::{Error, ErrorKind, MakeError, Result};
 use vkinfer_model::Model;
 
-use crate::drafts::Draft;
+use crate::choices::Draft;
 use crate::{EngineBuilder, ModelFile, Objective, Plan};
 use vkinfer_devices::{Neighbour, Situation};
 
@@ -99,7 +99,8 @@ fn leaves_room(plan: &Plan) -> bool {
 
 fn sized(builder: &EngineBuilder, model: &Model, mut situation: Situation, (tokens, slots): Size) -> Situation {
     let (request, factor) = (&mut situation.request, if builder.objective == Objective::Throughput { 2 } else { 1 });
-    let longest = builder.cache_tokens.unwrap_or(tokens).min(LONGEST_CONTEXT).min(model.context);
+    let longest =
+        builder.cache_tokens.unwrap_or(tokens).max(vkinfer_model::PAGE_TOKENS).min(LONGEST_CONTEXT).min(model.context);
     request.context = builder.context.or((builder.objective != Objective::Context).then_some(longest));
     request.sequences = builder.parallel.unwrap_or(factor * slots);
     request.pool = builder.cache_tokens.or(Some(factor * tokens));

@@ -154,6 +154,7 @@ fn family(name: &str) -> EngineBuilder {
 fn a_recurrent_chat_keeps_its_state_though_the_template_rewrites_history() {
     let template = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>think:{% endif %}";
     let load = || family("qwen35").chat_template(template).load().unwrap();
+    let without_snapshots = family("qwen35").chat_template(template).cache_ram(0).load().unwrap();
     let (engine, mut messages, mut cached) = (load(), Vec::new(), 0);
     for turn in 0..6 {
         messages.push(Message::user(format!("question number {turn}")));
@@ -161,6 +162,10 @@ fn a_recurrent_chat_keeps_its_state_though_the_template_rewrites_history() {
         let (first, again) = (answer(&engine), answer(&engine));
         assert_eq!((&first.tokens, first.cached_tokens), (&answer(&load()).tokens, cached), "turn {turn}");
         assert!(again.tokens == first.tokens && again.prompt_tokens - again.cached_tokens < 12);
+        assert_eq!(
+            (answer(&without_snapshots).cached_tokens, answer(&without_snapshots).tokens),
+            (cached, first.tokens)
+        );
         cached = again.cached_tokens;
         messages.push(Message::assistant("short"));
     }

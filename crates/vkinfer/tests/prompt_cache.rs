@@ -103,7 +103,8 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn a_conversation_survives_a_restart_and_a_change_of_placement() {
-    for name in MODELS {
+    // A tensor-parallel group runs without the last model's draft head.
+    for name in MODELS.into_iter().chain(["heads/qwen35-mtp"]) {
         let (folder, mut history) = (tempfile::tempdir().unwrap(), text(1, 300));
         let kept = builder(name).cache_dir(folder.path(), 1 << 30);
         let layers = kept.plan().unwrap().stages()[0].layers;
@@ -157,6 +158,25 @@ fn files_are_private_bounded_for_one_model_and_format_and_dropped_when_damaged()
         files(folder.path()).iter().map(|path| path.metadata().unwrap().len()).sum::<u64>() <= limit
             && foreign.exists()
     );
+}
+
+#[test]
+fn a_folder_that_is_too_small_keeps_a_prompts_start() {
+    let (folder, prompt) = (tempfile::tempdir().unwrap(), text(1, 650));
+    let answer = |limit| generate(&builder("llama").cache_dir(folder.path(), limit).load().unwrap(), &prompt, 1);
+    let plan = builder("llama").plan().unwrap();
+    let limit = 8 * plan.stages()[0].cache_bytes / (plan.cache_tokens() / PAGE) as u64;
+    assert_eq!([answer(limit).cached_tokens, answer(limit).cached_tokens], [0, 7 * PAGE]);
+}
+
+#[test]
+fn two_conversations_swap_through_little_host_memory() {
+    let (first, second) = (text(1, 300), text(2, 300));
+    let roomy = builder("qwen35").load().unwrap();
+    generate(&roomy, &first, 1);
+    let engine = builder("qwen35").cache_ram(roomy.status().cache_ram_bytes * 5 / 2).load().unwrap();
+    [&first, &second].into_iter().for_each(|prompt| drop(generate(&engine, prompt, 1)));
+    assert!(generate(&engine, &[first, text(3, 9)].concat(), 1).cached_tokens >= 299);
 }
 
 #[test]

@@ -184,8 +184,8 @@ pub(crate) fn check_cpu(threads: usize, findings: &mut Vec<Finding>) -> Result<(
             let program = blueprint.program(&conformance::ranges(&model)).map_err(unbuildable)?;
             let mut stage = CpuStage::new(file.clone(), program, threads, isa)?;
             let worst = conformance::worst_error(&mut stage, Comparison::new(&file, &model, capacity), passes)?;
-            let is_exact = shape.format.is_float() && capacity.cache == CacheFormat::F16;
-            let (error, tolerance) = (worst.error, if is_exact { EXACT_TOLERANCE } else { INT8_TOLERANCE });
+            let of_weights = if shape.format.is_float() { EXACT_TOLERANCE } else { INT8_TOLERANCE };
+            let (error, tolerance) = (worst.error, of_weights.max(conformance::cache_tolerance(capacity.cache)));
             let (family, place, kernels) = (isa.name().into(), worst.place, Vec::new());
             findings.push(Finding { family, case: name, right: error <= tolerance, error, tolerance, place, kernels });
         }

@@ -144,8 +144,8 @@ impl Drop for Disk {
 impl Folder {
     fn read(&self, entry: Entry, bytes: usize) -> io::Result<Saved> {
         let (start, mut file) = (Instant::now(), File::open(self.path.join(entry.file_name()))?);
-        let (mut stated, mut state) = ([0; CHECKSUM_BYTES as usize], vec![0; bytes]);
-        file.read_exact(&mut stated).and_then(|()| file.read_exact(&mut state))?;
+        let (mut stated, mut state) = ([0; CHECKSUM_BYTES as usize], Vec::with_capacity(bytes));
+        file.read_exact(&mut stated).and_then(|()| file.take(2 * bytes as u64).read_to_end(&mut state))?;
         if stated != checksum(entry, &state) {
             return Err(io::Error::other("its checksum is wrong"));
         }

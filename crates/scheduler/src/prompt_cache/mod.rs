@@ -63,10 +63,10 @@ impl PromptCache {
         entries
     }
 
-    /// Gives `None` if it has gone, or does not have this many bytes.
+    /// Gives `None` if it has gone. It has about so many bytes: a draft head's may be there or not.
     pub fn fetch(&self, entry: Entry, bytes: usize) -> Option<Saved> {
         let in_ram = self.ram.lock().get(entry);
-        in_ram.or_else(|| self.disk.as_ref()?.read(entry, bytes)).filter(|saved| saved.len() == bytes)
+        in_ram.or_else(|| self.disk.as_ref()?.read(entry, bytes))
     }
 
     /// Keeps it in both tiers. `save` is called unless it is in one already.

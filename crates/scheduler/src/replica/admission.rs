@@ -59,7 +59,10 @@ impl Scheduler {
         for Slot { sequence, .. } in &mut self.slots {
             let length = sequence.len();
             if sequence.marks.extract_if(.., |mark| *mark == length).count() > 0 {
-                self.cache.save_snapshot(sequence)?;
+                match self.cache.can_keep_snapshots(sequence) {
+                    true => self.cache.save_snapshot(sequence)?,
+                    false => sequence.pin_state(),
+                }
             }
         }
         let is_settled = |slot: &Slot| {
@@ -128,7 +131,7 @@ impl Scheduler {
         prompt_pages.extend(last_key.pages(&job.tokens[prompt_pages.len() * PAGE_TOKENS..]));
         let (prompt, needed) = (job.tokens[..job.first_needed()].to_vec(), job.tokens.len().div_ceil(PAGE_TOKENS));
         let (pages, parting) = (prompt_pages.clone(), common_prefix(sequence.tokens(), &prompt));
-        let start = self.cache.find_start(sequence, &prompt, &pages);
+        let mut start = self.cache.find_start(sequence, &prompt, &pages);
         let shared = self.cache.shared_pages(sequence, &start, &pages);
 
         let running_elders = elders.iter().map(|&elder| &self.slots[elder]).filter(|elder| elder.is_running());
@@ -139,6 +142,7 @@ impl Scheduler {
             return Ok(());
         }
         let sequence = &mut self.slots[slot].sequence;
+        self.cache.claim(sequence, &mut start, &pages);
         if !self.cache.continues(sequence, &prompt) {
             self.cache.save_snapshot(sequence)?;
         }
@@ -190,6 +194,10 @@ impl Scheduler {
         self.drafter.iter_mut().for_each(|drafter| drafter.begin(slot, &job.tokens, sequence.len()));
         if profile.state.is_paged_alone() {
             return;
+        }
+        if profile.state.is_recurrent && !self.cache.can_keep_snapshots(sequence) {
+            let length = job.landmarks.first().copied().unwrap_or(usize::MAX).min(job.first_needed());
+            return sequence.marks.extend((length > sequence.len()).then_some(length));
         }
         let interval = SNAPSHOT_INTERVAL.max(CHUNKS_PER_SNAPSHOT * self.capacity.rows * profile.sections);
         let end = job.landmarks.is_empty().then_some(job.first_needed());

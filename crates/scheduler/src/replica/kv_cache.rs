@@ -10,12 +10,14 @@ use vkinfer_model::{PAGE_TOKENS, StateLocation};
 
 use super::pages::{Pages, Similar};
 use super::sequence::Sequence;
-use crate::prompt_cache::{Entry, Key, PromptCache};
+use crate::prompt_cache::{Entry, Key, PromptCache, Saved};
 
 /// A copy that takes less than this is made without weighing it.
 const NEGLIGIBLE_SECONDS: f64 = 0.01;
 /// A copy empties the pipeline, which fewer tokens are not worth.
 const MIN_COPIED_TOKENS: usize = 16;
+/// Under a load that never lets up, older texts reach the disk only when their pages are evicted.
+const MAX_UNWRITTEN_TEXTS: usize = 64;
 
 pub(super) struct KvCache {
     executor: Arc<dyn Executor>,
@@ -24,8 +26,14 @@ pub(super) struct KvCache {
     pub root: Key,
     /// What reading one token of a prompt takes.
     pub read_seconds: f64,
-    /// Pages that are to be copied to disk when there is time.
-    unwritten: VecDeque<Entry>,
+    /// The texts of finished jobs that are to be copied to disk when there is time.
+    unwritten: VecDeque<Unwritten>,
+}
+
+struct Unwritten {
+    pages: Vec<Entry>,
+    /// So many of the first are still to be looked at.
+    left: usize,
 }
 
 /// Where a prompt can be taken up.
@@ -34,6 +42,8 @@ pub(super) struct Start {
     /// Whether the sequence holds all of that already.
     pub is_resident: bool,
     snapshot: Option<Entry>,
+    /// The snapshot, once it has been claimed.
+    saved: Option<Saved>,
     /// The tokens of the prompt whose pages are known, though a snapshot may be lacking.
     pub known: usize,
 }
@@ -69,6 +79,11 @@ impl KvCache {
     fn is_worth_saving(&self, location: &StateLocation, tokens: usize) -> bool {
         self.store.could_hold(self.executor.saved_bytes(location))
             && self.beats_reading(self.round_trip_seconds(location), tokens)
+    }
+
+    pub fn can_keep_snapshots(&self, sequence: &Sequence) -> bool {
+        let longest = self.executor.profile().capacity.context - 1;
+        self.store.could_hold(self.executor.saved_bytes(&sequence.snapshot_location(longest, 0)))
     }
 
     pub fn is_worth_a_snapshot(&self, sequence: &Sequence, length: usize, tokens: usize) -> bool {
@@ -138,8 +153,8 @@ impl KvCache {
             length > base && cost.is_some_and(|cost| self.beats_reading(cost + of_pages, length - base))
         };
         match self.snapshots_of(prompt, &pages[..known / PAGE_TOKENS]).into_iter().rfind(pays) {
-            Some((length, entry)) => Start { length, is_resident: false, snapshot: Some(entry), known },
-            None => Start { length: base, is_resident, snapshot: None, known },
+            Some((length, entry)) => Start { length, is_resident: false, snapshot: Some(entry), saved: None, known },
+            None => Start { length: base, is_resident, snapshot: None, saved: None, known },
         }
     }
 
@@ -149,6 +164,15 @@ impl KvCache {
         match start.is_resident {
             true => sequence.pages[..whole].into(),
             false => pages[..whole].iter().filter_map(|&entry| self.pages.find(entry)).collect(),
+        }
+    }
+
+    /// Keeps a start's state from being pushed out of the prompt cache by the state that is saved to make room for it.
+    pub fn claim(&self, sequence: &Sequence, start: &mut Start, pages: &[Entry]) {
+        let bytes = || self.executor.saved_bytes(&sequence.snapshot_location(start.length, 0));
+        start.saved = start.snapshot.and_then(|entry| self.store.fetch(entry, bytes()));
+        if !start.is_resident {
+            self.store.touch(&[&pages[..start.length / PAGE_TOKENS], start.snapshot.as_slice()].concat());
         }
     }
 
@@ -180,10 +204,9 @@ impl KvCache {
             return Ok(());
         }
         let pages = &pages[..start.length / PAGE_TOKENS];
-        // First, so that making room for the others evicts none of them, from the devices or from host memory.
+        // First, so that making room for the others evicts none of them.
         let found =
             Vec::from_iter(pages.iter().map(|&entry| self.pages.find(entry).inspect(|&page| self.pages.hold(page))));
-        self.store.touch(&[pages, start.snapshot.as_slice()].concat());
         let outcome = pages
             .iter()
             .zip(&found)
@@ -193,8 +216,8 @@ impl KvCache {
             // What follows a damaged file may be damaged too. It is about to be read again, and can then be saved anew.
             pages[sequence.entries.len()..].iter().chain(&start.snapshot).for_each(|&entry| self.store.remove(entry));
         }
-        let has_snapshot = match start.snapshot.filter(|_| outcome == Ok(true)) {
-            Some(entry) => self.append_snapshot(sequence, &prompt[..start.length], entry)?,
+        let has_snapshot = match start.saved.as_ref().filter(|_| outcome == Ok(true)) {
+            Some(saved) => self.append_snapshot(sequence, &prompt[..start.length], saved)?,
             None => outcome.map(|_| false)?,
         };
         if has_snapshot {
@@ -229,15 +252,15 @@ impl KvCache {
         Ok(true)
     }
 
-    fn append_snapshot(&mut self, sequence: &mut Sequence, text: &[u32], entry: Entry) -> Result<bool> {
+    fn append_snapshot(&mut self, sequence: &mut Sequence, text: &[u32], saved: &[u8]) -> Result<bool> {
         let has_page = self.reserve(sequence, text.len())?;
         let location = sequence.snapshot_location(text.len(), sequence.pages.last().copied().unwrap_or(0));
-        let is_restored = has_page && self.restore(entry, &location)?;
-        if is_restored {
+        if has_page {
+            self.executor.restore(&location, saved)?;
             sequence.adopt(&text[sequence.len()..]);
             sequence.adopt_snapshot();
         }
-        Ok(is_restored)
+        Ok(has_page)
     }
 
     /// Goes on in the page where an earlier text ended, or in a copy of the one where it parted from this one.
@@ -298,7 +321,9 @@ impl KvCache {
         let ends = snapshots.first().into_iter().chain(snapshots.last()).map(|&(_, entry)| entry);
         if self.store.has_disk() {
             self.store.touch(&Vec::from_iter(sequence.entries.iter().copied().chain(ends)));
-            self.unwritten.extend(sequence.entries.iter().filter(|&&entry| self.store.disk_lacks(entry)));
+            self.unwritten.retain(|earlier| !sequence.entries.starts_with(&earlier.pages));
+            self.unwritten.push_back(Unwritten { pages: sequence.entries.clone(), left: sequence.entries.len() });
+            self.unwritten.drain(..self.unwritten.len().saturating_sub(MAX_UNWRITTEN_TEXTS));
         }
         if self.is_paged_alone() {
             if let Some(&page) = sequence.pages.get(sequence.entries.len()) {
@@ -324,12 +349,19 @@ impl KvCache {
         !self.unwritten.is_empty()
     }
 
-    /// Copies one page of a finished job to disk. A page that has been evicted since is there already.
+    /// Copies one page of a finished job to disk. A page that has been evicted since is there already. They go from the
+    /// last to the first, so that a folder which overflows keeps a text's start.
     pub fn write_page(&mut self) -> Result<()> {
-        let entry = self.unwritten.pop_front().filter(|&entry| self.store.disk_lacks(entry));
-        if let Some((entry, page)) = entry.and_then(|entry| Some((entry, self.pages.find(entry)?))) {
-            self.store.keep_on_disk(entry, self.executor.save(&one_page(page))?);
+        let Some(Unwritten { pages, left }) = self.unwritten.front_mut() else { return Ok(()) };
+        let lacking = |index: usize| {
+            Some(index).zip(self.pages.find(pages[index])).filter(|_| self.store.disk_lacks(pages[index]))
+        };
+        if let Some((index, page)) = (0..*left).rev().find_map(lacking) {
+            *left = index;
+            return self.executor.save(&one_page(page)).map(|saved| self.store.keep_on_disk(pages[index], saved));
         }
+        self.store.touch(pages);
+        self.unwritten.pop_front();
         Ok(())
     }
 }

@@ -25,6 +25,8 @@ pub(super) struct Sequence {
     oldest_intact: usize,
     /// Only for a recurrent model: the tokens that each state has taken in, or 0.
     states: Option<[usize; STATE_SLOTS]>,
+    /// A state that later batches leave alone. It stands in for a snapshot where the prompt cache has no room for one.
+    pinned: Option<usize>,
     /// The lengths at which it stops for a snapshot.
     pub marks: Vec<usize>,
 }
@@ -34,7 +36,7 @@ impl Sequence {
         let (window, states) =
             (state.window.map(|tokens| capacity.window(tokens)), state.is_recurrent.then(Default::default));
         let (tokens, pages, entries, marks) = Default::default();
-        Sequence { index, root, tokens, pages, entries, window, oldest_intact: 0, states, marks }
+        Sequence { index, root, tokens, pages, entries, window, oldest_intact: 0, states, pinned: None, marks }
     }
 
     pub fn len(&self) -> usize {
@@ -76,6 +78,10 @@ impl Sequence {
 
     fn device_slot(&self, state: usize) -> u32 {
         (self.index * STATE_SLOTS + state) as u32
+    }
+
+    pub fn pin_state(&mut self) {
+        self.pinned = Some(self.state_at(self.len()));
     }
 
     /// Adds tokens that are in its pages already.
@@ -127,6 +133,7 @@ impl Sequence {
         self.entries.truncate(length / PAGE_TOKENS);
         self.pages.drain(room.div_ceil(PAGE_TOKENS).min(self.pages.len())..).rev().for_each(|page| pool.release(page));
         self.states.iter_mut().flatten().filter(|taken| **taken > length).for_each(|taken| *taken = 0);
+        self.pinned = self.pinned.filter(|&slot| self.states.is_some_and(|states| states[slot] > 0));
         if length == 0 {
             self.oldest_intact = 0;
         }
@@ -169,21 +176,25 @@ impl Sequence {
             ring: rows.ring,
             states: [states[0], slot],
         };
-        let checkpoint = checkpoint.map(first_rows);
+        let (has_checkpoint, checkpoint) = (checkpoint.is_some(), checkpoint.map(first_rows));
         batch.checkpoints.extend(checkpoint);
         self.tokens.extend(tokens);
-        self.publish(lengths.end.min(certain), pool);
+        // Without a checkpoint, a wrong draft token takes a recurrent state back to the start of these rows.
+        let may_go_back = self.states.is_some() && certain < lengths.end && !has_checkpoint;
+        self.publish(certain.min(if may_go_back { lengths.start } else { lengths.end }), pool);
         let room = self.window.map_or(usize::MAX, |window| window.pages * PAGE_TOKENS);
         self.oldest_intact = self.oldest_intact.max(lengths.end.saturating_sub(room));
     }
 
-    /// The slots before and after, and that of a checkpoint. The state after the last certain token is always kept. So
+    /// The slots before and after, and that of a checkpoint. The state after the last certain token is kept, if a slot is spare. So
     /// a wrong draft token costs no pass: only the right ones before it are read again, beside the next token.
     fn advance_states(&mut self, lengths: Range<usize>, certain: usize) -> ([u32; 2], Option<u32>) {
         let before = self.state_at(lengths.start);
         let Some(states) = &mut self.states else { return ([0; 2], None) };
-        let after = if lengths.contains(&certain) { (before + 1) % STATE_SLOTS } else { before };
-        let checkpoint = (lengths.start < certain && certain < lengths.end).then_some((before + 2) % STATE_SLOTS);
+        let mut spare = (0..STATE_SLOTS).filter(|&slot| slot != before && Some(slot) != self.pinned);
+        let after =
+            spare.next().filter(|_| lengths.contains(&certain) || self.pinned == Some(before)).unwrap_or(before);
+        let checkpoint = spare.next().filter(|_| lengths.start < certain && certain < lengths.end);
         states[after] = lengths.end;
         checkpoint.into_iter().for_each(|slot| states[slot] = certain);
         ([before, after].map(|state| self.device_slot(state)), checkpoint.map(|state| self.device_slot(state)))

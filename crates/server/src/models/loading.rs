@@ -49,7 +49,7 @@ impl Models {
             return Ok(lease);
         }
         // Loading it again unasked would change its answers unseen, or serve a file that is half written.
-        if let Some(error) = slot.failure().filter(|error| error.kind() == ErrorKind::BadFile) {
+        if let Some(error) = slot.changed_file() {
             return Err(slot.load_failure(&error));
         }
         let _alone = self.loading.lock().await;

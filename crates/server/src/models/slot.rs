@@ -82,6 +82,11 @@ impl Slot {
         if let Health::Failed(error) = self.inspect(|engine| engine.status().health)? { Some(error) } else { None }
     }
 
+    /// It then stays failed until it is unloaded.
+    pub fn changed_file(&self) -> Option<vkinfer::Error> {
+        self.failure().filter(|error| error.kind() == vkinfer::ErrorKind::BadFile)
+    }
+
     pub fn check_tools(&self, offers_tools: bool) -> Result<()> {
         let refusal = || {
             Failure::bad(format_args!("{} does not support tools: its chat template has no place for them", self.name))

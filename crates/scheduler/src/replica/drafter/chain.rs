@@ -13,6 +13,9 @@ const LEADS: [f32; 5] = [0.5, 1.0, 2.0, 3.5, 6.0];
 /// How often it is expected to be right in a new answer. While it rests, its odds drift back to this.
 const PRIOR_ODDS: f64 = 0.7;
 const DRIFT: f64 = 1.0 / 256.0;
+/// After so many wrong guesses in a row it rests, for a number of passes that doubles with each further one.
+const MISSES_BEFORE_REST: u32 = 4;
+const REST_PASSES: (usize, usize) = (16, 256);
 /// Catching up must pay for itself within this many passes.
 const HORIZON: usize = 64;
 /// What a row adds to its pass, as a share of it, until that has been timed.
@@ -24,6 +27,8 @@ pub(super) struct Chain {
     vocabulary: u32,
     /// Of any draft token, before it is made.
     pub odds: Odds,
+    misses: u32,
+    rest: usize,
     pass_seconds: Option<f64>,
     row_seconds: Option<f64>,
 }
@@ -34,6 +39,8 @@ impl Chain {
             predictor,
             vocabulary: vocabulary as u32,
             odds: Odds::new(PRIOR_ODDS),
+            misses: 0,
+            rest: 0,
             pass_seconds: None,
             row_seconds: None,
         }
@@ -41,7 +48,15 @@ impl Chain {
 
     pub fn begin(&mut self, slot: usize, prompt: &[u32], cached: usize) {
         self.predictor.begin(slot, prompt, cached);
+        self.rest = 0;
         self.odds = Odds::new(self.odds.chance.midpoint(PRIOR_ODDS));
+    }
+
+    pub fn learn(&mut self, is_right: bool) {
+        self.odds.learn(is_right);
+        self.misses = if is_right { 0 } else { self.misses.saturating_add(1) };
+        let rest = |doublings: u32| REST_PASSES.1.min(REST_PASSES.0 << doublings.min(8));
+        self.rest = self.misses.checked_sub(MISSES_BEFORE_REST).map_or(0, rest);
     }
 
     /// With `stats`, it stops where another pass of its own is expected to cost more than it saves.
@@ -51,6 +66,10 @@ impl Chain {
         rows: usize,
         stats: Option<&DraftStats>,
     ) -> Result<Vec<Vec<DraftToken>>> {
+        if self.rest > 0 && stats.is_some() {
+            self.rest -= 1;
+            return Ok(Vec::new());
+        }
         let (mut drafts, mut chances) = (vec![Vec::<DraftToken>::new(); requests.len()], vec![1.0; requests.len()]);
         for round in 0.. {
             let going = Vec::from_iter(

@@ -138,7 +138,7 @@ impl Drafter {
             let Some(draft) = self.drafts[slot].pop_front() else { return };
             self.stats.learn(draft, draft.token == token);
             if let Some(chain) = self.chain.as_mut().filter(|_| draft.is_predicted) {
-                chain.odds.learn(draft.token == token);
+                chain.learn(draft.token == token);
             }
             if draft.token != token {
                 self.drafts[slot].clear();
