@@ -148,7 +148,9 @@ def shutdown() -> None:
     process = start("serve", MODEL, "--port", 0, *ON_CPU, "-c", 1 << 16)
     assert process.stderr
     connection = http.client.HTTPConnection("127.0.0.1", int(re.findall(r"\d+$", process.stderr.readline())[0]))
-    connection.request("POST", "/v1/completions", '{"prompt": "a", "max_tokens": 60000, "ignore_eos": true, "stream": true}')
+    connection.request(
+        "POST", "/v1/completions", '{"prompt": "a", "max_tokens": 60000, "ignore_eos": true, "stream": true}'
+    )
     connection.getresponse().readline()
     began = time.perf_counter()
     process.terminate()

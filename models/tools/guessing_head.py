@@ -4,10 +4,13 @@ It costs what a real model of its shape does, but its layers add nothing, so it 
 """
 
 import argparse
+from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Format
+from numpy.typing import NDArray
+
 from random_gguf import Shape, add_keys, block, format_of, metadata, tensors, weights
 
 SHAPE = Shape("qwen35", layers=24, hidden=1536, ffn=5120, heads=8, kv_heads=2, head=128, vocab=32768, quant="Q8_0")
@@ -24,7 +27,11 @@ def write(path: str, is_right: bool) -> None:
     # A right head passes on the token's embedding, and a wrong one the hidden state before it.
     embedding = rng.standard_normal((s.vocab, s.hidden), np.float32)
     projection = np.eye(s.hidden, 2 * s.hidden, 0 if is_right else s.hidden, dtype=np.float32)
-    given = {"token_embd": embedding, "output": np.roll(embedding, 1, 0) / 50, "nextn.eh_proj": projection}
+    given: dict[str, NDArray[Any]] = {
+        "token_embd": embedding,
+        "output": np.roll(embedding, 1, 0) / 50,
+        "nextn.eh_proj": projection,
+    }
     head = [("nextn.eh_proj.weight", projection.shape), *block(s, 3)]
     head += [(f"nextn.{name}.weight", (s.hidden,)) for name in ("enorm", "hnorm")]
     for name, shape in [*tensors(s), *((f"blk.{s.layers}.{name}", shape) for name, shape in head)]:

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 FOLDER = Path(os.environ.get("LLAMA_LIB", "."))
-Pointer, Int, FloatPointer = c.c_void_p, c.c_int32, c.POINTER(c.c_float)
+Pointer = c.c_void_p
+Int, FloatPointer = c.c_int32, c.POINTER(c.c_float)
 CONTEXT_MTP, DECODE, LOG_ERROR = 1, 1, 4
 SET_STATES = "_Z26llama_set_embeddings_nextnP13llama_contextbb"
 GET_STATE = "_Z30llama_get_embeddings_nextn_ithP13llama_contexti"
@@ -57,16 +58,18 @@ class Rows(c.Structure):
     _fields_ = fields((Pointer, "data"), (c.c_size_t, "count width"))
 
 
-@c.CFUNCTYPE(None, Int, c.c_char_p, Pointer)
 def log(level: int, text: bytes, _: int) -> None:
     if level == LOG_ERROR:
         sys.stderr.write(text.decode(errors="replace"))
 
 
+LOGGER = c.CFUNCTYPE(None, Int, c.c_char_p, Pointer)(log)
+
+
 @cache
 def library() -> c.CDLL:
     loaded = c.CDLL(str(next(FOLDER.glob("libllama.*so"))))
-    loaded.llama_log_set(log, None)
+    loaded.llama_log_set(LOGGER, None)
     loaded.ggml_backend_load_all_from_path(bytes(FOLDER))
     loaded.llama_backend_init()
     return loaded
@@ -99,7 +102,7 @@ class Context:
         params.flash_attn = 0
         if main:
             params.ctx_type, params.ctx_other = CONTEXT_MTP, main.context
-        self.context = create("llama_init_from_model", model, params)
+        self.context: Pointer = create("llama_init_from_model", model, params)
         self.width: int = call("llama_model_n_embd_out", Int, model)
         self.vocab: int = call("llama_vocab_n_tokens", Int, create("llama_model_get_vocab", model))
         call(SET_STATES, None, self.context, True, True)
@@ -139,4 +142,3 @@ def logits(path: Path, assistant: Path | None, tokens: list[int], steps: int) ->
         more, states = head.run([int(rows[-1].argmax())], seen if assistant else seen + step, states[-1:])
         rows = np.concatenate([rows, more])
     return rows
-

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import head_oracle
 import numpy as np
 from numpy.typing import NDArray
+
+import head_oracle
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 STEPS = 4

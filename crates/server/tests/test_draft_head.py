@@ -1,9 +1,10 @@
 """A draft head that can be right only if it is given the hidden state of the right position."""
 
-import gguf
 import numpy as np
 import pytest
 from served import FIXTURES
+
+import gguf
 
 WIDTH = 32
 

@@ -195,10 +195,10 @@ def test_health_is_not_200_until_a_lone_device_is_back(serve):
 def test_a_card_that_runs_out_of_memory_is_loaded_again(server, serve):
     names = ["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "MESA_SHADER_CACHE_DIR", "GALLIVM_PERF"]
     vulkan = {name: os.environ.get(name) for name in names}
-    flags = ["--device", "vk0", "--kernels", "fp32", "-ub", "1", "-c", "512"]
-    card = serve(LLAMA, *flags, env=vulkan | {"VKINFER_BREAK": "oom:200"})
+    flags = ["--device", "vk0", "--kernels", "fp32", "-ub", "1", "-c", "1024"]
+    card = serve(LLAMA, *flags, env=vulkan | {"VKINFER_BREAK": "oom:600"})
     with pytest.raises(openai.APIError, match="vk0.*out of memory while submitting"):
-        list(complete(card, [1], stream=True, max_tokens=500))
+        list(complete(card, [1], stream=True, max_tokens=1000))
     assert complete(card, [1]).choices[0].text == complete(server, [1]).choices[0].text
     assert "the model now runs on vk0" in card.log() and card.http.get("/health").is_success
 

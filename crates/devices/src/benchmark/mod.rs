@@ -1,8 +1,8 @@
 //! `doctor --speed`: tunes and benchmarks a card on random models, so that its owner can report what it achieves.
 
-mod benchmark;
 mod llama_bench;
 mod report;
+mod rows;
 
 use std::io::BufWriter;
 
@@ -20,8 +20,8 @@ use vkinfer_vulkan::kernels::DEEP_TOKENS;
 use crate::backend::Backend;
 use crate::kernels::{Effort, TunedCard, unbuildable};
 use crate::{Kernels, speeds};
-use benchmark::Benchmark;
 use report::ModelSpeed;
+use rows::Benchmark;
 
 const DEPTH: usize = 16384;
 const BATCHES: [usize; 2] = [4, 16];

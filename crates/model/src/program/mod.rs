@@ -75,6 +75,9 @@ pub struct OutputOps {
     pub top_k: Option<BufferId>,
 }
 
+/// Saved bytes, after their buffer and their offset there.
+pub type SavedRun<'a> = (BufferId, u64, &'a [u8]);
+
 impl Segment {
     pub fn is_draft_head(&self) -> bool {
         self.blocks.is_empty()
@@ -125,12 +128,8 @@ impl Program {
         self.states.iter().find_map(|(state, buffers)| Some((*state, buffers.iter().position(|&buffer| buffer == id)?)))
     }
 
-    /// Cuts saved state into its runs, each with its buffer and its offset there.
-    pub fn saved_ranges<'a>(
-        &self,
-        location: &StateLocation,
-        mut saved: &'a [u8],
-    ) -> Result<Vec<(BufferId, u64, &'a [u8])>, Fault> {
+    /// Cuts saved state into its runs.
+    pub fn saved_ranges<'a>(&self, location: &StateLocation, mut saved: &'a [u8]) -> Result<Vec<SavedRun<'a>>, Fault> {
         let run = |(buffer, range): (BufferId, Range<u64>)| {
             Some((buffer, range.start, saved.split_off(..(range.end - range.start) as usize)?))
         };

@@ -75,7 +75,7 @@ impl VulkanStage {
         let mut branches = Vec::new();
         for (index, op) in ops.iter().enumerate() {
             if let Op::AllReduce { has_share } = *op {
-                branches.push(has_share.then(|| Part::Layers(Layers { ops: layers.ops.start..index, ..layers })));
+                branches.push(has_share.then_some(Part::Layers(Layers { ops: layers.ops.start..index, ..layers })));
                 layers = Layers { ops: index + 1..index + 1, loads_batch: layers.loads_batch && !has_share, ..layers };
             }
         }

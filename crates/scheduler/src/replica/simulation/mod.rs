@@ -105,7 +105,10 @@ fn serve(
         job.progress.must_yield.store(false, Relaxed);
         queue.borrow_mut().push_front(job);
     };
-    let tell = |report: Report| report.yielded.into_iter().inspect(|_| *yields.borrow_mut() += 1).for_each(requeue);
+    let tell = |report: Report| {
+        *yields.borrow_mut() += report.yielded.len();
+        report.yielded.into_iter().for_each(requeue);
+    };
     let is_busy = |scheduler: &Scheduler| scheduler.slots.iter().any(|slot| slot.active.is_some());
     for round in 0.. {
         assert!(round < 100_000, "it makes no progress");
