@@ -158,7 +158,7 @@ pub struct Placement {
     /// Tokens in each sequence; 0 lets the planner choose, as does leaving it out
     #[arg(short = 'c', long = "ctx-size", alias = "context", value_name = "N")]
     context: Option<usize>,
-    /// Tokens in one pass (-ub)
+    /// Tokens in one batch (-ub)
     #[arg(long, value_name = "N")]
     pub ubatch_size: Option<usize>,
     /// Sequences that run at once on each replica (-np) [default: 1; 8 for throughput; `serve` takes what is free]

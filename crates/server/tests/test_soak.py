@@ -52,7 +52,9 @@ def test_soak(serve, model, placement):
     rng, common = random.Random(1), (FIXTURES / f"{model}.gguf", "-c", "1024", "--ubatch-size", "64")
     # A group rounds its sums in its own way.
     alone = placement if "tensor" in placement else []
-    idle, busy = serve(*common, "--parallel", "1", *alone), serve(*common, "--parallel", "8", *placement)
+    # Small enough that requests are paused, and that the prompt cache soon stops growing.
+    crowded = ["--parallel", "8", "--kv-tokens", "2048", "--cache-ram", "4"]
+    idle, busy = serve(*common, "--parallel", "1", "--draft", "none", *alone), serve(*common, *crowded, *placement)
     cases = [(path, body, content(idle, path, body)) for path, body in requests(rng)]
 
     def ask(case, leaves_after):
