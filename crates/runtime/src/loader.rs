@@ -224,7 +224,8 @@ impl Loader {
         let drafts = drafts.map(|(file, model)| Opener { file, model, ..opener }.open(&draft_plans)).transpose()?;
         let mut drafts = drafts.into_iter().flatten();
         let replica = |(pipeline, plan): (_, &Plan)| {
-            let replica = Replica::new(pipeline, plan.draft.as_ref().and_then(|_| drafts.next())).map(Arc::new);
+            let draft = plan.draft.as_ref().and_then(|_| drafts.next());
+            let replica = Replica::new(pipeline, draft, situation.has_speeds).map(Arc::new);
             replica.map_err(|error| (plan.stages[0].index, Fault::Device(format!("cannot start a thread: {error}"))))
         };
         pipelines.into_iter().zip(plans).map(replica).collect()
@@ -264,6 +265,14 @@ mod tests {
             overfull.map(|stage| (stage.index, Fault::OutOfMemory("allocating".into())))
         };
         open_with(loader, refusal).unwrap()
+    }
+
+    #[test]
+    fn state_is_worth_copying_over_a_link_that_was_never_measured() {
+        let mut plan = opened(&loader(&["card"], Grouping::Never, Reporter::default()), u64::MAX);
+        plan.stages.iter_mut().for_each(|stage| stage.device.speeds.link_gbs = 0.01);
+        let gbs = |has_speeds| 1e-9 / crate::replica::copy_seconds(&plan, has_speeds);
+        assert!(gbs(true) < 0.01 && gbs(false) > 0.5);
     }
 
     #[test]

@@ -14,6 +14,8 @@ use crate::saved_state::StateMap;
 
 /// State goes through several copies in host memory, which bound its speed however fast the link is.
 const HOST_COPY_GBS: f64 = 3.0;
+/// PCIe 1.0 x4. A lone card is not measured, and the planner's stand-in for its link would rule out every copy.
+const UNMEASURED_LINK_GBS: f64 = 0.8;
 /// Raised whenever the layout of saved state, or the arithmetic that makes it, changes.
 const STATE_VERSION: u32 = 1;
 
@@ -35,8 +37,12 @@ pub(crate) struct Replica {
 }
 
 /// For each byte, with the stages weighed by how much of the KV cache they hold.
-fn copy_seconds(plan: &Plan) -> f64 {
-    let link = |stage: &StagePlan| if stage.device.is_host() { 0.0 } else { stage.device.speeds.link_gbs.recip() };
+pub(crate) fn copy_seconds(plan: &Plan, has_speeds: bool) -> f64 {
+    let link = |stage: &StagePlan| match (stage.device.is_host(), has_speeds) {
+        (true, _) => 0.0,
+        (false, true) => stage.device.speeds.link_gbs.recip(),
+        (false, false) => UNMEASURED_LINK_GBS.recip(),
+    };
     let total: u64 = plan.stages.iter().map(|stage| stage.cache_bytes).sum();
     let on_links: f64 = plan.stages.iter().map(|stage| stage.cache_bytes as f64 * link(stage)).sum();
     (on_links / total.max(1) as f64 + HOST_COPY_GBS.recip()) / 1e9
@@ -52,14 +58,14 @@ fn state_version(pipeline: &Pipeline) -> Vec<u8> {
 }
 
 impl Replica {
-    pub fn new(pipeline: Pipeline, draft: Option<Pipeline>) -> std::io::Result<Replica> {
-        let mut replica = Replica::without_queue(pipeline);
+    pub fn new(pipeline: Pipeline, draft: Option<Pipeline>, has_speeds: bool) -> std::io::Result<Replica> {
+        let mut replica = Replica::without_queue(pipeline, has_speeds);
         replica.queue = replica.profile.queues_ahead.then(|| InFlightQueue::start(&replica.pipeline)).transpose()?;
-        replica.draft = draft.map(|draft| Arc::new(Replica::without_queue(draft)));
+        replica.draft = draft.map(|draft| Arc::new(Replica::without_queue(draft, has_speeds)));
         Ok(replica)
     }
 
-    fn without_queue(pipeline: Pipeline) -> Replica {
+    fn without_queue(pipeline: Pipeline, has_speeds: bool) -> Replica {
         let Pipeline { plan, model, .. } = &pipeline;
         let (capacity, sections) = (plan.layout.capacity, pipeline.sections());
         let chunk_seconds: f64 = plan.places().map(|stage| stage.prefill_seconds).sum();
@@ -76,7 +82,7 @@ impl Replica {
             queues_ahead: sections > 1 || pipeline.queueing_visit(0).is_some(),
             decode_seconds: plan.places().map(|stage| stage.decode_seconds).collect(),
             prefill_seconds: chunk_seconds / capacity.rows.min(plan.prompt) as f64,
-            copy_seconds: copy_seconds(plan),
+            copy_seconds: copy_seconds(plan, has_speeds),
             state_version: state_version(&pipeline),
             draft_head: model.draft_head.as_ref().filter(|_| pipeline.has_draft_head()).map(|head| {
                 let shared = head.output.is_none().then_some(&model.output_layer.linear);
