@@ -37,6 +37,29 @@ CHAT = {
 SAMPLING = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "min_p": 0.1, "seed": 1, "stop": ["a"], "repeat_penalty": 2}
 OPENAI = SAMPLING | {"n": 2, "max_tokens": 2, "logit_bias": {"5": 1}, "logprobs": 2, "frequency_penalty": 1}
 OLLAMA = {"model": "m", "options": SAMPLING | {"num_predict": 2, "repeat_last_n": 1, "num_ctx": 9}, "keep_alive": "1h"}
+RESPONSES = {
+    "instructions": "a",
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "b"}]},
+        {"type": "reasoning", "summary": [{"text": "c"}]},
+        {"type": "function_call", "call_id": "7", "namespace": "n", "name": "f", "arguments": "{"},
+        {"type": "custom_tool_call_output", "call_id": "7", "output": "d"},
+    ],
+    "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
+    "tool_choice": "required",
+    "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+}
+MESSAGES = {
+    "system": [{"type": "text", "text": "a"}],
+    "messages": [
+        {"role": "assistant", "content": [{"type": "thinking"}, {"type": "tool_use", "id": "7", "name": "f"}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "7", "content": [{"type": "image"}]}]},
+        {"role": "assistant", "content": "b"},
+    ],
+    "tools": [{"name": "f", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "any"},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+}
 # By the routes' numbers in targets/requests.rs.
 REQUESTS: list[tuple[int, object]] = [
     (0, CHAT | OPENAI | {"tool_choice": "required", "stream": True, "stream_options": {"include_usage": True}}),
@@ -48,6 +71,13 @@ REQUESTS: list[tuple[int, object]] = [
     (4, OLLAMA | {"prompt": "a", "system": "b", "context": [1], "raw": False, "format": "json", "stream": False}),
     (5, {"input": "a", "truncate": True, "dimensions": 2}),
     (6, {"name": "m", "verbose": True}),
+    *((route, RESPONSES | {"stream": route == 7}) for route in (7, 8)),
+    *((route, MESSAGES | {"stream": route == 9}) for route in (9, 10)),
+    (11, OPENAI | {"prompt": "a\ud83d", "n_predict": 2, "n_probs": 1, "stream": True}),
+    (12, {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"filename": "c", "text": "d"}]}),
+    (13, {"content": "a", "add_special": True, "with_pieces": True}),
+    (14, {"tokens": [1, 2]}),
+    (15, CHAT | {"chat_template_kwargs": {"a": 1}, "continue_final_message": True}),
 ]
 
 
@@ -79,6 +109,7 @@ def plans() -> Iterable[bytes]:
 
 def seeds() -> dict[str, Iterable[bytes]]:
     texts = json.loads((FIXTURES / "tokens.json").read_text())["texts"]
+    go_templates = [case["source"] for case in json.loads((FIXTURES / "go-templates.json").read_text())["cases"]]
     vocabularies = [path.read_bytes() for path in FIXTURES.glob("vocabulary-*")]
     return {
         "gguf": headers("*.gguf", "forms/*"),
@@ -87,6 +118,7 @@ def seeds() -> dict[str, Iterable[bytes]]:
         "rigs_and_plans": [*plans(), *(path.read_bytes() for path in MODELS.glob("*/*.toml"))],
         "references": [f"{name}\n{json.dumps(MANIFEST)}".encode() for name in NAMES],
         "tool_calls": [b"\1" + turn.encode() for turn in TURNS],
+        "templates": [f"{source}\0{json.dumps(SCHEMA)}".encode() for source in ["", *go_templates]],
         "requests": [bytes([route]) + json.dumps(body).encode() for route, body in REQUESTS],
     }
 

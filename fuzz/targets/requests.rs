@@ -8,8 +8,24 @@ use std::sync::{LazyLock, Mutex};
 use vkinfer::Engine;
 use vkinfer_server::{Named, Settings};
 
-const ROUTES: [&str; 7] =
-    ["v1/chat/completions", "v1/completions", "v1/embeddings", "api/chat", "api/generate", "api/embed", "api/show"];
+const ROUTES: [&str; 16] = [
+    "v1/chat/completions",
+    "v1/completions",
+    "v1/embeddings",
+    "api/chat",
+    "api/generate",
+    "api/embed",
+    "api/show",
+    "v1/responses",
+    "v1/responses/input_tokens",
+    "v1/messages",
+    "v1/messages/count_tokens",
+    "completion",
+    "infill",
+    "tokenize",
+    "detokenize",
+    "apply-template",
+];
 /// It shows all that it is given to `tojson`, and keeps prompts short enough to be answered.
 const TEMPLATE: &str = "{{ [messages, tools] | tojson | length }}{{ messages[-1].content }}";
 
@@ -28,6 +44,7 @@ static SERVER: LazyLock<Mutex<BufReader<TcpStream>>> = LazyLock::new(|| {
         max_queue: 8,
         keep_alive: None,
         chat_template: Some(TEMPLATE.into()),
+        reasoning_budget: None,
         builder: Box::new(|model| Engine::builder(model).devices(["cpu"]).threads(1).context(24).parallel(4)),
         on_progress: Box::new(|_| ()),
     };

@@ -102,8 +102,8 @@ pub trait MakeError {
     fn text(error: vkinfer_text::Error) -> Error {
         use vkinfer_text::Error::*;
         let kind = match error {
-            Unsupported { .. } => ErrorKind::Unsupported,
-            NoTemplate | Template(_) => ErrorKind::Template,
+            Unsupported { .. } | NoInfill => ErrorKind::Unsupported,
+            NoTemplate | Template(_) | Runaway(_) => ErrorKind::Template,
             Gguf(_) | Vocabulary(_) => ErrorKind::BadFile,
         };
         Error::new(kind, error)

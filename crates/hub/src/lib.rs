@@ -16,8 +16,9 @@ mod settings;
 pub use atomic::write_atomically;
 pub use convert::{convert, is_in_checkpoint, parse_format};
 pub use error::Error;
-pub use local::local_models;
-pub use resolve::{DEFAULT_FORMAT, Outline, Source, locate, outline, resolve};
+pub use local::{Local, local_models};
+pub use ollama::Modelfile;
+pub use resolve::{DEFAULT_FORMAT, Outline, Source, locate, modelfile, outline, resolve};
 pub use settings::{Settings, cache_folder};
 
 /// What slow work reports as it goes.

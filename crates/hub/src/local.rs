@@ -9,6 +9,13 @@ use crate::cache::RepoCache;
 use crate::choose::{Choice, choose, is_model};
 use crate::{Settings, convert, ollama};
 
+pub struct Local {
+    pub name: String,
+    pub path: PathBuf,
+    /// Unlike the path, it leads to an Ollama model's Modelfile too.
+    pub reference: PathBuf,
+}
+
 fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -16,7 +23,7 @@ fn names_in(folder: &Path) -> Vec<String> {
     names
 }
 
-fn of_ollama(store: &Path) -> Vec<(String, PathBuf)> {
+fn of_ollama(store: &Path) -> Vec<Local> {
     let deeper = |paths: Vec<String>, _| {
         let children = |path: &String| {
             let path = path.clone();
@@ -30,7 +37,8 @@ fn of_ollama(store: &Path) -> Vec<(String, PathBuf)> {
             .iter()
             .try_fold(name, |name, part| name.strip_prefix(part).and_then(|rest| rest.strip_prefix('/')).ok_or(name));
         let name = format!("{}:{tag}", name.unwrap_or_else(|name| name));
-        ollama::find(&name, &[store.into()], &|_| ()).ok().map(|file| (name, file))
+        let path = ollama::find(&name, &[store.into()]).and_then(|stored| stored.gguf()).ok()?;
+        Some(Local { reference: format!("ollama:{name}").into(), name, path })
     };
     // The host, the owner, the name and the tag.
     (0..4).fold(vec![String::new()], deeper).into_iter().filter_map(found).collect()
@@ -43,7 +51,7 @@ fn quant(path: &str) -> &str {
     stem.rsplit(['-', '.', '/']).next().unwrap_or(stem)
 }
 
-fn of_repo(hub_cache: &Path, repo: &str) -> Vec<(String, PathBuf)> {
+fn of_repo(hub_cache: &Path, repo: &str) -> Vec<Local> {
     let (cache, mut found) = (RepoCache::new(hub_cache, repo), Vec::new());
     for listing in cache.listings() {
         let snapshot = cache.snapshot(&listing.commit);
@@ -55,20 +63,24 @@ fn of_repo(hub_cache: &Path, repo: &str) -> Vec<(String, PathBuf)> {
                 Ok(Choice::Safetensors { .. }) if convert::check(&snapshot).is_ok() => snapshot.clone(),
                 _ => continue,
             };
-            found.push((format!("hf.co/{repo}:{}", quant.unwrap_or("latest")), path));
+            found.push(Local {
+                name: format!("hf.co/{repo}:{}", quant.unwrap_or("latest")),
+                reference: path.clone(),
+                path,
+            });
         }
     }
     found
 }
 
 /// Ollama's models and those in the Hugging Face cache, named as Ollama would name them. Each name comes once.
-pub fn local_models(settings: &Settings) -> Vec<(String, PathBuf)> {
+pub fn local_models(settings: &Settings) -> Vec<Local> {
     let repos = names_in(&settings.hub_cache);
     let repos = repos.iter().filter_map(|name| Some(name.strip_prefix("models--")?.replacen("--", "/", 1)));
     let mut seen = std::collections::HashSet::new();
     let of_ollama = settings.ollama_stores.iter().flat_map(|store| of_ollama(store));
     let all = of_ollama.chain(repos.flat_map(|repo| of_repo(&settings.hub_cache, &repo)));
-    all.filter(|(name, _)| seen.insert(name.to_lowercase())).collect()
+    all.filter(|local| seen.insert(local.name.to_lowercase())).collect()
 }
 
 #[cfg(test)]
@@ -97,8 +109,8 @@ mod tests {
         }
         let (hub_cache, ollama_stores) = (home.path().join("hub"), vec![home.path().join("ollama")]);
         let found = local_models(&Settings { hub_cache, ollama_stores, ..Settings::from_environment() });
-        let names: Vec<_> = found.iter().map(|(name, _)| name).collect();
+        let names: Vec<_> = found.iter().map(|local| &local.name).collect();
         assert_eq!(names, ["small:3b", "me/own:latest", "hf.co/a/b:F16", "hf.co/a/b:Q4_K_M"]);
-        assert!(found.iter().all(|(_, path)| path.is_file()));
+        assert!(found.iter().all(|local| local.path.is_file()));
     }
 }

@@ -5,25 +5,48 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value as Json};
 
 use crate::error::{Error, Result, at};
 use crate::reference::is_plain_name;
-use crate::{Progress, Report};
 
 pub(crate) const DEFAULT_PLACE: [&str; 2] = ["registry.ollama.ai", "library"];
 const LAYER_PREFIX: &str = "application/vnd.ollama.image.";
-/// A manifest has about a kilobyte.
-const MAX_MANIFEST_BYTES: u64 = 1 << 20;
+/// A manifest has about a kilobyte, and a template or a system message some more.
+const MAX_TEXT_BYTES: u64 = 4 << 20;
 
 #[derive(Deserialize)]
 struct Manifest {
+    config: Option<Layer>,
     layers: Vec<Layer>,
+}
+
+/// What an Ollama model has besides its weights.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Modelfile {
+    /// In Go's template language.
+    pub template: Option<String>,
+    /// The name of a chat format that is built into Ollama.
+    pub renderer: Option<String>,
+    pub system: Option<String>,
+    pub messages: Vec<PresetMessage>,
+    pub parameters: Map<String, Json>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct PresetMessage {
+    pub role: String,
+    #[serde(default)]
+    pub content: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Layer {
+    #[serde(default)]
     media_type: String,
+    #[serde(default)]
     digest: String,
 }
 
@@ -47,16 +70,26 @@ fn child(folder: PathBuf, name: &str) -> std::io::Result<PathBuf> {
 fn read_manifest(store: &Path, parts: &[&str]) -> std::io::Result<Vec<u8>> {
     let (path, mut bytes) =
         (parts.iter().try_fold(store.join("manifests"), |folder, part| child(folder, part))?, Vec::new());
-    fs::File::open(path)?.take(MAX_MANIFEST_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+    fs::File::open(path)?.take(MAX_TEXT_BYTES).read_to_end(&mut bytes).map(|_| bytes)
 }
 
-/// The model's GGUF file, in the first of the stores that has it.
-pub(crate) fn find(name: &str, stores: &[PathBuf], report: Report) -> Result<PathBuf> {
+/// A model in one of Ollama's stores.
+pub(crate) struct Stored<'a> {
+    name: &'a str,
+    store: &'a Path,
+    manifest: Manifest,
+}
+
+/// In the first of the stores that has it.
+pub(crate) fn find<'a>(name: &'a str, stores: &'a [PathBuf]) -> Result<Stored<'a>> {
     let parts = parts(name)
         .ok_or_else(|| Error::BadReference(format!("\"ollama:{name}\" should look like ollama:name[:tag]")))?;
     for store in stores {
         match read_manifest(store, &parts) {
-            Ok(bytes) => return model_layer(name, store, &bytes, report),
+            Ok(bytes) => {
+                let manifest = serde_json::from_slice(&bytes).map_err(|error| damaged(name, "manifest", error))?;
+                return Ok(Stored { name, store, manifest });
+            }
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             Err(error) => return Err(at(store)(error)),
         }
@@ -68,31 +101,78 @@ pub(crate) fn find(name: &str, stores: &[PathBuf], report: Report) -> Result<Pat
     )))
 }
 
-fn model_layer(name: &str, store: &Path, manifest: &[u8], report: Report) -> Result<PathBuf> {
-    let unusable = |problem: &str| Error::Unusable(format!("ollama:{name}: {problem}"));
-    let Manifest { layers } = serde_json::from_slice(manifest)
-        .map_err(|error| unusable(&format!("its manifest is damaged ({error}); pull it again")))?;
-    let of_kind = |kind: &str| {
-        Vec::from_iter(layers.iter().filter(|layer| layer.media_type.strip_prefix(LAYER_PREFIX) == Some(kind)))
-    };
-    if !of_kind("adapter").is_empty() {
-        return Err(unusable("it has a LoRA adapter, which vkinfer cannot apply; merge that into the model first"));
+fn unusable(name: &str, problem: &str) -> Error {
+    Error::Unusable(format!("ollama:{name}: {problem}"))
+}
+
+fn damaged(name: &str, part: &str, cause: impl std::fmt::Display) -> Error {
+    unusable(name, &format!("its {part} is damaged ({cause}); pull it again"))
+}
+
+impl Stored<'_> {
+    fn layers(&self, kind: &str) -> Vec<&Layer> {
+        Vec::from_iter(
+            self.manifest.layers.iter().filter(|layer| layer.media_type.strip_prefix(LAYER_PREFIX) == Some(kind)),
+        )
     }
-    let blob = match of_kind("model")[..] {
-        [layer] => layer.digest.replace(':', "-"),
-        [] => return Err(unusable("it has no GGUF file on this machine; it may be a cloud model")),
-        _ => return Err(unusable("it is stored in several files; give its original shards instead")),
-    };
-    let path = store.join("blobs").join(&blob);
-    if !is_plain_name(&blob) || path.try_exists().is_ok_and(|exists| !exists) {
-        return Err(unusable(&format!("its weights ({blob:?}) are missing; pull it again")));
+
+    fn blob(&self, layer: &Layer, part: &str) -> Result<PathBuf> {
+        let blob = layer.digest.replace(':', "-");
+        let path = self.store.join("blobs").join(&blob);
+        if !is_plain_name(&blob) || path.try_exists().is_ok_and(|exists| !exists) {
+            return Err(unusable(self.name, &format!("its {part} ({blob:?}) is missing; pull it again")));
+        }
+        Ok(path)
     }
-    if ["system", "params", "messages"].iter().any(|kind| !of_kind(kind).is_empty()) {
-        report(Progress::Note(&format!(
-            "only the GGUF file of {name} is read, not the SYSTEM, PARAMETER or MESSAGE of its Modelfile"
-        )));
+
+    fn text(&self, layer: &Layer, part: &str) -> Result<String> {
+        let (path, mut bytes) = (self.blob(layer, part)?, Vec::new());
+        fs::File::open(&path)
+            .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(at(&path))?;
+        if bytes.len() as u64 > MAX_TEXT_BYTES {
+            return Err(unusable(self.name, &format!("its {part} is over the limit of {MAX_TEXT_BYTES} bytes")));
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
-    Ok(path)
+
+    /// Of several layers of a kind, Ollama takes the last.
+    fn text_layer(&self, kind: &str) -> Result<Option<String>> {
+        let text = self.layers(kind).last().map(|layer| self.text(layer, &format!("{kind} layer"))).transpose()?;
+        Ok(text.filter(|text| !text.trim().is_empty()))
+    }
+
+    fn json_layer<T: DeserializeOwned + Default>(&self, kind: &str) -> Result<T> {
+        let parse = |text: String| {
+            serde_json::from_str(&text).map_err(|error| damaged(self.name, &format!("{kind} layer"), error))
+        };
+        Ok(self.text_layer(kind)?.map(parse).transpose()?.unwrap_or_default())
+    }
+
+    pub fn gguf(&self) -> Result<PathBuf> {
+        if !self.layers("adapter").is_empty() {
+            let problem = "it has a LoRA adapter, which vkinfer cannot apply; merge that into the model first";
+            return Err(unusable(self.name, problem));
+        }
+        match self.layers("model")[..] {
+            [layer] => self.blob(layer, "GGUF file"),
+            [] => Err(unusable(self.name, "it has no GGUF file on this machine; it may be a cloud model")),
+            _ => Err(unusable(self.name, "it is stored in several files; give its original shards instead")),
+        }
+    }
+
+    pub fn modelfile(&self) -> Result<Modelfile> {
+        // Stores that were copied by hand often lack it, and most models need nothing from it.
+        let config = self.manifest.config.as_ref().and_then(|layer| self.text(layer, "config").ok());
+        let config: Json = config.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+        Ok(Modelfile {
+            template: self.text_layer("template")?.or(self.text_layer("prompt")?),
+            renderer: config["renderer"].as_str().filter(|name| !name.is_empty()).map(Into::into),
+            system: self.text_layer("system")?,
+            messages: self.json_layer("messages")?,
+            parameters: self.json_layer("params")?,
+        })
+    }
 }
 
 #[cfg(test)]
@@ -120,7 +200,7 @@ mod tests {
         add("registry.ollama.ai/library/small/tuned", &[("model", "sha256:aa"), ("adapter", "sha256:aa")]);
         add("registry.ollama.ai/library/small/lost", &[("model", "sha256:cc")]);
         add("registry.ollama.ai/library/small/outside", &[("model", "../blobs/sha256-aa")]);
-        let find = |name| find(name, &[store.path().join("absent"), store.path().into()], &|_| ());
+        let find = |name| find(name, &[store.path().join("absent"), store.path().into()])?.gguf();
         for name in ["small", "small:latest", "library/small", "me/small:V2", "hf.co/a/b:q4_0"] {
             assert_eq!(find(name).unwrap(), store.path().join("blobs/sha256-aa"), "{name}");
         }

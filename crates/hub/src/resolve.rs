@@ -57,7 +57,7 @@ fn local(path: PathBuf) -> Result<Source> {
 pub fn locate(model: &Path, settings: &Settings, report: Report) -> Result<Source> {
     match Reference::parse(model)? {
         Reference::Path(path) => local(path),
-        Reference::Ollama(name) => ollama::find(&name, &settings.ollama_stores, report).map(Source::Gguf),
+        Reference::Ollama(name) => ollama::find(&name, &settings.ollama_stores)?.gguf().map(Source::Gguf),
         Reference::Hub { repo, quant } => {
             with_repo(&Client::new(settings, &repo), report, |repo| repo.download(quant.as_deref()))
         }
@@ -71,11 +71,17 @@ pub fn outline(model: &Path, settings: &Settings, report: Report) -> Result<Outl
             Source::Gguf(path) => Ok(Outline::File(path)),
             Source::Safetensors(folder, _) => converted_outline(&folder, None, DEFAULT_FORMAT),
         },
-        Reference::Ollama(name) => ollama::find(&name, &settings.ollama_stores, report).map(Outline::File),
+        Reference::Ollama(name) => ollama::find(&name, &settings.ollama_stores)?.gguf().map(Outline::File),
         Reference::Hub { repo, quant } => {
             with_repo(&Client::new(settings, &repo), report, |repo| repo.outline(quant.as_deref()))
         }
     }
+}
+
+/// `None` unless the model is Ollama's.
+pub fn modelfile(model: &Path, settings: &Settings) -> Result<Option<ollama::Modelfile>> {
+    let Reference::Ollama(name) = Reference::parse(model)? else { return Ok(None) };
+    ollama::find(&name, &settings.ollama_stores)?.modelfile().map(Some)
 }
 
 /// As [`locate`], but safetensors are converted, once.

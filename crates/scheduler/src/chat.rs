@@ -1,14 +1,14 @@
 use serde_json::{Map, Value as Json, json};
 use vkinfer_common::{Error, MakeError, Result};
-use vkinfer_text::Conversation;
+use vkinfer_text::{Calling, Conversation};
 
-use crate::sampling::{check_schema, rebased};
 use crate::{Completion, ToolCall};
 
 /// In bytes: about a quarter of a million tokens.
 const MAX_TOOLS_BYTES: usize = 1 << 20;
 /// Messages and tools together. Some templates look at all the others for each.
 const MAX_MESSAGES: usize = 1 << 14;
+const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 /// One message of a conversation. Text that spells one of the model's control tokens is still tokenized as text.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,12 +28,16 @@ pub struct ChatOptions {
     pub(crate) tools: Vec<Json>,
     /// Whether a call is required, and if so perhaps of which tool.
     required: Option<Option<String>>,
+    is_single_call: bool,
     thinking: Option<bool>,
     reasoning_effort: Option<String>,
+    pub(crate) reasoning_budget: Option<usize>,
+    continues: bool,
+    variables: Map<String, Json>,
 }
 
 impl Message {
-    /// A message with any role that the model's template knows.
+    /// A message with any role, such as `developer`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
         Message(json!({"role": role.into(), "content": content.into()}))
     }
@@ -145,32 +149,57 @@ impl ChatOptions {
         ChatOptions { thinking: Some(think), ..self }
     }
 
-    /// How long to reason, for models such as gpt-oss that always do: `low`, `medium` or `high`.
+    /// How long to reason, for models such as gpt-oss that always do: `low`, `medium` or `high`. A level that the
+    /// template refuses becomes the nearest that it takes.
     pub fn reasoning_effort(self, effort: impl Into<String>) -> ChatOptions {
         ChatOptions { reasoning_effort: Some(effort.into()), ..self }
     }
 
-    /// What the answer must be, if it must be a call.
-    pub(crate) fn call_schema(&self) -> Result<Option<Json>> {
-        let Some(name) = &self.required else { return Ok(None) };
+    /// Closes the model's reasoning once it has this many tokens, so that the answer follows. With 0, it is also asked
+    /// not to reason, unless [`ChatOptions::think`] says otherwise.
+    pub fn reasoning_budget(self, tokens: usize) -> ChatOptions {
+        ChatOptions { reasoning_budget: Some(tokens), ..self }
+    }
+
+    /// With `false`, the answer ends with its first tool call.
+    pub fn parallel_calls(self, allowed: bool) -> ChatOptions {
+        ChatOptions { is_single_call: !allowed, ..self }
+    }
+
+    /// If the last message is the assistant's, goes on with its text instead of starting a new answer. One that has tool
+    /// calls is not continued, and neither is any when a call or a JSON Schema is required.
+    pub fn continue_last(self, continues: bool) -> ChatOptions {
+        ChatOptions { continues, ..self }
+    }
+
+    /// More variables for the template, as a JSON object (`chat_template_kwargs`).
+    pub fn template_variables(self, json: &str) -> Result<ChatOptions> {
+        let variables: Map<String, Json> = serde_json::from_str(json)
+            .map_err(|error| Error::invalid(format!("the template's variables are not a JSON object: {error}")))?;
+        match RESERVED_VARIABLES.iter().find(|name| variables.contains_key(**name)) {
+            Some(name) => Err(Error::invalid(format!("the template's variable {name} is set by the chat itself"))),
+            None => Ok(ChatOptions { variables, ..self }),
+        }
+    }
+
+    pub(crate) fn calling(&self) -> Calling {
+        Calling { tools: self.tools.clone(), is_required: self.required.is_some(), is_single: self.is_single_call }
+    }
+
+    /// The functions of which one must be called. It is empty if none must.
+    pub(crate) fn required_functions(&self) -> Result<Vec<&Json>> {
+        let Some(name) = &self.required else { return Ok(Vec::new()) };
         let functions = self.tools.iter().map(|tool| &tool["function"]);
-        let allowed = functions.filter(|function| name.as_ref().is_none_or(|name| function["name"] == *name));
-        let call = |(index, function): (usize, &Json)| {
-            let mut arguments = rebased(&function["parameters"], &format!("/anyOf/{index}/properties/arguments"));
-            arguments = if arguments.is_object() { arguments } else { json!({"additionalProperties": false}) };
-            arguments["type"] = "object".into();
-            let properties = json!({"name": {"const": function["name"]}, "arguments": arguments});
-            json!({"type": "object", "properties": properties, "required": ["name", "arguments"], "additionalProperties": false})
-        };
-        let calls = Vec::from_iter(allowed.enumerate().map(call));
-        if calls.is_empty() {
+        let allowed =
+            Vec::from_iter(functions.filter(|function| name.as_ref().is_none_or(|name| function["name"] == *name)));
+        if allowed.is_empty() {
             let tool = name.as_ref().map_or("no tool is".into(), |name| format!("the tool {name:?} is not"));
             return Err(Error::invalid(format!("a call is required, and {tool} offered")));
         }
-        check_schema(json!({"anyOf": calls})).map(Some)
+        Ok(allowed)
     }
 
-    pub(crate) fn conversation(&self, messages: &[Message]) -> Result<Conversation> {
+    pub(crate) fn conversation(&self, messages: &[&Message]) -> Result<Conversation> {
         let count = messages.len() + self.tools.len();
         if count > MAX_MESSAGES {
             return Err(Error::invalid(format!(
@@ -187,11 +216,25 @@ impl ChatOptions {
                 message["name"] = name.clone();
             }
         }
+        let is_open = |last: &Json| last["role"] == "assistant" && last["tool_calls"].is_null();
+        let mut continues = self.continues && self.required.is_none() && messages.last().is_some_and(is_open);
+        // With nothing to go on from, the template must start the answer in its own way.
+        continues &= messages.pop_if(|last| continues && last["content"] == "").is_none();
+        // These two are fitted to the template, whichever way they came.
+        let mut variables = self.variables.clone();
+        let thinking = variables.get("enable_thinking").and_then(Json::as_bool);
+        let effort = variables.get("reasoning_effort").and_then(Json::as_str).map(String::from);
+        variables.retain(|name, value| {
+            !(name == "enable_thinking" && (value.is_boolean() || value.is_null())
+                || name == "reasoning_effort" && value.is_string())
+        });
         Ok(Conversation {
             messages,
             tools: self.tools.clone(),
-            thinking: self.thinking,
-            reasoning_effort: self.reasoning_effort.clone(),
+            thinking: thinking.or(self.thinking).or((self.reasoning_budget == Some(0)).then_some(false)),
+            reasoning_effort: effort.or_else(|| self.reasoning_effort.clone()),
+            variables,
+            continues,
         })
     }
 }

@@ -14,8 +14,25 @@ pub struct Piece {
     pub answer: String,
     /// Tool calls. They come whole, in the last piece.
     pub tool_calls: Vec<ToolCall>,
+    /// The same calls as they are written. One that is cut short or malformed is never closed here, is not among
+    /// `tool_calls`, and ends up in `answer` as text.
+    pub tool_call_deltas: Vec<ToolCallDelta>,
     /// One for each token, with [`Sampling::logprobs`](crate::Sampling::logprobs).
     pub logprobs: Vec<Logprob>,
+}
+
+/// More of a tool call that is being written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCallDelta {
+    /// The call's place among those of the answer, from 0.
+    pub index: usize,
+    /// Its [`ToolCall::id`].
+    pub id: String,
+    /// The function's name.
+    pub name: String,
+    /// The next part of [`ToolCall::arguments`].
+    pub arguments: String,
 }
 
 /// The model's call to one of the tools that it was offered.
@@ -62,6 +79,10 @@ pub struct Completion {
     pub tokens: Vec<u32>,
     /// Why it ended.
     pub finish_reason: FinishReason,
+    /// The stop string that ended it, if one did.
+    pub stop_string: Option<String>,
+    /// How many of the tokens were reasoning.
+    pub reasoning_tokens: usize,
     /// The length of the prompt, in tokens.
     pub prompt_tokens: usize,
     /// How many of the prompt's tokens were already in the KV cache.
@@ -102,6 +123,8 @@ impl Completion {
             logprobs: Vec::new(),
             tokens: Vec::new(),
             finish_reason: FinishReason::Stop,
+            stop_string: None,
+            reasoning_tokens: 0,
             prompt_tokens,
             cached_tokens: 0,
             drafted_tokens: 0,

@@ -15,6 +15,7 @@ use crate::{Completion, Piece};
 #[must_use]
 pub struct Generation {
     pub(crate) watch: Watch,
+    pub(crate) prompt_tokens: usize,
     pub(crate) outcome: Option<Result<Completion>>,
 }
 
@@ -67,6 +68,11 @@ impl Generation {
     /// A handle that stops this answer.
     pub fn canceller(&self) -> Canceller {
         self.watch.canceller.clone()
+    }
+
+    /// The length of the prompt, in tokens.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens
     }
 
     /// Waits for the end, and returns the whole answer, including pieces already read.

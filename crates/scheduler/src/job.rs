@@ -124,8 +124,8 @@ impl Job {
 
     pub fn finish(mut self, outcome: Result<FinishReason>) {
         if let Goal::Generate(answer) = &mut self.goal {
-            let held = answer.finish();
-            self.emit(held);
+            let held = answer.finish(!matches!(outcome, Ok(FinishReason::Stop)), &mut self.completion);
+            held.into_iter().for_each(|piece| self.emit(piece));
         }
         let Job { completion, events, .. } = self;
         let _ = events.try_send(Event::Done(outcome.map(|finish_reason| Completion { finish_reason, ..completion })));

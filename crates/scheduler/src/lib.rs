@@ -4,6 +4,7 @@
 mod answer;
 mod chat;
 mod completion;
+mod forced_call;
 mod generation;
 mod job;
 mod pooling;
@@ -14,10 +15,10 @@ mod sampling;
 mod service;
 
 pub use chat::{ChatOptions, Message};
-pub use completion::{Completion, FinishReason, Logprob, Piece, ToolCall};
+pub use completion::{Completion, FinishReason, Logprob, Piece, ToolCall, ToolCallDelta};
 pub use generation::{Canceller, Generation, PendingEmbedding};
 pub use prompt_cache::CacheLimits;
 pub use replica::{Drafting, MAX_DRAFT_TOKENS};
 pub use router::{Health, Recovered, Recovery, Status};
 pub use sampling::{Sampling, bound_logprobs};
-pub use service::Service;
+pub use service::{Presets, Service};

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use vkinfer_common::{Error, Executor, MakeError, Reporter, Result};
 use vkinfer_gguf::Gguf;
 use vkinfer_model::Model;
-use vkinfer_text::{Prompt, Reply, Tokenizer};
+use vkinfer_text::{Conversation, Prompt, Reply, Tokenizer};
 
-use crate::answer::Answer;
+use crate::answer::{Answer, Form};
 use crate::generation::Watch;
 use crate::job::{Event, Goal, Job, Request};
 use crate::pooling::Pooling;
 use crate::prompt_cache::{CacheLimits, PromptCache};
 use crate::router::Running;
-use crate::sampling::{Advice, Grammar, Grammars, Sampler};
+use crate::sampling::{Advice, Grammars, Sampler};
 use crate::{
     Canceller, ChatOptions, Drafting, Generation, Health, Message, PendingEmbedding, Recovery, Sampling, Status,
+    forced_call,
 };
 
 /// A template opens the reasoning within this many tokens of the prompt's end, if it does.
@@ -31,9 +32,20 @@ pub struct Service {
     model: Arc<Model>,
     pub tokenizer: Arc<Tokenizer>,
     advice: Arc<Advice>,
+    presets: Arc<Presets>,
     grammars: Arc<Grammars>,
     /// Without one, each job takes its own turn.
     request: Option<Arc<Request>>,
+}
+
+/// What an Ollama model's Modelfile adds to each request.
+#[derive(Default)]
+pub struct Presets {
+    /// For a chat that does not start with its own.
+    pub system: Option<Message>,
+    /// They come before the chat's first question.
+    pub messages: Vec<Message>,
+    pub sampling: Sampling,
 }
 
 fn plain(tokens: &[u32]) -> Prompt {
@@ -42,7 +54,8 @@ fn plain(tokens: &[u32]) -> Prompt {
 
 impl Service {
     pub fn start(
-        (file, model, tokenizer): (Arc<Gguf>, Arc<Model>, Tokenizer),
+        (file, model): (Arc<Gguf>, Arc<Model>),
+        (tokenizer, presets): (Tokenizer, Presets),
         (executors, recovery): (Vec<Arc<dyn Executor>>, Recovery),
         (drafting, cache_limits): (Drafting, &CacheLimits),
         reporter: Reporter,
@@ -51,7 +64,7 @@ impl Service {
         let grammars = Grammars::new(tokenizer.clone(), model.vocabulary).into();
         let prompt_cache = PromptCache::open(cache_limits, &file, &reporter)?;
         let running = Arc::new(Running::start(executors, recovery, prompt_cache, drafting, reporter)?);
-        Ok(Service { running, file, model, tokenizer, advice, grammars, request: None })
+        Ok(Service { running, file, model, tokenizer, advice, presets: presets.into(), grammars, request: None })
     }
 
     pub fn status(&self) -> Status {
@@ -74,24 +87,38 @@ impl Service {
     }
 
     pub fn chat_with(&self, messages: &[Message], options: &ChatOptions, sampling: &Sampling) -> Result<Generation> {
+        let (sampling, functions) = (sampling.or(&self.presets.sampling), options.required_functions()?);
         // Templates may drop the reasoning in earlier answers.
         let mut kept = messages.iter().filter(|message| message.role() != "assistant");
         kept.try_for_each(|message| self.check_start(message.content()))?;
-        let prompt = self.prompt(messages, options, !self.model.state_kinds().is_paged_alone())?;
-        let (call, end) = (options.call_schema()?, prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS));
-        let reply = Reply::new(&self.decode(&prompt.tokens[end..]), options.tools.clone(), call.is_some());
-        let may_call_instead = call.is_none() && !options.tools.is_empty();
-        let grammar = call.as_ref().or(sampling.schema.as_deref());
-        let grammar = grammar.map(|schema| self.grammars.compile(schema, may_call_instead)).transpose()?;
-        self.start_generation(prompt, sampling, grammar, Some(reply))
+        let mut conversation = self.conversation(messages, options)?;
+        conversation.continues &= sampling.schema.is_none();
+        let with_landmarks = !self.model.state_kinds().is_paged_alone();
+        let prompt = self.tokenizer.encode_chat(&conversation, with_landmarks).map_err(Error::text)?;
+        let end = prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS);
+        let reply = match messages.last().filter(|_| conversation.continues) {
+            Some(start) => Reply::continuing(start.content(), options.calling(), &sampling.stops),
+            None => Reply::new(&self.decode(&prompt.tokens[end..]), options.calling(), &sampling.stops),
+        };
+        let grammar = match &sampling.schema {
+            _ if !functions.is_empty() => Some(forced_call::grammar(&self.grammars, &functions)?),
+            Some(schema) => Some(self.grammars.compile(schema, !options.tools.is_empty())?),
+            None => None,
+        };
+        let trims_space = !conversation.continues && self.tokenizer.prefixes_space();
+        let form = Form { reply, grammar, trims_space, ends: Vec::new(), reasoning_budget: options.reasoning_budget };
+        self.start_generation(prompt, &sampling, form)
     }
 
     pub fn encode_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
-        Ok(self.prompt(messages, options, false)?.tokens)
+        Ok(self.tokenizer.encode_chat(&self.conversation(messages, options)?, false).map_err(Error::text)?.tokens)
     }
 
-    fn prompt(&self, messages: &[Message], options: &ChatOptions, with_landmarks: bool) -> Result<Prompt> {
-        self.tokenizer.encode_chat(&options.conversation(messages)?, with_landmarks).map_err(Error::text)
+    fn conversation(&self, messages: &[Message], options: &ChatOptions) -> Result<Conversation> {
+        let (systems, rest) =
+            messages.split_at(messages.iter().take_while(|message| message.role() == "system").count());
+        let systems = if systems.is_empty() { self.presets.system.as_slice() } else { systems };
+        options.conversation(&Vec::from_iter(systems.iter().chain(&self.presets.messages).chain(rest)))
     }
 
     pub fn complete(&self, text: &str, sampling: &Sampling) -> Result<Generation> {
@@ -101,7 +128,9 @@ impl Service {
 
     pub fn generate(&self, tokens: &[u32], sampling: &Sampling) -> Result<Generation> {
         let grammar = sampling.schema.as_ref().map(|schema| self.grammars.compile(schema, false)).transpose()?;
-        self.start_generation(plain(tokens), sampling, grammar, None)
+        let (sampling, ends) = (sampling.or(&self.presets.sampling), self.tokenizer.infill_ends(tokens).into());
+        let form = Form { reply: Reply::plain(&sampling.stops), grammar, ends, ..Form::default() };
+        self.start_generation(plain(tokens), &sampling, form)
     }
 
     pub fn embed(&self, tokens: &[u32]) -> Result<PendingEmbedding> {
@@ -161,17 +190,12 @@ impl Service {
         Ok(())
     }
 
-    fn start_generation(
-        &self,
-        prompt: Prompt,
-        sampling: &Sampling,
-        grammar: Option<Grammar>,
-        reply: Option<Reply>,
-    ) -> Result<Generation> {
+    fn start_generation(&self, prompt: Prompt, sampling: &Sampling, form: Form) -> Result<Generation> {
         self.check(&prompt.tokens)?;
         let sampler = Sampler::new(sampling, &self.advice, self.model.vocabulary)?;
-        let answer = Answer::new(self.tokenizer.clone(), sampler, grammar, reply);
-        Ok(Generation { watch: self.submit(prompt, Goal::Generate(answer.into())), outcome: None })
+        let answer = Answer::new(self.tokenizer.clone(), sampler, form);
+        let prompt_tokens = prompt.tokens.len();
+        Ok(Generation { watch: self.submit(prompt, Goal::Generate(answer.into())), prompt_tokens, outcome: None })
     }
 
     fn submit(&self, prompt: Prompt, goal: Goal) -> Watch {

@@ -1,20 +1,41 @@
 //! Runs a request's work on its model, whichever API it came by.
 
-use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::body::Body;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, Stream, StreamExt};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use vkinfer::{Completion, Engine, Generation, Piece};
 
-use crate::blocking;
 use crate::failure::{Failure, Result};
 use crate::models::Lease;
 use crate::posted::Place;
+use crate::{App, KeepAlive, blocking};
 
 const MAX_EMBEDDINGS: usize = 2048;
+
+/// The model that a request is for.
+pub(crate) struct Target {
+    pub model: Option<String>,
+    pub keep_alive: Option<KeepAlive>,
+    /// Ollama refuses tools for a template that has no place for them, and its clients rely on that.
+    pub needs_own_tool_format: bool,
+}
+
+impl Target {
+    pub fn new(model: &Option<String>) -> Target {
+        Target { model: model.clone(), keep_alive: None, needs_own_tool_format: false }
+    }
+}
+
+/// What is known once a request's answers have started.
+pub(crate) struct Start<T> {
+    pub model: String,
+    pub load_time: Duration,
+    /// Of the first answer.
+    pub prompt_tokens: usize,
+    pub extra: T,
+}
 
 pub(crate) enum Update {
     Piece(Piece),
@@ -38,16 +59,25 @@ fn updates((index, generation): (usize, Generation)) -> impl Stream<Item = Resul
 }
 
 impl Answers {
-    /// `start` may return something more, which is passed on.
+    /// Finds the model, loads it if need be, and calls `start`, which may return something more to be passed on.
     ///
     /// Answers are collected whether or not the client reads them, so one that does not keeps no model loaded.
     pub async fn start<T: Send + 'static>(
-        lease: Lease,
+        app: Arc<App>,
+        target: Target,
         place: Place,
         start: impl FnOnce(&Engine) -> Result<(Vec<Generation>, T)> + Send + 'static,
-    ) -> Result<(Answers, T)> {
+    ) -> Result<(Start<T>, Answers)> {
+        let lease = async {
+            let slot = app.models.find(target.model.as_deref()).await?;
+            slot.check_tools(target.needs_own_tool_format)?;
+            app.models.lease(&slot, target.keep_alive).await
+        };
+        let lease = app.models.unless_ending(lease).await??;
         let (started, lease) = blocking(move || (start(&lease.engine().grouped()), lease)).await;
-        let ((generations, more), (sender, receiver)) = (started?, unbounded_channel());
+        let ((generations, extra), (sender, receiver)) = (started?, unbounded_channel());
+        let prompt_tokens = generations.first().map_or(0, Generation::prompt_tokens);
+        let start = Start { model: lease.slot.name.clone(), load_time: lease.load_time, prompt_tokens, extra };
         tokio::spawn(async move {
             let all = stream::select_all(generations.into_iter().enumerate().map(updates));
             let forward = all.take_until(sender.closed()).for_each(async |update| _ = sender.send(update));
@@ -57,7 +87,7 @@ impl Answers {
             // Before the sender, so that a client which has its answer finds the model idle.
             drop(lease);
         });
-        Ok((Answers { updates: receiver, _place: place }, more))
+        Ok((start, Answers { updates: receiver, _place: place }))
     }
 
     /// In order of index.
@@ -71,22 +101,8 @@ impl Answers {
         Ok(all.into_values().collect())
     }
 
-    /// `write` gives the text for each update. A failure is the last.
-    pub fn stream(
-        self,
-        content_type: &'static str,
-        write: impl FnMut(Result<(usize, Update)>) -> String + Send + 'static,
-    ) -> Response {
-        let updates = stream::unfold(Some(self), |answers| async move {
-            let mut answers = answers?;
-            let update = answers.updates.recv().await?;
-            let rest = update.is_ok().then_some(answers);
-            Some((update, rest))
-        });
-        let chunks = updates.map(write).filter(|text| std::future::ready(!text.is_empty())).map(Ok::<_, Infallible>);
-        let headers = [(header::CONTENT_TYPE, content_type), (header::CACHE_CONTROL, "no-cache")];
-        // Without the last, nginx holds a stream back until its buffer is full.
-        (headers, [("x-accel-buffering", "no")], Body::from_stream(chunks)).into_response()
+    pub async fn next(&mut self) -> Option<Result<(usize, Update)>> {
+        self.updates.recv().await
     }
 }
 

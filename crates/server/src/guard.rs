@@ -22,7 +22,7 @@ pub(crate) async fn guard(State(app): State<Arc<App>>, request: Request, next: N
     let (path, headers) = (request.uri().path().to_owned(), request.headers());
     let known = check_host(&app.settings, headers).and_then(|()| check_origin(&app.settings, headers));
     let origin = headers.get(header::ORIGIN).filter(|_| known.is_ok()).cloned();
-    let is_open = path == "/health" || page::has(&path);
+    let is_open = ["/health", "/v1/health"].contains(&&*path) || page::has(&path);
     let mut response = match known {
         Ok(()) if request.method() == Method::OPTIONS => preflight(headers),
         Ok(()) if is_open || has_key(&app.settings, headers) => {

@@ -1,9 +1,13 @@
 //! The HTTP server behind `vkinfer serve`. Internal to vkinfer: its routes are stable, and nothing here is.
 
 mod answers;
+mod anthropic;
+mod blocks;
 mod connections;
+mod conversation;
 mod failure;
 mod guard;
+mod llama;
 mod models;
 mod monitor;
 mod ollama;
@@ -11,6 +15,7 @@ mod openai;
 mod page;
 mod posted;
 mod settings;
+mod streaming;
 mod wire;
 
 use std::sync::Arc;
@@ -110,13 +115,17 @@ async fn run(settings: Arc<Settings>) -> Result<(), Error> {
 
 fn router(app: Arc<App>) -> Router {
     let unknown = async |uri: Uri| {
-        let message = format!("there is no route {}; OpenAI's are under /v1, and Ollama's under /api", uri.path());
+        let message = format!(
+            "there is no route {}; OpenAI's and Anthropic's are under /v1, and Ollama's under /api",
+            uri.path()
+        );
         Failure::new(StatusCode::NOT_FOUND, message)
     };
     let other_method = async |method: Method, uri: Uri| {
         Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
     };
-    let routes = openai::routes().merge(ollama::routes()).merge(monitor::routes()).merge(page::routes());
+    let apis = openai::routes().merge(anthropic::routes()).merge(ollama::routes()).merge(llama::routes());
+    let routes = apis.merge(monitor::routes()).merge(page::routes());
     let routes = routes.fallback(unknown).method_not_allowed_fallback(other_method);
     routes.layer(axum::middleware::from_fn_with_state(app.clone(), guard::guard)).with_state(app)
 }

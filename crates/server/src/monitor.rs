@@ -27,7 +27,11 @@ impl Counts {
 }
 
 pub(crate) fn routes() -> Router<Arc<App>> {
-    Router::new().route("/health", get(health)).route("/metrics", get(metrics)).route("/status", get(status))
+    Router::new()
+        .route("/health", get(health))
+        .route("/v1/health", get(health))
+        .route("/metrics", get(metrics))
+        .route("/status", get(status))
 }
 
 fn loaded(app: &App) -> Vec<(Arc<Slot>, Arc<Plan>, Status)> {

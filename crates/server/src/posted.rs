@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use axum::extract::{FromRequest, Request};
 use axum::http::{StatusCode, header};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
+use serde_json::Number;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::App;
@@ -78,6 +79,27 @@ pub(crate) fn check_values<'a>(texts: impl IntoIterator<Item = &'a [u8]>) -> Res
     Ok(())
 }
 
+/// JavaScript cuts strings between the halves of a pair, and writes the half that is left. It becomes U+FFFD.
+pub(crate) fn without_lone_surrogates(json: &[u8]) -> Vec<u8> {
+    const ESCAPE_LEN: usize = 6;
+    let unit = |at: usize| {
+        u16::from_str_radix(std::str::from_utf8(json.get(at..at + ESCAPE_LEN)?.strip_prefix(br"\u")?).ok()?, 16).ok()
+    };
+    let (mut mended, mut at) = (json.to_vec(), 0);
+    while let Some(skipped) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+        at += skipped;
+        at += match (unit(at), unit(at + ESCAPE_LEN)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => 2 * ESCAPE_LEN,
+            (Some(0xD800..0xE000), _) => {
+                mended[at..at + ESCAPE_LEN].copy_from_slice(br"\uFFFD");
+                ESCAPE_LEN
+            }
+            _ => 2,
+        };
+    }
+    mended
+}
+
 /// An error names the field.
 pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_start();
@@ -85,7 +107,8 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         return Err(Failure::bad("the body is not a JSON object"));
     }
     check_values([bytes])?;
-    let mut json = serde_json::Deserializer::from_slice(bytes);
+    let mended = without_lone_surrogates(String::from_utf8_lossy(bytes).as_bytes());
+    let mut json = serde_json::Deserializer::from_slice(&mended);
     let body = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner().is_data() {
         true => Failure::bad(error),
         false => Failure::bad(format_args!("the body is not valid JSON: {}", error.inner())),
@@ -98,6 +121,23 @@ pub(crate) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Defaul
     from: D,
 ) -> std::result::Result<T, D::Error> {
     Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+/// Ollama takes `40.0` for 40, and clients with sliders send that.
+pub(crate) fn whole<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Option<i64>, D::Error> {
+    let read = |number: Number| {
+        let whole = number
+            .as_i64()
+            .or(number.as_u64().map(u64::cast_signed))
+            .or(number.as_f64().filter(|value| value.fract() == 0.0).map(|value| value as i64));
+        whole.ok_or_else(|| D::Error::custom("expected a whole number"))
+    };
+    Option::deserialize(from)?.map(read).transpose()
+}
+
+/// A number of tokens, where a negative one means no limit.
+pub(crate) fn limit<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Option<usize>, D::Error> {
+    Ok(whole(from)?.map(|count| count.try_into().unwrap_or(usize::MAX)))
 }
 
 /// One string or several.

@@ -24,6 +24,8 @@ pub struct Settings {
     /// By default named models stay, and others go after five minutes.
     pub keep_alive: Option<KeepAlive>,
     pub chat_template: Option<String>,
+    /// For requests that set none.
+    pub reasoning_budget: Option<usize>,
     /// How a model is placed.
     pub builder: Box<dyn Fn(&Path) -> EngineBuilder + Send + Sync>,
     pub on_progress: Box<dyn Fn(Progress) + Send + Sync>,

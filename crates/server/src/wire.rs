@@ -1,34 +1,39 @@
-//! What the two APIs spell alike.
+//! What the APIs spell alike.
 
 use serde::ser::SerializeMap;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
 use serde_json::{Value as Json, json};
-use vkinfer::{Logprob, Piece};
+use vkinfer::{Completion, FinishReason, Logprob};
 
-pub(crate) const TEXT_ONLY: &str = "vkinfer reads text only, not images or audio";
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Role {
-    #[serde(alias = "developer", alias = "System")]
-    System,
-    #[serde(alias = "User")]
-    User,
-    #[serde(alias = "Assistant")]
-    Assistant,
-    #[serde(alias = "Tool")]
-    Tool,
+pub(crate) fn random_id(prefix: &str) -> String {
+    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
 }
 
-impl Role {
-    pub fn name(self) -> &'static str {
-        match self {
-            Role::System => "system",
-            Role::User => "user",
-            Role::Assistant => "assistant",
-            Role::Tool => "tool",
-        }
+pub(crate) fn was_cut(completion: &Completion) -> bool {
+    matches!(completion.finish_reason, FinishReason::Length | FinishReason::ContextFull)
+}
+
+/// The fields of two objects.
+pub(crate) fn merged(mut first: Json, second: Json) -> Json {
+    if let (Json::Object(fields), Json::Object(more)) = (&mut first, second) {
+        fields.extend(more);
     }
+    first
+}
+
+/// As llama.cpp's server gives them.
+pub(crate) fn timings(completion: &Completion) -> Json {
+    let milliseconds = |rate: f64| if rate > 0.0 { 1e3 / rate } else { 0.0 };
+    json!({
+        "cache_n": completion.cached_tokens, "draft_n": completion.drafted_tokens,
+        "draft_n_accepted": completion.accepted_tokens,
+        "prompt_n": completion.prompt_tokens - completion.cached_tokens,
+        "prompt_ms": completion.prefill_time.as_secs_f64() * 1e3,
+        "prompt_per_token_ms": milliseconds(completion.prefill_tps()), "prompt_per_second": completion.prefill_tps(),
+        "predicted_n": completion.tokens.len(), "predicted_ms": completion.decode_time.as_secs_f64() * 1e3,
+        "predicted_per_token_ms": milliseconds(completion.decode_tps()),
+        "predicted_per_second": completion.decode_tps(),
+    })
 }
 
 pub(crate) fn logprob(token: &Logprob) -> Json {
@@ -36,11 +41,6 @@ pub(crate) fn logprob(token: &Logprob) -> Json {
     let mut fields = plain(token);
     fields["top_logprobs"] = token.alternatives.iter().map(plain).collect();
     fields
-}
-
-/// Whether a piece has more than marks and text that is still held back.
-pub(crate) fn shows(piece: &Piece) -> bool {
-    !(piece.answer.is_empty() && piece.reasoning.is_empty() && piece.tool_calls.is_empty() && piece.logprobs.is_empty())
 }
 
 /// An array that is made as it is written. As a tree of values, a long one would take ten times the size of its text.

@@ -1,3 +1,5 @@
+import time
+
 import parrot
 import pytest
 from served import LLAMA, Server
@@ -29,3 +31,14 @@ def serve(tmp_path):
     yield start
     for own in started:
         own.stop()
+
+
+@pytest.fixture
+def scripted(serve, tmp_path):
+    """Serves a model that always says these tokens."""
+
+    def start(*script, template=parrot.PLAIN, control=(), flags=()):
+        path = parrot.write(tmp_path / f"{time.monotonic_ns()}.gguf", script, {}, template, control)
+        return serve(path, "--alias", "m", "-c", "4096", *flags)
+
+    return start

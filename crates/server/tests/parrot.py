@@ -27,13 +27,20 @@ TEMPLATE = (
     "{% set last = messages[-1] %}{% set cue = 'result' if last.role == 'tool' else last.content.split(' ')[-1] %}"
     "<|im_start|>assistant\n{% if enable_thinking is not false or cue != 'think' %}@{{ cue }}{% endif %}"
 )
+# It has no cue, and shows everything but reasoning.
+PLAIN = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{{ message.content }}{{ message.tool_calls | tojson if message.tool_calls }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 WIDTH, HEAD = 320, 32
 
 
-def write(path):
+def write(path, greeting=GREETING, scripts=SCRIPTS, template=TEMPLATE, control=()):
+    """It says `greeting` unless the prompt ends with a cue or inside a script."""
     kinds = dict.fromkeys([*bytes_to_unicode().values(), "qq"], gguf.TokenType.NORMAL)
-    kinds |= dict.fromkeys(["<|im_start|>", END], gguf.TokenType.CONTROL)
-    chains = [[*GREETING, END], *([f"@{cue}", *script, END] for cue, script in SCRIPTS.items())]
+    kinds |= dict.fromkeys(["<|im_start|>", END, *control], gguf.TokenType.CONTROL)
+    chains = [[*greeting, END], *([f"@{cue}", *script, END] for cue, script in scripts.items())]
     kinds |= {token: gguf.TokenType.USER_DEFINED for chain in chains for token in chain if token not in kinds}
     tokens, following = list(kinds), dict(pair for chain in chains for pair in pairwise(chain))
 
@@ -50,11 +57,12 @@ def write(path):
     writer.add_token_types(list(kinds.values()))
     writer.add_token_merges(["q q"])
     writer.add_eos_token_id(tokens.index(END))
-    writer.add_chat_template(TEMPLATE)
+    if template:
+        writer.add_chat_template(template)
 
     output = np.zeros((len(tokens), WIDTH), np.float16)
     for index, token in enumerate(tokens):
-        output[tokens.index(following.get(token, GREETING[0])), index] = 2
+        output[tokens.index(following.get(token, greeting[0])), index] = 2
     writer.add_tensor("token_embd.weight", np.eye(len(tokens), WIDTH, dtype=np.float16))
     writer.add_tensor("output.weight", output)
     writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
@@ -69,3 +77,4 @@ def write(path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path

@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import anthropic
 import httpx
 import ollama
 import openai
@@ -38,6 +39,13 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+def events(response):
+    """Of a stream whose events are named by their types."""
+    found = [re.fullmatch(r"event: (.*)\ndata: (.*)", text).groups() for text in response.text.split("\n\n")[:-1]]
+    assert all(name == json.loads(data)["type"] for name, data in found)
+    return [data for _, data in found]
+
+
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -58,6 +66,7 @@ class Server:
         self.url = until(lambda: re.search(r"http://\S+(?=\n)", self.log()))[0]
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=self.http)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0, timeout=120)
         self.ollama = ollama.Client(self.url, trust_env=False)
         if waits:
             until(lambda: self.http.get("/health").is_success)
@@ -71,6 +80,12 @@ class Server:
         values = [own.value for family in families for own in family.samples if own.name == f"vkinfer_{name}"]
         assert values, name
         return sum(values)
+
+    def chat(self, messages, **fields):
+        return self.http.post("/v1/chat/completions", json={"messages": messages, "temperature": 0} | fields)
+
+    def prompt(self, messages, **fields):
+        return self.http.post("/apply-template", json={"messages": messages} | fields).json()["prompt"]
 
     def is_idle(self):
         return not any(self.metric(name) for name in ("requests_running", "requests_waiting", "cache_pages_in_use"))

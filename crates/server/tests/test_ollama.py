@@ -18,7 +18,7 @@ def test_the_catalogue_has_what_clients_rely_on(server):
     assert entry["name"] == entry["model"] == "parrot" and re.fullmatch("[0-9a-f]{64}", entry["digest"])
     assert [own.details.quantization_level for own in server.ollama.list().models] == ["F16", "F32"]
     shown = server.ollama.show("parrot:latest")
-    assert (shown.modelinfo["llama.context_length"], shown.capabilities) == (4096, ["completion", "tools", "thinking"])
+    assert (shown.modelinfo["llama.context_length"], shown.capabilities) == (1024, ["completion", "tools", "thinking"])
     assert server.http.post("/api/show", json={"name": "llama"}).json()["capabilities"] == ["completion"]
     assert re.fullmatch(r"\d+\.\d+\.\d+", server.http.get("/api/version").json()["version"])
     assert all(own.expires_at > datetime.now(UTC) and own.context_length == 1024 for own in server.ollama.ps().models)
@@ -51,6 +51,8 @@ def test_thinking_tools_formats_and_options(server):
         "Oslo",
         "Lima",
     )
+    with pytest.raises(ollama.ResponseError, match="does not support tools"):
+        chat("hi", model="llama", tools=[WEATHER])
     cut = chat("hi", options={"num_predict": 2, "num_gpu": 99})
     assert (cut.message.content, cut.done_reason) == ("Hello from", "length")
     assert chat("hi", options={"stop": [" the"]}).message.content == "Hello from"
@@ -70,7 +72,9 @@ def test_embeddings_are_those_of_the_other_api(server):
     expected = server.openai.embeddings.create(model="llama", input="hi").data[0].embedding
     assert server.ollama.embed("llama", ["other", "hi"]).embeddings[1] == pytest.approx(expected)
     assert server.ollama.embeddings("llama", "hi").embedding == pytest.approx(expected)
-    assert server.ollama.embed("llama", "~" * 2000, truncate=True).prompt_eval_count == 1024
+    assert server.ollama.embed("llama", "~" * 2000).prompt_eval_count == 1024
+    with pytest.raises(ollama.ResponseError, match="1024"):
+        server.ollama.embed("llama", "~" * 2000, truncate=False)
 
 
 def test_routes_that_would_touch_files_say_what_to_do(server):
@@ -133,5 +137,5 @@ def test_the_ollama_program(server, tmp_path):
 
     assert re.search(r"parrot +[0-9a-f]{12} +[\d.]+ MB", run("list"))
     assert re.search(r"llama .*100% CPU +1024 +Forever", run("ps"))
-    assert re.search(r"architecture +llama.*context length +4096", run("show", "parrot"), re.DOTALL)
+    assert re.search(r"architecture +llama.*context length +1024", run("show", "parrot"), re.DOTALL)
     assert run("run", "parrot", "hi").strip() == GREETING

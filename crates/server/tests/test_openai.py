@@ -90,8 +90,7 @@ def test_a_tool_is_called_and_its_result_is_read(server):
 
 
 def test_a_call_can_be_required_of_any_model(server):
-    with pytest.raises(openai.BadRequestError, match="does not support tools"):
-        chat(server, "hi", model="llama", tools=[WEATHER])
+    assert WEATHER["function"]["description"] in server.prompt(user("hi"), model="llama", tools=[WEATHER])
     (call,) = (
         chat(server, "hi", model="llama", tools=[WEATHER], tool_choice="required", seed=1).choices[0].message.tool_calls
     )

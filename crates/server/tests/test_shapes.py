@@ -12,8 +12,10 @@ from served import WEATHER, user
 
 SNAPSHOT = Path(__file__).with_name("shapes.txt")
 # What these hold depends on the model or the tool.
-OPEN_OBJECTS = (".model_info", ".arguments", ".logprobs.top_logprobs[]")
+OPEN_OBJECTS = (".model_info", ".arguments", ".input", ".logprobs.top_logprobs[]")
 CHATS = [{"messages": user("think")}, {"messages": user("weather"), "tools": [WEATHER]}]
+MESSAGES = [CHATS[0], {"messages": user("weather"), "tools": [{"name": "weather"}]}]
+RESPONSES = [{"input": "think"}, {"input": "weather", "tools": [{"type": "function", "name": "weather"}]}]
 LOGPROBS, USAGE = {"logprobs": True, "top_logprobs": 1}, {"stream_options": {"include_usage": True}}
 POSTS = [
     *(("/v1/chat/completions", chat | LOGPROBS | USAGE | {"stream": on}) for chat in CHATS for on in (False, True)),
@@ -26,8 +28,19 @@ POSTS = [
     ("/api/embeddings", {"prompt": "a"}),
     ("/api/show", {}),
     ("/api/pull", {}),
+    *(("/v1/messages", chat | {"stream": on}) for chat in MESSAGES for on in (False, True)),
+    ("/v1/messages", {}),
+    ("/v1/messages/count_tokens", CHATS[0]),
+    *(("/v1/responses", chat | {"stream": on}) for chat in RESPONSES for on in (False, True)),
+    ("/v1/responses/input_tokens", RESPONSES[0]),
+    ("/completion", {"prompt": "@think", "n_probs": 1, "stream": True}),
+    ("/infill", {}),
+    ("/tokenize", {"content": "a", "with_pieces": True}),
+    ("/detokenize", {"tokens": [1]}),
+    ("/apply-template", CHATS[0]),
 ]
 GETS = ["/v1/models", "/v1/models/parrot", "/api/tags", "/api/ps", "/api/version", "/health", "/status"]
+GETS += ["/props"]
 
 
 def shape(path, value):

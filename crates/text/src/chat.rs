@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use crate::error::{Error, Result};
 use crate::special::Fragment;
 use crate::vocabulary::Kind;
-use crate::{Conversation, Template, Tokenizer};
+use crate::{Conversation, Tokenizer};
 
 /// Private-use characters stand in for the control tokens that messages quote, while the template runs.
 const STAND_INS: std::ops::RangeInclusive<char> = '\u{F0000}'..='\u{10FFFD}';
@@ -33,11 +33,20 @@ fn map_text(json: &Json, change: &mut impl FnMut(&str) -> Result<String>) -> Res
 impl Tokenizer {
     /// The prompt that asks for the next answer. Finding its landmarks takes up to three times as long again.
     pub fn encode_chat(&self, conversation: &Conversation, with_landmarks: bool) -> Result<Prompt> {
-        let source = self.template.as_deref().ok_or(Error::NoTemplate)?;
-        let [bos, eos] = [self.bos, self.eos].map(|token| token.map(|token| self.spelling(token)).unwrap_or_default());
-        let ((mut hidden, quoted), mut template) = (self.hide_quotes(conversation, source)?, Template::new(source)?);
-        let mut encode = |conversation: &Conversation, asking| {
-            let prompt = template.render(conversation, [&bos, &eos], asking)?;
+        let format = self.chat_format.as_ref().ok_or(Error::NoTemplate)?;
+        let ((mut hidden, quoted, end_mark), [bos, eos]) =
+            (self.hide_quotes(conversation, &format.source)?, self.bos_and_eos());
+        // The prompt is cut at this mark, whatever the template adds after a message.
+        if let Some(Json::String(start)) = hidden.messages.last_mut().and_then(|last| last.get_mut("content")) {
+            start.extend(conversation.continues.then_some(end_mark));
+        }
+        let (mut hidden, template) = (format.fit(hidden)?, format.template()?);
+        let encode = |conversation: &Conversation, asking| {
+            let mut prompt = template.render(conversation, [&bos, &eos], asking)?;
+            if conversation.continues {
+                let unshown = || Error::Template("it does not show the message that is to be continued".into());
+                prompt.truncate(prompt.find(end_mark).ok_or_else(unshown)?);
+            }
             Ok::<_, Error>(self.begin(self.encode_fragments(self.special.split(&prompt), |text, tokens| {
                 let mut shown = String::with_capacity(text.len());
                 for character in text.chars() {
@@ -49,7 +58,8 @@ impl Tokenizer {
                 self.encode_plain(&shown, tokens);
             })))
         };
-        let (tokens, mut landmarks) = (encode(&hidden, true)?, Vec::new());
+        let (tokens, mut landmarks) = (encode(&hidden, !hidden.continues)?, Vec::new());
+        hidden.continues = false;
         // Templates drop the reasoning that follows the user's last message as soon as there is another.
         let after_user = hidden.messages.iter().rposition(|message| message["role"] == "user").map(|index| index + 1);
         let mut ends = Vec::from_iter([hidden.messages.len()].into_iter().chain(after_user).filter(|_| with_landmarks));
@@ -69,39 +79,47 @@ impl Tokenizer {
         Ok(Prompt { tokens, landmarks })
     }
 
-    /// Returns the conversation with stand-ins, and the token of each.
-    fn hide_quotes(&self, conversation: &Conversation, source: &str) -> Result<(Conversation, HashMap<char, u32>)> {
-        let texts: Vec<_> = conversation.messages.iter().chain(&conversation.tools).map(Json::to_string).collect();
+    /// Returns the conversation with stand-ins, the token of each, and one more character that it does not use.
+    fn hide_quotes(
+        &self,
+        conversation: &Conversation,
+        source: &str,
+    ) -> Result<(Conversation, HashMap<char, u32>, char)> {
+        let given = conversation.messages.iter().chain(&conversation.tools).chain(conversation.variables.values());
+        let texts: Vec<_> = given.map(Json::to_string).collect();
         let characters = texts.iter().flat_map(|text| text.chars()).chain(source.chars());
         let taken: HashSet<char> = characters.filter(|character| STAND_INS.contains(character)).collect();
         let (mut free, mut stand_ins) = (STAND_INS.filter(|character| !taken.contains(character)), HashMap::new());
-        let mut hide =
-            |text: &str| {
-                let mut hidden = String::with_capacity(text.len());
-                for fragment in self.special.split(text) {
-                    match fragment {
-                        Fragment::Text(text) => hidden.push_str(text),
-                        Fragment::Token(token) if self.vocabulary.kinds[token as usize] != Kind::Control => {
-                            hidden.push_str(&self.spelling(token))
-                        }
-                        Fragment::Token(token) => {
-                            let stand_in = stand_ins.entry(token).or_insert_with(|| free.next());
-                            hidden.push(stand_in.ok_or_else(|| {
-                                Error::Template("the messages use every private-use character".into())
-                            })?);
-                        }
+        let exhausted = || Error::Template("the messages use every private-use character".into());
+        let unused = free.next().ok_or_else(exhausted)?;
+        let mut hide = |text: &str| {
+            let mut hidden = String::with_capacity(text.len());
+            for fragment in self.special.split(text) {
+                match fragment {
+                    Fragment::Text(text) => hidden.push_str(text),
+                    Fragment::Token(token) if self.vocabulary.kinds[token as usize] != Kind::Control => {
+                        hidden.push_str(&self.spelling(token))
+                    }
+                    Fragment::Token(token) => {
+                        let stand_in = stand_ins.entry(token).or_insert_with(|| free.next());
+                        hidden.push(stand_in.ok_or_else(exhausted)?);
                     }
                 }
-                Ok(hidden)
-            };
+            }
+            Ok(hidden)
+        };
         let reasoning_effort = conversation.reasoning_effort.as_deref().map(&mut hide).transpose()?;
+        let variables =
+            conversation.variables.iter().map(|(name, value)| Ok((name.clone(), map_text(value, &mut hide)?)));
+        let variables = variables.collect::<Result<_>>()?;
         let mut hide_all = |items: &[Json]| items.iter().map(|item| map_text(item, &mut hide)).collect::<Result<_>>();
         let hidden = Conversation {
             messages: hide_all(&conversation.messages)?,
             tools: hide_all(&conversation.tools)?,
             reasoning_effort,
+            variables,
             ..*conversation
         };
-        Ok((hidden, stand_ins.into_iter().filter_map(|(token, stand_in)| Some((stand_in?, token))).collect()))
+        Ok((hidden, stand_ins.into_iter().filter_map(|(token, stand_in)| Some((stand_in?, token))).collect(), unused))
     }
 }

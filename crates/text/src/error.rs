@@ -10,6 +10,11 @@ pub enum Error {
     NoTemplate,
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// It passed a limit of work or size, so no other form of the conversation is tried.
+    #[error("the chat template failed: {0}")]
+    Runaway(String),
+    #[error("the model has no tokens for filling in the middle, so it cannot take a suffix")]
+    NoInfill,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;

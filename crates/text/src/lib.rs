@@ -1,15 +1,15 @@
 //! Tokenizers, chat templates and streamed text. Internal to vkinfer: nothing here is a stable API.
 
 mod byte_level;
-mod calls;
 mod chat;
 mod error;
-mod json;
+mod fitting;
+mod infill;
 mod merge;
 mod ollama;
 mod pretokenizer;
-mod python;
 mod reply;
+mod schema;
 mod sentencepiece;
 mod special;
 mod stream;
@@ -17,10 +17,10 @@ mod template;
 mod tokenizer;
 mod vocabulary;
 
-pub use calls::{CALL_MARKS, Call};
 pub use chat::Prompt;
 pub use error::Error;
-pub use reply::{OPENING_TOKENS, Parts, Reply};
-pub use stream::TextStream;
-pub use template::{Conversation, Template};
+pub use fitting::ChatFormat;
+pub use reply::{CALL_MARKS, Call, CallDelta, Calling, OPENING_TOKENS, Parts, Reply};
+pub use stream::Utf8Stream;
+pub use template::{Conversation, Language, Template};
 pub use tokenizer::Tokenizer;

@@ -48,7 +48,8 @@ impl SentencePiece {
                 .chain(is_gemma4.then_some(('\n', '\n')))
                 .collect(),
             byte_tokens: (0..=255).map(byte_token).collect(),
-            space_prefix: !is_gemma4 && file.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            space_prefix: !is_gemma4
+                && file.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(!crate::ollama::adds_no_space(file)),
         })
     }
 

@@ -2,10 +2,11 @@ use vkinfer_gguf::Gguf;
 
 use crate::byte_level::{ByteLevel, unspell};
 use crate::error::{Error, Result};
-use crate::ollama;
+use crate::infill::InfillTokens;
 use crate::sentencepiece::{SPACE, SentencePiece};
 use crate::special::{Fragment, Matcher};
 use crate::vocabulary::{Kind, Vocabulary};
+use crate::{ChatFormat, Language, ollama};
 
 enum Scheme {
     SentencePiece(SentencePiece),
@@ -24,7 +25,8 @@ pub struct Tokenizer {
     add_eos: bool,
     /// Phi-3 drops the white space after most special tokens.
     trims_after_special: bool,
-    pub template: Option<String>,
+    pub(crate) infill: Option<InfillTokens>,
+    pub chat_format: Option<ChatFormat>,
 }
 
 impl Tokenizer {
@@ -35,8 +37,10 @@ impl Tokenizer {
             return Err(Error::Unsupported { what: "tokenizer", found: name.into(), supported });
         }
         let mut vocabulary = Vocabulary::read(file)?;
+        let infill = InfillTokens::read(file, &mut vocabulary);
         let is_gemma4 = name == "gemma4" || name == "llama" && file.string("tokenizer.ggml.pre")? == Some("gemma4");
         let (scheme, add_bos, default_bos, default_eos) = if name != "gpt2" {
+            vocabulary.recognise_byte_tokens();
             let [bos, eos] = if is_gemma4 { [2, 1] } else { [1, 2] };
             (Scheme::SentencePiece(SentencePiece::read(file, &vocabulary, is_gemma4)?), true, Some(bos), Some(eos))
         } else {
@@ -47,6 +51,8 @@ impl Tokenizer {
         let eos = vocabulary.role(file, "eos", default_eos);
         let ends = [eos, vocabulary.role(file, "eot", None), vocabulary.role(file, "eom", None)];
         vocabulary.ends.extend(ends.into_iter().flatten());
+        let template = file.string("tokenizer.chat_template")?.filter(|source| !source.is_empty());
+        let template = template.map(String::from).or_else(|| ollama::missing_template(file));
         let model_name = file.get("general.name").and_then(|name| name.as_str()).unwrap_or_default().to_lowercase();
         Ok(Tokenizer {
             user_defined: Matcher::new(&vocabulary, &[Kind::UserDefined])?,
@@ -57,11 +63,8 @@ impl Tokenizer {
             add_bos: is_gemma4 || file.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos),
             add_eos: file.flag("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
             trims_after_special: model_name.contains("phi-3") || model_name.contains("phi3"),
-            template: file
-                .string("tokenizer.chat_template")?
-                .filter(|source| !source.is_empty())
-                .or(ollama::template(file))
-                .map(Into::into),
+            infill,
+            chat_format: template.map(|source| ChatFormat::new(&source, Language::Jinja)),
             vocabulary,
             scheme,
         })
@@ -139,9 +142,10 @@ impl Tokenizer {
         self.vocabulary.id(spelling.as_bytes())
     }
 
-    /// Makes tokens a whole text to embed: they get an EOS too, if the model was trained with one.
-    pub fn enclose(&self, tokens: Vec<u32>) -> Vec<u32> {
-        self.begin(tokens).into_iter().chain(self.eos.filter(|_| self.add_eos)).collect()
+    /// Makes tokens a whole text to embed, cut to the limit: they get an EOS too, if the model was trained with one.
+    pub fn enclose(&self, tokens: Vec<u32>, limit: usize) -> Vec<u32> {
+        let end = self.eos.filter(|_| self.add_eos);
+        self.begin(tokens).into_iter().take(limit.saturating_sub(end.iter().len())).chain(end).collect()
     }
 
     /// Whether encoding puts a space before the text, so that an answer starts with one that nobody wrote.
@@ -162,7 +166,18 @@ impl Tokenizer {
         }
     }
 
-    pub(crate) fn spelling(&self, token: u32) -> std::borrow::Cow<'_, str> {
-        String::from_utf8_lossy(&self.vocabulary.spellings[token as usize])
+    /// As the file has it. An unknown id has none.
+    pub fn spelling(&self, token: u32) -> std::borrow::Cow<'_, str> {
+        String::from_utf8_lossy(self.vocabulary.spellings.get(token as usize).map_or(&[], |spelling| spelling))
+    }
+
+    /// As [`Tokenizer::decode`], but every control token gives its name.
+    pub fn decode_raw(&self, token: u32, bytes: &mut Vec<u8>) {
+        if self.is_control(token) { bytes.extend(self.spelling(token).bytes()) } else { self.decode(token, bytes) }
+    }
+
+    /// The names of the tokens that start and end a text, which are empty if there are none.
+    pub fn bos_and_eos(&self) -> [std::borrow::Cow<'_, str>; 2] {
+        [self.bos, self.eos].map(|token| token.map(|token| self.spelling(token)).unwrap_or_default())
     }
 }

@@ -101,6 +101,15 @@ impl Vocabulary {
         Ok(vocabulary)
     }
 
+    /// Some converters give `<0x41>` and its like the type of ordinary text.
+    pub fn recognise_byte_tokens(&mut self) {
+        for byte in 0..=u8::MAX {
+            if let Some(id) = self.id(format!("<0x{byte:02X}>").as_bytes()) {
+                self.kinds[id as usize] = Kind::Byte;
+            }
+        }
+    }
+
     /// Reads an array with a number for each token. Where the file has none, the numbers are zero.
     pub fn per_token<T>(&self, file: &Gguf, key: &str, convert: impl Fn(f32) -> T) -> Result<Vec<T>> {
         let Some(mut values) = file.array(key)? else {

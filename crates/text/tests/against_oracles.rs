@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value as Json, json};
 use vkinfer_gguf::{Entry, Gguf, Writer};
-use vkinfer_text::{Conversation, Template, Tokenizer};
+use vkinfer_text::{Conversation, Language, Template, Tokenizer};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../models/fixtures").join(name)
@@ -41,7 +41,7 @@ fn chat(tokenizer: &Tokenizer, question: &str) -> Vec<u32> {
 }
 
 fn render(source: &str, conversation: &Conversation) -> Result<String, vkinfer_text::Error> {
-    Template::new(source)?.render(conversation, ["<s>", "</s>"], true)
+    Template::new(source, Language::Jinja)?.render(conversation, ["<s>", "</s>"], true)
 }
 
 fn decode(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
@@ -119,7 +119,7 @@ fn templates_render_as_in_jinja2() {
                 messages: list("messages"),
                 tools: list("tools"),
                 thinking: given["thinking"].as_bool(),
-                reasoning_effort: None,
+                ..Conversation::default()
             };
             let found = render(case["source"].as_str().unwrap(), &conversation);
             if found.as_deref().ok() != expected.as_str() {
@@ -129,6 +129,43 @@ fn templates_render_as_in_jinja2() {
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
     assert_eq!(render("a {%- generation %}\nb{% endgeneration -%} c", &Conversation::default()).unwrap(), "abc");
+}
+
+#[test]
+fn go_templates_render_as_in_ollama() {
+    // `models/tools/go_templates.py` writes it.
+    let cases = json("go-templates.json");
+    for case in cases["cases"].as_array().unwrap() {
+        let template = Template::new(case["source"].as_str().unwrap(), Language::Go).unwrap();
+        let pairs = cases["conversations"].as_array().unwrap().iter().zip(case["expected"].as_array().unwrap());
+        for (given, expected) in pairs.filter(|(_, expected)| expected.is_string()) {
+            let [messages, tools] = ["messages", "tools"].map(|key| given[key].as_array().cloned().unwrap_or_default());
+            let found = template.render(&Conversation { messages, tools, ..Conversation::default() }, ["", ""], true);
+            assert_eq!(found.unwrap(), *expected, "{given}");
+        }
+    }
+}
+
+#[test]
+fn a_go_template_cannot_run_or_grow_without_end() {
+    for (source, expected) in [
+        ("{{ range 9999 }}{{ range 9999 }}{{ end }}{{ end }}", "range"),
+        (r#"{{ $a := "x" }}{{ range 99 }}{{ $a = print $a $a }}{{ end }}"#, "32 MiB"),
+        (r#"{{ define "a" }}{{ template "a" }}{{ end }}{{ template "a" }}"#, "not supported"),
+    ] {
+        let rendered =
+            Template::new(source, Language::Go).and_then(|own| own.render(&Conversation::default(), ["", ""], true));
+        assert!(rendered.as_ref().is_err_and(|error| error.to_string().contains(expected)), "{rendered:?}");
+    }
+}
+
+#[test]
+fn byte_tokens_decode_to_bytes_whatever_their_type() {
+    for name in ["sentencepiece", "gemma4"] {
+        let count = tokenizer(name, &[]).unwrap().token_count();
+        let untyped = tokenizer(name, &[("ggml.token_type", Entry::Integers(vec![1; count]))]).unwrap();
+        assert_eq!(decode(&untyped, &["<0xE2>", "<0x82>", "<0x87>"].map(|name| untyped.token(name).unwrap())), "₇");
+    }
 }
 
 #[test]
@@ -207,6 +244,16 @@ fn tools_and_calls_that_quote_a_control_token_stay_text() {
 }
 
 #[test]
+fn a_last_message_is_continued_exactly_where_it_ends() {
+    let source = "{{ hint }}{% for m in messages %}{{ m.content | trim }}<|im_end|>{% endfor %}next";
+    let tokenizer = tokenizer("gpt-2", &[("chat_template", Entry::String(source.into()))]).unwrap();
+    let messages = vec![json!({"role": "user", "content": "a"}), json!({"role": "assistant", "content": "b "})];
+    let variables = [("hint".into(), "<|im_end|>".into())].into_iter().collect();
+    let conversation = Conversation { messages, variables, continues: true, ..Conversation::default() };
+    assert_eq!(decode(&tokenizer, &tokenizer.encode_chat(&conversation, true).unwrap().tokens), "<|im_end|>ab ");
+}
+
+#[test]
 fn landmarks_end_the_history_and_the_users_last_message() {
     let tokenizer = tokenizer("gpt-2", &[]).unwrap();
     let messages = ["user", "assistant", "tool"].map(|role| json!({"role": role, "content": "x"})).into();
@@ -238,9 +285,12 @@ fn ollamas_gemma_3_gets_the_template_that_its_file_lacks() {
     ] {
         writer.set(key, entry);
     }
-    let template = |writer: &Writer| Tokenizer::read(&Gguf::from_bytes(writer.header().0).unwrap()).unwrap().template;
+    let template = |writer: &Writer| {
+        Tokenizer::read(&Gguf::from_bytes(writer.header().0).unwrap()).unwrap().chat_format.map(|format| format.source)
+    };
     assert_eq!(template(&writer), None);
     writer.set("tokenizer.ggml.add_padding_token", Entry::Bool(false));
+    assert!(!Tokenizer::read(&Gguf::from_bytes(writer.header().0).unwrap()).unwrap().prefixes_space());
     let messages = [("system", "S"), ("user", "a"), ("assistant", "b")]
         .map(|(role, content)| json!({"role": role, "content": content}));
     assert_eq!(
@@ -252,8 +302,9 @@ fn ollamas_gemma_3_gets_the_template_that_its_file_lacks() {
 
 #[test]
 fn many_messages_do_not_let_a_template_write_without_end() {
-    let mut template =
-        Template::new("{% set page = 'x' * 999999 %}{% for a in range(9999) %}{{ page }}{% endfor %}").unwrap();
+    let template =
+        Template::new("{% set page = 'x' * 999999 %}{% for a in range(9999) %}{{ page }}{% endfor %}", Language::Jinja)
+            .unwrap();
     let conversation = Conversation { messages: vec![serde_json::json!({}); 999], ..Default::default() };
     assert!(template.render(&conversation, ["", ""], true).unwrap_err().to_string().contains("more than 128 MiB"));
 }

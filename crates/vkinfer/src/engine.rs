@@ -7,7 +7,7 @@ use vkinfer_common::{Error, MakeError, Result};
 use vkinfer_gguf::Gguf;
 use vkinfer_model::Model;
 use vkinfer_runtime::{Deployment, Loader};
-use vkinfer_scheduler::{Drafting, Recovered, Service};
+use vkinfer_scheduler::{Drafting, Presets, Recovered, Service};
 use vkinfer_text::Tokenizer;
 
 use crate::{ChatOptions, EngineBuilder, Generation, Message, PendingEmbedding, Plan, Sampling, Status};
@@ -17,7 +17,7 @@ use crate::{ChatOptions, EngineBuilder, Generation, Message, PendingEmbedding, P
 /// Each replica batches up to [`EngineBuilder::parallel`] requests together. Others wait in a queue.
 #[derive(Clone)]
 pub struct Engine {
-    service: Service,
+    pub(crate) service: Service,
     shared: Arc<Shared>,
 }
 
@@ -45,7 +45,8 @@ impl Engine {
     pub(crate) fn start(
         builder: &EngineBuilder,
         loader: Loader,
-        (file, model, tokenizer): (Arc<Gguf>, Arc<Model>, Tokenizer),
+        (file, model): (Arc<Gguf>, Arc<Model>),
+        text: (Tokenizer, Presets),
         drafting: Drafting,
     ) -> Result<Engine> {
         let (loader, reporter, vocabulary) = (Arc::new(loader), builder.devices.reporter.clone(), model.vocabulary);
@@ -69,12 +70,8 @@ impl Engine {
                 Ok(Recovered { executors, summary })
             }
         };
-        let service = Service::start(
-            (file, model, tokenizer),
-            (executors, Box::new(recovery)),
-            (drafting, &cache_limits),
-            reporter,
-        )?;
+        let service =
+            Service::start((file, model), text, (executors, Box::new(recovery)), (drafting, &cache_limits), reporter)?;
         Ok(Engine { service, shared: Arc::new(Shared { loader, plan, vocabulary }) })
     }
 
@@ -101,7 +98,7 @@ impl Engine {
 
     /// Whether [`Engine::chat`] can work. Base models have no template.
     pub fn has_chat_template(&self) -> bool {
-        self.service.tokenizer.template.is_some()
+        self.service.tokenizer.chat_format.is_some()
     }
 
     /// Tokenizes a text that starts a sequence: with a BOS if the model takes one, and no other control token.
@@ -116,7 +113,17 @@ impl Engine {
 
     /// As [`Engine::encode`], for [`Engine::embed`]: with an EOS too, if the model was trained with one.
     pub fn encode_document(&self, text: &str) -> Vec<u32> {
-        self.service.tokenizer.enclose(self.service.tokenizer.encode(text))
+        self.service.tokenizer.enclose(self.service.tokenizer.encode(text), usize::MAX)
+    }
+
+    /// A fill-in-the-middle prompt, for [`Engine::generate`] to write what belongs between `prefix` and `suffix`.
+    /// `files` are the names and texts of other files, as context.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` if the model has no tokens for this.
+    pub fn encode_infill(&self, prefix: &str, suffix: &str, files: &[(&str, &str)]) -> Result<Vec<u32>> {
+        self.service.tokenizer.encode_infill(prefix, suffix, files).map_err(Error::text)
     }
 
     /// Detokenizes. Control tokens that only give a chat its structure produce no text.
@@ -124,7 +131,7 @@ impl Engine {
         self.service.decode(tokens)
     }
 
-    /// Answers a conversation, through the model's own template.
+    /// Answers a conversation, through the model's own template. What the template would refuse or drop is adapted to it.
     ///
     /// # Errors
     ///

@@ -24,6 +24,7 @@ mod drafts;
 mod engine;
 mod load;
 mod model_file;
+mod modelfile;
 mod plan;
 mod sharing;
 #[doc(hidden)]
@@ -39,5 +40,5 @@ pub use vkinfer_common::{Error, ErrorKind, Progress, Result};
 pub use vkinfer_devices::{Checkup, DeviceInfo, DeviceKind, Kernels, Machine, Measured};
 pub use vkinfer_scheduler::{
     Canceller, ChatOptions, Completion, FinishReason, Generation, Health, Logprob, Message, PendingEmbedding, Piece,
-    Sampling, Status, ToolCall,
+    Sampling, Status, ToolCall, ToolCallDelta,
 };

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use vkinfer_common::{Error, MakeError, Result};
 use vkinfer_devices::Situation;
 use vkinfer_model::Model;
-use vkinfer_plan::Grouping;
+use vkinfer_plan::{Grouping, Request};
 use vkinfer_runtime::{Loader, Weights, ranks};
 use vkinfer_scheduler::{CacheLimits, Drafting};
-use vkinfer_text::Tokenizer;
+use vkinfer_text::{ChatFormat, Language, Tokenizer};
 
 use crate::choices::Draft;
 use crate::drafts::{Drafts, check_vocabulary};
-use crate::{Engine, EngineBuilder, ModelFile, Plan};
+use crate::{Engine, EngineBuilder, ModelFile, Objective, Plan, modelfile};
 
 /// By default the prompt cache may take the host's free memory divided by the first, up to the second.
 const CACHE_RAM: (u64, u64) = (4, 8 << 30);
@@ -45,12 +45,12 @@ impl EngineBuilder {
                 || matches!(self.draft, Draft::File(_)) && drafts.needs_head,
             tokens: self.draft_tokens,
         };
-        Engine::start(
-            self,
-            Loader::new(weights, situation, self.trace, reporter),
-            (file.gguf, model, tokenizer),
-            drafting,
-        )
+        let (presets, ignored) = file.modelfile.as_ref().map(modelfile::presets).unwrap_or_default();
+        if !ignored.is_empty() {
+            reporter.note(format!("these parameters of the Modelfile are ignored: {}", ignored.join(", ")));
+        }
+        let loader = Loader::new(weights, situation, self.trace, reporter);
+        Engine::start(self, loader, (file.gguf.clone(), model), (tokenizer, presets), drafting)
     }
 
     /// Plans from the model's header alone: no weights are downloaded, converted or loaded.
@@ -74,7 +74,8 @@ impl EngineBuilder {
             return Err(Error::invalid("a saved plan is for one machine; under mpirun give --split instead"));
         }
         let needs_speeds = predicting || leader.is_some() || draft.is_some() && self.devices.names.len() != 1;
-        let mut situation = self.devices.situation(model, self.request()?, needs_speeds)?;
+        let request = Request { context: self.wanted_context(model)?, ..self.request()? };
+        let mut situation = self.devices.situation(model, request, needs_speeds)?;
         if let Some(leader) = leader {
             leader.gather(&ModelFile::with_weights(&self.model, self.report())?.gguf, &mut situation)?;
         }
@@ -83,6 +84,13 @@ impl EngineBuilder {
             situation.request.grouping = Grouping::Never;
         }
         Ok(situation)
+    }
+
+    /// The user's, or else the Modelfile's.
+    fn wanted_context(&self, model: &Model) -> Result<Option<usize>> {
+        let is_free = self.devices.saved_plan.is_none() && self.objective != Objective::Context;
+        let preset = modelfile::modelfile(&self.model)?.as_ref().and_then(modelfile::context).filter(|_| is_free);
+        Ok(self.context.or(preset.map(|tokens| tokens.min(model.context).min(self.cache_tokens.unwrap_or(tokens)))))
     }
 
     /// Mapped weights and a KV cache that is not yet written still look like free memory, so they are taken off.
@@ -96,9 +104,14 @@ impl EngineBuilder {
     fn tokenizer(&self, file: &ModelFile, model: &Model) -> Result<Tokenizer> {
         let mut tokenizer = file.tokenizer()?;
         if let Some(source) = &self.chat_template {
-            vkinfer_text::Template::new(source).map_err(Error::invalid)?;
-            tokenizer.template = Some(source.clone());
+            tokenizer
+                .chat_format
+                .insert(ChatFormat::new(source, Language::Jinja))
+                .template()
+                .map_err(Error::invalid)?;
         }
+        // It is probed now, so that the first chat does not wait. If it is broken, chats will say so.
+        _ = tokenizer.chat_format.as_ref().map(ChatFormat::template);
         if tokenizer.text_token_count() > model.vocabulary {
             let (tokens, rows) = (tokenizer.token_count(), model.vocabulary);
             return Err(Error::bad_file(

@@ -5,11 +5,13 @@ use std::sync::{Arc, OnceLock};
 use serde_json::{Value as Json, json};
 use vkinfer_common::{Error, MakeError, Progress, Result, from_hub};
 use vkinfer_gguf::{Gguf, Value};
-use vkinfer_hub::{Outline, Settings, Source};
+use vkinfer_hub::{Modelfile, Outline, Settings, Source};
 use vkinfer_model::Model;
 use vkinfer_text::Tokenizer;
 
 use vkinfer_common::files::check_model_output;
+
+use crate::modelfile::modelfile;
 
 /// Longer arrays, such as vocabularies, are summarised.
 const SHOWN_ELEMENTS: usize = 16;
@@ -19,6 +21,7 @@ pub struct ModelFile {
     /// As the user gave it.
     pub(crate) name: PathBuf,
     pub(crate) gguf: Arc<Gguf>,
+    pub(crate) modelfile: Option<Modelfile>,
     tokenizer: OnceLock<Result<Tokenizer>>,
 }
 
@@ -33,17 +36,21 @@ impl ModelFile {
                 parsed.collect::<std::result::Result<_, _>>().and_then(vkinfer_gguf::shards::join)
             }
         };
-        ModelFile::new(model.as_ref(), gguf)
+        ModelFile::new(model.as_ref(), gguf, modelfile(model.as_ref())?)
     }
 
     pub(crate) fn with_weights(model: &Path, on_progress: &dyn Fn(Progress)) -> Result<ModelFile> {
         let path = fetch(model, on_progress)?;
-        ModelFile::new(&path, Gguf::open(&path))
+        ModelFile::new(&path, Gguf::open(&path), modelfile(model)?)
     }
 
-    fn new(name: &Path, gguf: std::result::Result<Gguf, vkinfer_gguf::Error>) -> Result<ModelFile> {
+    fn new(
+        name: &Path,
+        gguf: std::result::Result<Gguf, vkinfer_gguf::Error>,
+        modelfile: Option<Modelfile>,
+    ) -> Result<ModelFile> {
         let gguf = Arc::new(gguf.map_err(|error| Error::gguf(error).in_file(name))?);
-        Ok(ModelFile { name: name.into(), gguf, tokenizer: OnceLock::new() })
+        Ok(ModelFile { name: name.into(), gguf, modelfile, tokenizer: OnceLock::new() })
     }
 
     pub(crate) fn model(&self) -> Result<Model> {
@@ -51,7 +58,11 @@ impl ModelFile {
     }
 
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::read(&self.gguf).map_err(|error| Error::text(error).in_file(&self.name))
+        let mut tokenizer = Tokenizer::read(&self.gguf).map_err(|error| Error::text(error).in_file(&self.name))?;
+        if let Some(Modelfile { template, renderer, .. }) = &self.modelfile {
+            tokenizer.follow_manifest(&self.gguf, template.as_deref(), renderer.as_deref());
+        }
+        Ok(tokenizer)
     }
 
     /// The text's tokens. No BOS is added, and the names of control tokens stay text.
@@ -59,12 +70,12 @@ impl ModelFile {
         Ok(self.kept_tokenizer()?.encode(text))
     }
 
-    /// The source of its Jinja chat template, if it has one.
+    /// The source of its chat template, if it has one. That is Jinja, or for some of Ollama's models a Go template.
     pub fn chat_template(&self) -> Result<Option<&str>> {
-        Ok(self.kept_tokenizer()?.template.as_deref())
+        Ok(self.kept_tokenizer()?.chat_format.as_ref().map(|format| format.source.as_str()))
     }
 
-    fn kept_tokenizer(&self) -> Result<&Tokenizer> {
+    pub(crate) fn kept_tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.get_or_init(|| self.tokenizer()).as_ref().map_err(Error::clone)
     }
 
@@ -151,14 +162,16 @@ pub fn fetch(model: impl AsRef<Path>, on_progress: impl Fn(Progress)) -> Result<
 pub struct LocalModel {
     /// What Ollama or the hub calls it.
     pub name: String,
-    /// What to pass to [`Engine::load`](crate::Engine::load).
+    /// Its GGUF file or its folder, which [`Engine::load`](crate::Engine::load) takes.
     pub path: PathBuf,
+    /// What to load instead of `path`, so that an Ollama model also gets its template, system message and parameters.
+    pub reference: PathBuf,
 }
 
 /// The models that Ollama has downloaded, and those in the Hugging Face cache.
 pub fn local_models() -> Vec<LocalModel> {
     let found = vkinfer_hub::local_models(&Settings::from_environment());
-    found.into_iter().map(|(name, path)| LocalModel { name, path }).collect()
+    found.into_iter().map(|vkinfer_hub::Local { name, path, reference }| LocalModel { name, path, reference }).collect()
 }
 
 /// Converts safetensors, in a folder or on the hub, to a GGUF file that llama.cpp also loads.

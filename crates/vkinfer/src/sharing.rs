@@ -101,7 +101,7 @@ fn sized(builder: &EngineBuilder, model: &Model, mut situation: Situation, (toke
     let (request, factor) = (&mut situation.request, if builder.objective == Objective::Throughput { 2 } else { 1 });
     let longest =
         builder.cache_tokens.unwrap_or(tokens).clamp(vkinfer_model::PAGE_TOKENS, LONGEST_CONTEXT).min(model.context);
-    request.context = builder.context.or((builder.objective != Objective::Context).then_some(longest));
+    request.context = request.context.or((builder.objective != Objective::Context).then_some(longest));
     request.sequences = builder.parallel.unwrap_or(factor * slots);
     request.pool = builder.cache_tokens.or(Some(factor * tokens));
     situation

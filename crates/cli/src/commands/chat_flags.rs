@@ -33,6 +33,9 @@ pub(super) struct ChatFlags {
     /// How long to reason, for models such as gpt-oss that always do
     #[arg(long, value_parser = ["low", "medium", "high"])]
     reasoning_effort: Option<String>,
+    /// End reasoning after this many tokens; -1 is no limit
+    #[arg(long, allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..), value_name = "N")]
+    reasoning_budget: Option<i64>,
     /// Offer the tools in this file, a JSON array as in OpenAI's API. Calls are printed, not made
     #[arg(long, value_name = "FILE")]
     pub tools: Option<PathBuf>,
@@ -62,6 +65,8 @@ impl ChatFlags {
     pub fn options(&self) -> Result<ChatOptions> {
         let options = set(ChatOptions::new(), self.thinking(), ChatOptions::think);
         let options = set(options, self.effort(), ChatOptions::reasoning_effort);
+        let budget = self.reasoning_budget.and_then(|tokens| tokens.try_into().ok());
+        let options = set(options, budget, ChatOptions::reasoning_budget);
         let Some(path) = &self.tools else { return Ok(options) };
         options.tools(&read_text_file(path)?).with_context(|| path.display().to_string())
     }
@@ -73,7 +78,6 @@ impl ChatFlags {
         let no_thought = given().think(self.thinking() == Some(false));
         let has_level = self.effort().is_some() && self.reasoning_effort.is_none();
         let opposites = [
-            ("--tools", self.tools.is_some(), given().tools("[]")?),
             (
                 "--think",
                 self.thinking().is_some(),

@@ -51,6 +51,9 @@ pub struct Serve {
     /// Use this Jinja template instead of the models' own
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
+    /// End reasoning after this many tokens; -1 is no limit. A request may set its own
+    #[arg(long, allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..), value_name = "N")]
+    reasoning_budget: Option<i64>,
     /// llama.cpp's; both are always on
     #[arg(long, alias = "metrics", hide = true, overrides_with = "jinja")]
     jinja: bool,
@@ -91,6 +94,7 @@ impl Serve {
             has_cache_dir: self.placement.cache_dir.is_some(),
             keep_alive: or_variable(self.keep_alive, "OLLAMA_KEEP_ALIVE")?,
             chat_template: self.chat_template_file.as_deref().map(read_text_file).transpose()?,
+            reasoning_budget: self.reasoning_budget.and_then(|tokens| tokens.try_into().ok()),
             builder: Box::new(move |model| builder.clone().model(model)),
             on_progress: Box::new(progress.reporter()),
         });

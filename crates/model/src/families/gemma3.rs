@@ -13,7 +13,12 @@ const STRETCHED_CONTEXT: usize = 131_072;
 
 pub(super) fn model(loader: &mut Loader) -> Result<Model> {
     let model = loader.model(layer)?;
-    scaled(loader, model)
+    let mut model = scaled(loader, model)?;
+    // Ollama's first converter wrote Gemma 2's cap of 30 into gemma3:1b. No Gemma 3 with a window has one.
+    if loader.is_from_ollama() && model.attentions().any(|attention| attention.window.is_some()) {
+        model.output_layer.cap = None;
+    }
+    Ok(model)
 }
 
 pub(super) fn scaled(loader: &Loader, mut model: Model) -> Result<Model> {

@@ -60,19 +60,6 @@ pub(crate) fn check_schema(schema: Json) -> Result<Json> {
     }
 }
 
-/// A schema as it must be written at this place inside another, for its references to itself to hold.
-pub(crate) fn rebased(schema: &Json, place: &str) -> Json {
-    let field = |(key, value): (&String, &Json)| match value.as_str().and_then(|target| target.strip_prefix('#')) {
-        Some(target) if key == "$ref" => (key.clone(), format!("#{place}{target}").into()),
-        _ => (key.clone(), rebased(value, place)),
-    };
-    match schema {
-        Json::Array(items) => items.iter().map(|item| rebased(item, place)).collect(),
-        Json::Object(fields) => Json::Object(fields.iter().map(field).collect()),
-        other => other.clone(),
-    }
-}
-
 /// A format is only a hint, and llguidance refuses a schema with one that it cannot enforce, such as Pydantic's `path`.
 fn drop_unknown_formats(schema: &mut Json) {
     const KNOWN: [&str; 10] =
@@ -118,10 +105,19 @@ impl Grammars {
 
     /// `schema` has passed [`check_schema`].
     pub fn compile(&self, schema: &Json, may_call_instead: bool) -> Result<Grammar> {
+        self.build(schema, may_call_instead, false)
+    }
+
+    /// Passes over keywords that cannot be enforced, such as `uniqueItems`.
+    pub fn compile_leniently(&self, schema: &Json) -> Result<Grammar> {
+        self.build(schema, false, true)
+    }
+
+    fn build(&self, schema: &Json, may_call_instead: bool, is_lenient: bool) -> Result<Grammar> {
         let (factory, ends) = self.factory.get_or_init(|| self.index()).as_ref().map_err(Error::clone)?;
         let mut schema = schema.clone();
         drop_unknown_formats(&mut schema);
-        schema["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE, "coerce_one_of": true});
+        schema["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE, "coerce_one_of": true, "lenient": is_lenient});
         let matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_json_schema(schema)));
         let tokens = |spellings: &[&str]| {
             let known = spellings.iter().filter_map(|spelling| self.tokenizer.token(spelling));
@@ -129,7 +125,7 @@ impl Grammars {
         };
         let escapes = tokens(if may_call_instead { &CALL_MARKS } else { &[] });
         // A model that has such a token and was never taught to reason would not close it.
-        let template = self.tokenizer.template.as_deref().unwrap_or_default().to_lowercase();
+        let template = self.tokenizer.chat_format.as_ref().map_or(String::new(), |format| format.source.to_lowercase());
         let reasons = ["think", "channel", "reasoning"].iter().any(|word| template.contains(word));
         let openings = tokens(if reasons { &OPENING_TOKENS } else { &[] });
         let mut grammar = Grammar { matcher, ends: ends.clone(), openings, escapes };

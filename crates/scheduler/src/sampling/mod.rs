@@ -9,7 +9,7 @@ use std::sync::Arc;
 use vkinfer_common::{Error, MakeError, Result};
 use vkinfer_gguf::Gguf;
 
-pub(crate) use self::grammar::{Grammar, Grammars, check_schema, rebased};
+pub(crate) use self::grammar::{Grammar, Grammars, check_schema};
 pub(crate) use self::sampler::{Sampler, check_finite};
 pub(crate) use self::softmax::Softmax;
 
@@ -23,15 +23,16 @@ const MAX_STOP_BYTES: usize = 1024;
 
 /// How tokens are chosen, and when an answer ends. The filters apply in the order of their methods here.
 ///
-/// A filter that is not set has the value that the model's file recommends, or else the default that is given here.
+/// What is not set has the value in an Ollama model's Modelfile, or the one that the model's file recommends, or else
+/// the default that is given here.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Sampling {
     pub(crate) schema: Option<Arc<serde_json::Value>>,
     repeat_penalty: Option<f32>,
     repeat_window: Option<usize>,
-    presence_penalty: f32,
-    frequency_penalty: f32,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
     biases: BTreeMap<u32, f32>,
     top_k: Option<usize>,
     top_p: Option<f32>,
@@ -100,7 +101,7 @@ impl Sampling {
 
     /// Always takes the likeliest token.
     pub fn greedy() -> Sampling {
-        Sampling::new().temperature(0.0).repeat_penalty(1.0)
+        Sampling::new().temperature(0.0).repeat_penalty(1.0).presence_penalty(0.0).frequency_penalty(0.0)
     }
 
     /// Makes the answer JSON that follows this JSON Schema, unless it is cut short. Reasoning stays free.
@@ -124,12 +125,12 @@ impl Sampling {
 
     /// Subtracted from the logit of each token that the answer already has. The default is 0.
     pub fn presence_penalty(self, presence_penalty: f32) -> Sampling {
-        Sampling { presence_penalty, ..self }
+        Sampling { presence_penalty: Some(presence_penalty), ..self }
     }
 
     /// Subtracted from a token's logit once for each time that the answer has it. The default is 0.
     pub fn frequency_penalty(self, frequency_penalty: f32) -> Sampling {
-        Sampling { frequency_penalty, ..self }
+        Sampling { frequency_penalty: Some(frequency_penalty), ..self }
     }
 
     /// Adds from -100 to 100 to a token's logit. May be given for several tokens.
@@ -168,7 +169,8 @@ impl Sampling {
         Sampling { max_tokens: Some(max_tokens), ..self }
     }
 
-    /// Ends the answer just before this text. May be given 64 times, with up to 1,024 bytes each.
+    /// Ends the answer just before this text, which may name a control token. It does not count in a chat's reasoning.
+    /// May be given 64 times, with up to 1,024 bytes each.
     pub fn stop(mut self, text: impl Into<String>) -> Sampling {
         self.stops.push(text.into());
         self
@@ -182,6 +184,30 @@ impl Sampling {
     /// Gives each token's [`Logprob`](crate::Logprob), with up to 100 alternatives.
     pub fn logprobs(self, alternatives: usize) -> Sampling {
         Sampling { logprobs: Some(alternatives), ..self }
+    }
+
+    /// Takes what is unset from a Modelfile's parameters. A benchmark takes none that would end it early.
+    pub(crate) fn or(&self, preset: &Sampling) -> Sampling {
+        let may_end = !self.ignore_eos;
+        Sampling {
+            repeat_penalty: self.repeat_penalty.or(preset.repeat_penalty),
+            repeat_window: self.repeat_window.or(preset.repeat_window),
+            presence_penalty: self.presence_penalty.or(preset.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(preset.frequency_penalty),
+            top_k: self.top_k.or(preset.top_k),
+            top_p: self.top_p.or(preset.top_p),
+            min_p: self.min_p.or(preset.min_p),
+            temperature: self.temperature.or(preset.temperature),
+            seed: self.seed.or(preset.seed),
+            max_tokens: self.max_tokens.or(preset.max_tokens.filter(|_| may_end)),
+            stops: if self.stops.is_empty() && may_end { &preset.stops } else { &self.stops }.clone(),
+            ..self.clone()
+        }
+    }
+
+    /// The presence penalty and the frequency penalty.
+    fn offset_penalties(&self) -> [f32; 2] {
+        [self.presence_penalty, self.frequency_penalty].map(Option::unwrap_or_default)
     }
 
     fn over(&self, defaults: Filters) -> Filters {
@@ -202,8 +228,8 @@ impl Sampling {
             ("top-p", top_p, SHARES),
             ("min-p", min_p, SHARES),
             ("the temperature", temperature, TEMPERATURES),
-            ("the presence penalty", self.presence_penalty, OFFSETS),
-            ("the frequency penalty", self.frequency_penalty, OFFSETS),
+            ("the presence penalty", self.presence_penalty.unwrap_or(0.0), OFFSETS),
+            ("the frequency penalty", self.frequency_penalty.unwrap_or(0.0), OFFSETS),
             ("the number of alternatives", self.logprobs.unwrap_or(0) as f32, 0.0..=MAX_ALTERNATIVES as f32),
             ("the number of stop strings", self.stops.len() as f32, 0.0..=MAX_STOPS as f32),
         ];

@@ -64,8 +64,8 @@ impl Sampler {
     /// How many of the largest logits are enough for [`Sampler::sample_top_k`], if any number is.
     pub fn top(&self) -> Option<usize> {
         // A penalty may push each of its tokens out of the top. A reward may bring any token into it.
-        let Sampling { presence_penalty, frequency_penalty, biases, .. } = &self.settings;
-        let penalties = [self.filters.repeat_penalty - 1.0, *presence_penalty, *frequency_penalty];
+        let ([presence_penalty, frequency_penalty], biases) = (self.settings.offset_penalties(), &self.settings.biases);
+        let penalties = [self.filters.repeat_penalty - 1.0, presence_penalty, frequency_penalty];
         let only_lowers = penalties.iter().all(|&penalty| penalty >= 0.0) && biases.values().all(|&bias| bias <= 0.0);
         (self.kept() > 0 && only_lowers)
             .then(|| self.kept().saturating_add(self.offsets.len()).saturating_add(self.window()))
@@ -106,10 +106,10 @@ impl Sampler {
     }
 
     fn choose(&mut self, candidates: TopK) -> u32 {
-        let (token, Sampling { presence_penalty, frequency_penalty, .. }) = (self.draw(candidates), &self.settings);
-        if [*presence_penalty, *frequency_penalty] != [0.0; 2] {
+        let (token, [presence_penalty, frequency_penalty]) = (self.draw(candidates), self.settings.offset_penalties());
+        if [presence_penalty, frequency_penalty] != [0.0; 2] {
             let offset = self.offsets.entry(token).or_default();
-            offset.amount -= frequency_penalty + if offset.has_occurred { 0.0 } else { *presence_penalty };
+            offset.amount -= frequency_penalty + if offset.has_occurred { 0.0 } else { presence_penalty };
             offset.has_occurred = true;
         }
         token

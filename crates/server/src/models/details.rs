@@ -1,11 +1,13 @@
 //! What clients are told about a model, from its header.
 
 use std::hash::{Hash, Hasher};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use jiff::Timestamp;
 use serde_json::{Map, Value as Json};
 use vkinfer::ModelFile;
+use vkinfer::support::Modelfile;
 
 /// `general.file_type`, for the mixtures that no single format names.
 const MIXTURES: [(u64, &str); 12] = [
@@ -23,7 +25,27 @@ const MIXTURES: [(u64, &str); 12] = [
     (29, "IQ2_M"),
 ];
 
+/// Differs whenever a model's file, or its Modelfile, has changed.
+#[derive(PartialEq)]
+pub(crate) struct Stamp {
+    pub path: PathBuf,
+    size_and_time: Option<(u64, SystemTime)>,
+    pub modelfile: Option<Modelfile>,
+}
+
+impl Stamp {
+    /// `reference` is a path, or names one of Ollama's models.
+    pub fn of(reference: &Path) -> vkinfer::Result<Stamp> {
+        let modelfile = vkinfer::support::modelfile(reference)?;
+        let path = if modelfile.is_some() { vkinfer::fetch(reference, |_| ())? } else { reference.into() };
+        let size_and_time = std::fs::metadata(&path).and_then(|file| Ok((file.len(), file.modified()?))).ok();
+        Ok(Stamp { path, size_and_time, modelfile })
+    }
+}
+
 pub(crate) struct Details {
+    pub stamp: Stamp,
+    pub can_infill: bool,
     pub architecture: String,
     pub parameters: u64,
     pub quantisation: String,
@@ -38,8 +60,9 @@ pub(crate) struct Details {
 
 impl Details {
     /// Fails for a model that vkinfer cannot run.
-    pub fn read(path: &Path, template: Option<&str>) -> Result<Details, crate::Error> {
-        let file = ModelFile::open(path, |_| ())?;
+    pub fn read(reference: &Path, template: Option<&str>) -> Result<Details, crate::Error> {
+        let (stamp, file) = (Stamp::of(reference)?, ModelFile::open(reference, |_| ())?);
+        let path = &stamp.path;
         let report: Json = serde_json::from_str(&file.to_json())?;
         if let Some(problem) = report["problem"].as_str() {
             return Err(format!("{}: {problem}", path.display()).into());
@@ -53,8 +76,7 @@ impl Details {
         let mixture = MIXTURES.iter().find(|(number, _)| report["metadata"]["general.file_type"] == *number);
         let commonest =
             report["formats"].as_object().and_then(|all| all.iter().max_by_key(|(_, bytes)| bytes.as_u64()));
-        let modified =
-            std::fs::metadata(path).and_then(|file| file.modified()).ok().and_then(|time| time.try_into().ok());
+        let modified = stamp.size_and_time.and_then(|(_, time)| Timestamp::try_from(time).ok());
         let quarter = |index: usize| {
             let mut hasher = std::hash::DefaultHasher::new();
             (index, path.file_name(), bytes, modified).hash(&mut hasher);
@@ -73,6 +95,8 @@ impl Details {
             digest: (0..4).map(quarter).collect(),
             template: template.or(file.chat_template()?).map(Into::into),
             metadata,
+            can_infill: vkinfer::support::can_infill(&file),
+            stamp,
         })
     }
 

@@ -77,9 +77,25 @@ impl Models {
         let (context, parallel) = (plan.context(), plan.parallel());
         tracing::info!("{} runs on {}: context {context}, {parallel} at once", slot.name, plan.summary());
         let mut stay = slot.stay.lock();
+        stay.last_context = Some(context);
         (stay.engine, stay.trouble, stay.refusal) = (Some(engine.clone()), None, None);
         drop(stay);
         Ok(Lease::new(self, slot, engine, guard))
+    }
+
+    /// The context that it has, or else is likely to get. `None` if it does not fit.
+    pub async fn context(&self, slot: &Slot) -> Option<usize> {
+        if let known @ Some(_) =
+            slot.inspect(|engine| engine.plan().context()).or_else(|| slot.stay.lock().last_context)
+        {
+            return known;
+        }
+        let plans = Vec::from_iter(self.slots().iter().filter_map(|other| other.inspect(Engine::plan)));
+        let builders = [slot.builder.clone().beside(plans.iter().map(|plan| &**plan)), slot.builder.clone()];
+        let plan = move || {
+            builders.into_iter().find_map(|builder| Some(vkinfer::plan_together(&[builder]).ok()?[0].1.context()))
+        };
+        blocking(plan).await.inspect(|&context| slot.stay.lock().last_context = Some(context))
     }
 
     /// Unloads it now, or else after the last request that it is answering.

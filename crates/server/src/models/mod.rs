@@ -87,7 +87,10 @@ impl Models {
         let Settings { models, on_progress, .. } = &*self.settings;
         let paths = models
             .iter()
-            .map(|named| vkinfer::fetch(&named.reference, on_progress))
+            .map(|Named { reference, .. }| match vkinfer::support::modelfile(reference)? {
+                Some(_) => Ok(reference.clone()),
+                None => vkinfer::fetch(reference, on_progress),
+            })
             .collect::<vkinfer::Result<Vec<_>>>()?;
         let builders = Vec::from_iter(paths.iter().map(|path| self.builder(path)));
         let (builders, preloaded) = match vkinfer::plan_together(&builders) {
@@ -112,26 +115,30 @@ impl Models {
     fn slot(
         &self,
         mut names: Vec<String>,
-        path: PathBuf,
+        reference: PathBuf,
         builder: EngineBuilder,
         usual: KeepAlive,
     ) -> std::result::Result<Arc<Slot>, crate::Error> {
-        let (details, keep_alive) =
-            (Details::read(&path, self.settings.chat_template.as_deref())?, self.settings.keep_alive.unwrap_or(usual));
+        let (details, keep_alive) = (
+            Details::read(&reference, self.settings.chat_template.as_deref())?,
+            self.settings.keep_alive.unwrap_or(usual),
+        );
         let stay = Mutex::new(Stay {
             engine: None,
             keep_alive,
             last_used: jiff::Timestamp::now(),
             timer: None,
             trouble: None,
+            last_context: None,
             refusal: None,
         });
         let (name, (gate, loading)) = (names.remove(0), Default::default());
         Ok(Arc::new(Slot {
             name,
-            details,
+            details: Mutex::new(details.into()),
+            chat_template: self.settings.chat_template.clone(),
             other_names: names,
-            path,
+            reference,
             builder,
             usual_stay: keep_alive,
             gate,
@@ -143,13 +150,14 @@ impl Models {
     /// Brings the offer up to date with what Ollama and the Hugging Face cache hold. What is loaded stays on offer.
     fn scan(&self) {
         let (found, mut unusable) = (vkinfer::local_models(), self.unusable.lock());
-        let is_there = |slot: &Slot| found.iter().any(|offered| offered.name == slot.name && offered.path == slot.path);
+        let is_there =
+            |slot: &Slot| found.iter().any(|offered| offered.name == slot.name && offered.reference == slot.reference);
         self.slots.lock().retain(|slot| is_there(slot) || !slot.is_idle() || slot.inspect(|_| ()).is_some());
-        for vkinfer::LocalModel { name, path, .. } in found {
+        for vkinfer::LocalModel { name, path, reference, .. } in found {
             if unusable.contains(&path) || self.slots().iter().any(|slot| slot.name == name) {
                 continue;
             }
-            match self.slot(vec![name.clone()], path.clone(), self.builder(&path), KeepAlive::USUAL) {
+            match self.slot(vec![name.clone()], reference.clone(), self.builder(&reference), KeepAlive::USUAL) {
                 Ok(slot) => self.slots.lock().push(slot),
                 Err(error) => {
                     tracing::info!("note: {name} is not offered: {error}");
@@ -189,7 +197,20 @@ impl Models {
             let models = self.clone();
             blocking(move || models.scan()).await;
         }
+        for slot in self.slots() {
+            self.refresh(&slot).await;
+        }
         self.slots()
+    }
+
+    /// Returns whether the model is still there. One that Ollama has pulled or made anew is loaded anew.
+    async fn refresh(&self, slot: &Arc<Slot>) -> bool {
+        let before = slot.details();
+        let Ok(now) = slot.current_details().await else { return false };
+        if (&now.stamp.path, &now.stamp.modelfile) != (&before.stamp.path, &before.stamp.modelfile) {
+            self.dismiss(slot).await;
+        }
+        true
     }
 
     /// A name is only ever compared with those on offer. It may be left out where there is one model.
@@ -202,7 +223,9 @@ impl Models {
                 slots.iter().filter(|slot| slot.answers_to(name)).min_by_key(|slot| slot.name != name).cloned()
             }
         };
-        if let Some(slot) = among(&self.slots()).filter(|_| self.has_started()) {
+        if let Some(slot) = among(&self.slots()).filter(|_| self.has_started())
+            && (slot.details().stamp.modelfile.is_none() || self.refresh(&slot).await)
+        {
             return Ok(slot);
         }
         let slots = self.list().await;

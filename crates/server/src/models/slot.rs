@@ -11,16 +11,20 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use tokio::task::AbortHandle;
 use vkinfer::{Engine, EngineBuilder, Health};
 
+use super::details::Stamp;
 use super::{Details, Models};
-use crate::KeepAlive;
 use crate::failure::{Failure, Result};
+use crate::{KeepAlive, blocking};
 
 pub(crate) struct Slot {
     pub name: String,
-    pub details: Details,
+    pub(super) details: Mutex<Arc<Details>>,
+    /// The template that was given in place of its own.
+    pub(super) chat_template: Option<String>,
     /// What requests may also call it.
     pub(super) other_names: Vec<String>,
-    pub(super) path: PathBuf,
+    /// Its file, or its name in Ollama's store.
+    pub(super) reference: PathBuf,
     pub(super) builder: EngineBuilder,
     pub(super) usual_stay: KeepAlive,
     /// Each lease reads, and unloading writes. So unloading waits for those that are out, and new ones wait for it.
@@ -37,6 +41,8 @@ pub(super) struct Stay {
     pub timer: Option<AbortHandle>,
     /// Why it is being loaded again, after its engine failed.
     pub trouble: Option<String>,
+    /// The context that it had when it was last loaded or planned.
+    pub last_context: Option<usize>,
     /// Why its last load failed.
     pub refusal: Option<String>,
 }
@@ -54,6 +60,24 @@ impl Slot {
     pub(super) fn answers_to(&self, name: &str) -> bool {
         let plain = |name: &str| name.strip_suffix(":latest").unwrap_or(name).to_lowercase();
         [&self.name].into_iter().chain(&self.other_names).any(|known| plain(known) == plain(name))
+    }
+
+    /// As they were last read.
+    pub fn details(&self) -> Arc<Details> {
+        self.details.lock().clone()
+    }
+
+    /// Of the file that is there now.
+    pub async fn current_details(self: &Arc<Slot>) -> Result<Arc<Details>> {
+        let slot = self.clone();
+        let read = move || {
+            if Stamp::of(&slot.reference)? != slot.details().stamp {
+                *slot.details.lock() = Details::read(&slot.reference, slot.chat_template.as_deref())?.into();
+                slot.stay.lock().last_context = None;
+            }
+            Ok::<_, crate::Error>(slot.details())
+        };
+        blocking(read).await.map_err(|error| self.load_failure(&error))
     }
 
     /// Looks at it if it is loaded. No clone of the engine may outlive a lease, or unloading would not free its memory.
@@ -91,12 +115,12 @@ impl Slot {
         let refusal = || {
             Failure::bad(format_args!("{} does not support tools: its chat template has no place for them", self.name))
         };
-        (!offers_tools || self.details.takes_tools()).then_some(()).ok_or_else(refusal)
+        (!offers_tools || self.details().takes_tools()).then_some(()).ok_or_else(refusal)
     }
 
     /// Clients know it only by its name.
-    pub(super) fn load_failure(&self, error: &vkinfer::Error) -> Failure {
-        let cause = error.to_string().replace(&*self.path.to_string_lossy(), &self.name);
+    pub(super) fn load_failure(&self, error: &dyn std::fmt::Display) -> Failure {
+        let cause = error.to_string().replace(&*self.details().stamp.path.to_string_lossy(), &self.name);
         Failure::new(StatusCode::SERVICE_UNAVAILABLE, format!("{} cannot be loaded: {cause}", self.name))
     }
 }

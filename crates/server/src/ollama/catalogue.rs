@@ -15,6 +15,8 @@ use crate::posted::Posted;
 
 /// The Ollama whose API this follows. Clients decide by it which features to use.
 const OLLAMA_VERSION: &str = "0.24.0";
+/// Continue sends a suffix only if the template that it is shown has this.
+const SUFFIX_FIELD: &str = ".Suffix";
 
 #[derive(Deserialize)]
 pub(super) struct Show {
@@ -35,12 +37,17 @@ fn details(model: &Details) -> Value {
 
 /// `embedding` is left out, since clients take it to mean that the model cannot chat.
 fn capabilities(model: &Details) -> Value {
-    let all = [("completion", true), ("tools", model.takes_tools()), ("thinking", model.thinks())];
+    let all = [
+        ("completion", true),
+        ("tools", model.takes_tools()),
+        ("insert", model.can_infill),
+        ("thinking", model.thinks()),
+    ];
     all.into_iter().filter(|(_, has)| *has).map(|(name, _)| name).collect()
 }
 
 fn entry(slot: &Arc<Slot>) -> Value {
-    let model = &slot.details;
+    let model = &slot.details();
     json!({
         "name": slot.name, "model": slot.name, "modified_at": model.modified.to_string(), "size": model.bytes,
         "digest": model.digest, "details": details(model), "capabilities": capabilities(model),
@@ -67,13 +74,36 @@ pub(super) async fn ps(State(app): State<Arc<App>>) -> Json<Value> {
 
 pub(super) async fn show(State(app): State<Arc<App>>, Posted(show, _): Posted<Show>) -> Result<Json<Value>> {
     let slot = app.models.find(show.model.filter(|name| !name.is_empty()).or(show.name).as_deref()).await?;
-    let model = &slot.details;
-    Ok(Json(json!({
-        "modelfile": format!("FROM {}\n", slot.name), "parameters": "",
-        "template": model.template.as_deref().unwrap_or_default(),
-        "details": details(model), "model_info": model.metadata, "capabilities": capabilities(model),
+    let (model, context) = (slot.current_details().await?, app.models.context(&slot).await);
+    let (preset, mut metadata) = (model.stamp.modelfile.clone().unwrap_or_default(), model.metadata.clone());
+    let mut parameters = preset.parameters;
+    // Editors size their prompts by one or the other.
+    if let Some(context) = context {
+        parameters.insert("num_ctx".into(), context.into());
+        let trained = metadata.insert(format!("{}.context_length", model.architecture), context.into());
+        metadata.extend(trained.map(|trained| ("vkinfer.trained_context_length".into(), trained)));
+    }
+    let lines = Vec::from_iter(parameters.iter().flat_map(|(name, value)| {
+        value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice)
+            .iter()
+            .map(move |value| format!("{name:<30} {value}"))
+    }));
+    let mut template = model.template.clone().unwrap_or_default();
+    if model.can_infill && !template.contains(SUFFIX_FIELD) {
+        template += &format!("{{# This model fills in the middle, given a {SUFFIX_FIELD} #}}");
+    }
+    let mut shown = json!({
+        "modelfile": format!("FROM {}\n{}", slot.name, String::from_iter(lines.iter().map(|line| format!("PARAMETER {line}\n")))),
+        "parameters": lines.join("\n"), "template": template,
+        "details": details(&model), "model_info": metadata, "capabilities": capabilities(&model),
         "modified_at": model.modified.to_string(),
-    })))
+    });
+    if let Some(system) = preset.system {
+        shown["system"] = system.into();
+    }
+    Ok(Json(shown))
 }
 
 pub(super) async fn version() -> Json<Value> {

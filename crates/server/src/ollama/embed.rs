@@ -8,6 +8,7 @@ use axum::extract::State;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use vkinfer::Engine;
+use vkinfer::support::tokenizer;
 
 use crate::failure::Result;
 use crate::posted::{Posted, Strings};
@@ -34,8 +35,8 @@ pub(super) async fn embed(
     let (inputs, load_time) =
         (request.input.filter(|input| !matches!(input, Strings::One(text) if text.is_empty())), lease.load_time);
     let encode = move |engine: &Engine, text: String| {
-        let most = if request.truncate == Some(true) { engine.plan().context() } else { usize::MAX };
-        engine.encode_document(&text).into_iter().take(most).collect()
+        let most = if request.truncate == Some(false) { usize::MAX } else { engine.plan().context() };
+        tokenizer(engine).enclose(tokenizer(engine).encode(&text), most)
     };
     let dimensions = request.dimensions.filter(|&dimensions| dimensions > 0);
     let (vectors, tokens) = answers::embed(lease, Strings::all(inputs), encode, dimensions).await?;

@@ -1,18 +1,15 @@
 //! The body of a request to `/api/chat` or `/api/generate`. Unknown fields and options are passed over.
 
-use serde::de::{Error, IgnoredAny};
-use serde::{Deserialize, Deserializer};
-use serde_json::{Map, Number, Value as Json, json};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value as Json;
 use vkinfer::support::set;
 use vkinfer::{ChatOptions, Message, Sampling};
 
-use crate::KeepAlive;
+use crate::conversation::{self, PastCall, Role, TEXT_ONLY, ToolChoice, Turn};
 use crate::failure::{Failure, Result};
-use crate::posted::{Strings, or_default};
-use crate::wire::{Role, TEXT_ONLY};
-
-/// Each result is looked for among all of them.
-const MAX_CALLS: usize = 1024;
+use crate::posted::{Strings, or_default, whole};
+use crate::{App, KeepAlive};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -28,7 +25,7 @@ pub(super) struct Request {
     top_logprobs: Option<usize>,
 
     #[serde(deserialize_with = "or_default")]
-    pub messages: Vec<Turn>,
+    pub messages: Vec<Said>,
     #[serde(deserialize_with = "or_default")]
     pub tools: Vec<Json>,
 
@@ -39,7 +36,8 @@ pub(super) struct Request {
     pub raw: Option<bool>,
     #[serde(deserialize_with = "or_default")]
     pub context: Vec<u32>,
-    suffix: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub suffix: String,
     template: Option<String>,
     images: Option<Vec<IgnoredAny>>,
 }
@@ -67,15 +65,6 @@ struct Options {
     num_ctx: Option<i64>,
 }
 
-/// Ollama takes `40.0` for 40, and clients with sliders send that.
-fn whole<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Option<i64>, D::Error> {
-    let read = |number: Number| {
-        let whole = number.as_i64().or(number.as_f64().filter(|value| value.fract() == 0.0).map(|value| value as i64));
-        whole.ok_or_else(|| D::Error::custom("expected a whole number"))
-    };
-    Option::deserialize(from)?.map(read).transpose()
-}
-
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected true, false or a level such as \"high\"")]
 enum Think {
@@ -84,7 +73,7 @@ enum Think {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Turn {
+pub(super) struct Said {
     role: Role,
     content: Option<String>,
     thinking: Option<String>,
@@ -94,75 +83,40 @@ pub(super) struct Turn {
     tool_call_id: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct PastCall {
-    id: Option<String>,
-    function: PastFunction,
-}
-
-#[derive(Deserialize)]
-struct PastFunction {
-    name: String,
-    arguments: Option<Map<String, Json>>,
-}
-
 fn refuse_images(images: Option<&[IgnoredAny]>) -> Result<()> {
     images.is_none_or(<[_]>::is_empty).then_some(()).ok_or_else(|| Failure::bad(TEXT_ONLY))
 }
 
-/// Calls need no ids here, and templates do. So each gets one, and a result takes that of the call which it answers.
-pub(super) fn messages(turns: Vec<Turn>) -> Result<Vec<Message>> {
-    let (mut unanswered, mut calls) = (Vec::<(String, String)>::new(), 0);
-    let message = |turn: Turn| {
-        refuse_images(turn.images.as_deref())?;
-        let content = turn.content.unwrap_or_default();
-        if turn.role == Role::Tool {
-            let answered = |(id, name): &(_, _)| {
-                turn.tool_call_id.as_ref().map_or(turn.tool_name.as_ref() == Some(name), |call_id| call_id == id)
-            };
-            let call = unanswered.iter().position(answered).or((!unanswered.is_empty()).then_some(0));
-            return Ok(Message::tool(
-                &call.map(|at| unanswered.remove(at).0).or(turn.tool_call_id).unwrap_or_default(),
-                content,
-            ));
-        }
-        unanswered.clear();
-        if turn.tool_calls.as_ref().is_some_and(|calls| calls.len() > MAX_CALLS) {
-            return Err(Failure::bad(format_args!("a message has more than {MAX_CALLS} tool calls")));
-        }
-        let thinking = turn.thinking.as_deref().filter(|text| !text.is_empty());
-        let mut message = set(Message::new(turn.role.name(), content), thinking, Message::with_reasoning);
-        for PastCall { id, function: PastFunction { name, arguments } } in turn.tool_calls.into_iter().flatten() {
-            calls += 1;
-            let id = id.unwrap_or_else(|| format!("call{calls:05}"));
-            message = message.with_tool_call(&id, &name, &json!(arguments.unwrap_or_default()).to_string())?;
-            unanswered.push((id, name));
-        }
-        Ok(message)
+pub(super) fn messages(all_said: Vec<Said>) -> Result<Vec<Message>> {
+    let turn = |said: Said| {
+        refuse_images(said.images.as_deref())?;
+        Ok(Turn {
+            role: said.role,
+            content: said.content.unwrap_or_default(),
+            reasoning: said.thinking.filter(|text| !text.is_empty()),
+            calls: said.tool_calls.unwrap_or_default(),
+            call_id: said.tool_call_id,
+            tool_name: said.tool_name,
+        })
     };
-    turns.into_iter().map(message).collect()
+    conversation::messages(all_said.into_iter().map(turn).collect::<Result<_>>()?)
 }
 
 impl Request {
     pub fn refuse_unsupported(&self) -> Result<()> {
-        let is_given = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
-        match () {
-            () if is_given(&self.suffix) => {
-                Err(Failure::bad("suffix is not supported; write the model's own fill-in tokens, with raw"))
-            }
-            () if is_given(&self.template) => Err(Failure::bad(
-                "template is not supported; send the whole prompt with raw, or start with --chat-template-file",
-            )),
-            () => refuse_images(self.images.as_deref()),
+        if self.template.as_ref().is_some_and(|text| !text.is_empty()) {
+            let advice = "send the whole prompt with raw, or start with --chat-template-file";
+            return Err(Failure::bad(format_args!("template is not supported; {advice}")));
         }
+        refuse_images(self.images.as_deref())
     }
 
-    pub fn chat_options(&self) -> Result<ChatOptions> {
-        let options = ChatOptions::new().tools(&json!(self.tools).to_string())?;
+    pub fn chat_options(&self, app: &App) -> Result<ChatOptions> {
+        let options = conversation::options(app, &self.tools, ToolChoice::Auto)?.continue_last(true);
         Ok(match &self.think {
             None => options,
             Some(Think::Switch(is_on)) => options.think(*is_on),
-            Some(Think::Level(level)) => options.think(true).reasoning_effort(level),
+            Some(Think::Level(level)) => conversation::with_effort(options, Some(level)),
         })
     }
 

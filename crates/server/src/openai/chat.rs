@@ -5,135 +5,105 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value as Json, json};
-use vkinfer::support::{bound_logprobs, set};
-use vkinfer::{ChatOptions, Completion, Logprob, Message, Piece, ToolCall};
+use vkinfer::support::set;
+use vkinfer::{ChatOptions, Completion, Logprob, Piece};
 
 use super::choices::{Envelope, Form};
-use super::request::Request;
+use super::request::{Request, Said};
 use crate::App;
-use crate::answers::Answers;
+use crate::answers::Target;
+use crate::conversation::{self, Conversation, Role, TEXT_ONLY, ToolChoice, Turn, UNREADABLE_RESULT, add_paragraph};
 use crate::failure::{Failure, Result};
-use crate::posted::{Posted, check_values, or_default};
-use crate::wire::{Items, Role, TEXT_ONLY, With, logprob};
+use crate::posted::Posted;
+use crate::wire::{Items, With, logprob};
 
-#[derive(Deserialize)]
-pub(super) struct Turn {
-    role: Role,
-    content: Option<Content>,
-    reasoning_content: Option<String>,
-    reasoning: Option<String>,
-    #[serde(default, deserialize_with = "or_default")]
-    tool_calls: Vec<PastCall>,
-    tool_call_id: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or an array of parts")]
-enum Content {
-    Text(String),
-    Parts(Vec<Part>),
-}
-
-#[derive(Deserialize)]
-struct Part {
-    #[serde(alias = "refusal")]
-    text: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct PastCall {
-    id: String,
-    function: PastFunction,
-}
-
-#[derive(Deserialize)]
-struct PastFunction {
-    name: String,
-    arguments: Json,
-}
-
-impl Turn {
-    fn message(self) -> Result<Message> {
-        let content = match self.content {
-            None => String::new(),
-            Some(Content::Text(text)) => text,
-            Some(Content::Parts(parts)) => parts
-                .into_iter()
-                .map(|part| part.text)
-                .collect::<Option<Vec<_>>>()
-                .ok_or_else(|| Failure::bad(TEXT_ONLY))?
-                .join("\n"),
-        };
-        let mut message = match self.tool_call_id.filter(|_| self.role == Role::Tool) {
-            Some(id) => Message::tool(&id, content),
-            None => Message::new(self.role.name(), content),
-        };
-        message = set(message, self.reasoning_content.or(self.reasoning).as_deref(), Message::with_reasoning);
-        for PastCall { id, function: PastFunction { name, arguments } } in self.tool_calls {
-            let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), String::from);
-            message = message.with_tool_call(&id, &name, if arguments.is_empty() { "{}" } else { &arguments })?;
+fn turn(said: Said) -> Result<Turn> {
+    let (mut texts, mut reasoning) = (Vec::new(), said.reasoning_content.or(said.reasoning));
+    let content = if said.content.is_null() { &said.refusal } else { &said.content };
+    let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
+    for part in parts.iter().filter(|part| !part.is_null()) {
+        match ([part, &part["text"], &part["refusal"]].into_iter().find_map(Json::as_str), part["thinking"].as_str()) {
+            (Some(text), _) => texts.push(text),
+            (_, Some(thought)) => add_paragraph(reasoning.get_or_insert_default(), thought),
+            _ if !part["type"].is_string() => {
+                return Err(Failure::bad("content should be a string or an array of parts"));
+            }
+            _ if said.role == Role::Tool => texts.push(UNREADABLE_RESULT),
+            _ => return Err(Failure::bad(TEXT_ONLY)),
         }
-        Ok(message)
+    }
+    let (role, content, calls) = (said.role, texts.join("\n"), said.tool_calls);
+    Ok(Turn { role, content, reasoning, calls, call_id: said.tool_call_id, tool_name: said.name })
+}
+
+pub(super) fn with_variables(options: ChatOptions, variables: Option<&Json>) -> Result<ChatOptions> {
+    let Some(variables) = variables else { return Ok(options) };
+    options.template_variables(&variables.to_string()).map_err(|error| Failure::from(error).at("chat_template_kwargs"))
+}
+
+fn tool_choice(request: &mut Request) -> Result<ToolChoice> {
+    let Some(mut choice) = request.tool_choice.as_ref() else { return Ok(ToolChoice::Auto) };
+    if let Some(allowed) = choice["allowed_tools"]["tools"].as_array() {
+        let names = HashSet::<&Json>::from_iter(allowed.iter().map(|tool| &tool["function"]["name"]));
+        request.tools.retain(|tool| names.contains(&tool["function"]["name"]));
+        choice = &choice["allowed_tools"]["mode"];
+    }
+    match (choice.as_str(), choice["function"]["name"].as_str().map(String::from)) {
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("required" | "any"), name) | (None, name @ Some(_)) => Ok(ToolChoice::Required(name)),
+        _ => Err(Failure::bad(r#"tool_choice should be "auto", "none", "required" or {"function": {"name": …}}"#)),
     }
 }
 
-/// Also returns whether the model is left to decide on a call, which only its template can teach it.
-fn options(request: &Request) -> Result<(ChatOptions, bool)> {
+pub(crate) fn conversation(app: &App, request: &mut Request) -> Result<Conversation> {
+    let all_said = request.messages.take().filter(|all| !all.is_empty());
+    let all_said = all_said.ok_or_else(|| Failure::bad("messages is required, with at least one message"))?;
+    let located = |(index, said)| turn(said).map_err(|failure| failure.at(format_args!("messages[{index}].content")));
+    let messages = conversation::messages(all_said.into_iter().enumerate().map(located).collect::<Result<_>>()?)?;
     if request.functions.is_some() {
         return Err(Failure::bad("functions is not supported; send them as tools"));
     }
-    let effort = request.reasoning_effort.as_deref();
-    let thinks = request.chat_template_kwargs.as_ref().and_then(|switches| switches.enable_thinking);
-    let options = set(ChatOptions::new(), thinks.or(effort.map(|effort| effort != "none")), ChatOptions::think);
-    let options = set(options, effort.filter(|&effort| effort != "none"), ChatOptions::reasoning_effort);
-    let (offered, choice) = (options.clone().tools(&json!(request.tools).to_string())?, request.tool_choice.as_ref());
-    match choice.map(|choice| (choice.as_str(), choice["function"]["name"].as_str())) {
-        None | Some((Some("auto"), _)) => Ok((offered, !request.tools.is_empty())),
-        Some((Some("none"), _)) => Ok((options, false)),
-        Some((Some("required"), name) | (None, name @ Some(_))) => Ok((offered.require_call(name), false)),
-        Some(_) => {
-            Err(Failure::bad(r#"tool_choice should be "auto", "none", "required" or {"function": {"name": …}}"#))
-        }
-    }
+    let choice = tool_choice(request)?;
+    let options = conversation::options(app, &request.tools, choice)?
+        .parallel_calls(request.parallel_tool_calls != Some(false))
+        .continue_last(request.continue_final_message == Some(true));
+    let effort = request.reasoning_effort.as_deref().or(request.reasoning["effort"].as_str());
+    let options =
+        set(conversation::with_effort(options, effort), request.reasoning_budget_tokens, ChatOptions::reasoning_budget);
+    Ok(Conversation { messages, options: with_variables(options, request.chat_template_kwargs.as_ref())? })
 }
 
 pub(super) async fn chat(State(app): State<Arc<App>>, Posted(mut request, place): Posted<Request>) -> Result<Response> {
-    let turns = request.messages.take().filter(|turns| !turns.is_empty());
-    let turns = turns.ok_or_else(|| Failure::bad("messages is required, with at least one message"))?;
-    let calls = turns.iter().flat_map(|turn| &turn.tool_calls);
-    check_values(calls.filter_map(|call| call.function.arguments.as_str()).map(str::as_bytes))?;
-    let messages = turns.into_iter().map(Turn::message).collect::<Result<Vec<_>>>()?;
-    let (samplings, (options, may_call)) = (request.samplings(1)?, options(&request)?);
-    let (slot, choices) = (app.models.find(request.model.as_deref()).await?, samplings.len());
-    slot.check_tools(may_call)?;
-    let (answers, ()) = Answers::start(app.models.lease(&slot, None).await?, place, move |engine| {
-        let start = |sampling| {
-            engine.chat_with(&messages, &options, &bound_logprobs(sampling, choices, engine.plan().context())?)
-        };
-        Ok((samplings.into_iter().map(start).collect::<vkinfer::Result<_>>()?, ()))
-    })
-    .await?;
-    let form = Chat { has_logprobs: request.alternatives().is_some(), begun: HashSet::new() };
-    Envelope { request: &request, model: slot.name.clone(), choices: (choices, choices) }.respond(answers, form).await
+    let (conversation, samplings) = (conversation(&app, &mut request)?, request.samplings(1)?);
+    let envelope = Envelope { request: &request, choices: (samplings.len(), samplings.len()) };
+    let form =
+        Chat { has_logprobs: request.alternatives().is_some(), begun: HashSet::new(), begun_calls: HashSet::new() };
+    envelope.respond(conversation.start(app, Target::new(&request.model), place, samplings), form).await
 }
 
 struct Chat {
     has_logprobs: bool,
     /// The choices whose role has been sent.
     begun: HashSet<usize>,
+    /// By choice, and by their place in it.
+    begun_calls: HashSet<(usize, usize)>,
+}
+
+fn call(index: usize, id: &str, name: &str, arguments: &str) -> Json {
+    json!({"index": index, "id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
 impl Chat {
     /// Clients know reasoning by either name.
-    fn fields(key: &str, mut message: Json, reasoning: &str, calls: &[ToolCall]) -> Json {
-        let call = |(index, call): (usize, &ToolCall)| json!({"index": index, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+    fn fields(key: &str, mut message: Json, reasoning: &str, calls: Vec<Json>) -> Json {
         if !reasoning.is_empty() {
             (message["reasoning_content"], message["reasoning"]) = (reasoning.into(), reasoning.into());
         }
         if !calls.is_empty() {
-            message["tool_calls"] = calls.iter().enumerate().map(call).collect();
+            message["tool_calls"] = calls.into();
         }
         json!({key: message})
     }
@@ -146,21 +116,36 @@ impl Chat {
 impl Form for Chat {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+    type Extra = ();
+
+    fn begin(&mut self, (): ()) {}
 
     fn whole(&mut self, _: usize, completion: &Completion) -> Json {
         let content = Some(&completion.answer).filter(|answer| !answer.is_empty() || completion.tool_calls.is_empty());
         let message = json!({"role": "assistant", "content": content, "refusal": null});
-        Chat::fields("message", message, &completion.reasoning, &completion.tool_calls)
+        let calls = completion
+            .tool_calls
+            .iter()
+            .enumerate()
+            .map(|(index, own)| call(index, &own.id, &own.name, &own.arguments));
+        Chat::fields("message", message, &completion.reasoning, calls.collect())
     }
 
     fn piece(&mut self, index: usize, piece: &Piece) -> Option<Json> {
-        crate::wire::shows(piece).then(|| {
-            let mut delta = self.delta(index);
-            if !piece.answer.is_empty() {
-                delta["content"] = piece.answer.as_str().into();
-            }
-            Chat::fields("delta", delta, &piece.reasoning, &piece.tool_calls)
-        })
+        let Piece { answer, reasoning, tool_call_deltas, logprobs, .. } = piece;
+        if answer.is_empty() && reasoning.is_empty() && tool_call_deltas.is_empty() && logprobs.is_empty() {
+            return None;
+        }
+        let mut delta = self.delta(index);
+        if !answer.is_empty() {
+            delta["content"] = answer.as_str().into();
+        }
+        // Clients join the strings of a call's chunks, so only its first has the id and the name.
+        let calls = tool_call_deltas.iter().map(|more| match self.begun_calls.insert((index, more.index)) {
+            true => call(more.index, &more.id, &more.name, &more.arguments),
+            false => json!({"index": more.index, "function": {"arguments": more.arguments}}),
+        });
+        Some(Chat::fields("delta", delta, reasoning, calls.collect()))
     }
 
     fn last(&mut self, index: usize) -> Json {

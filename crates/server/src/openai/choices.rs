@@ -6,16 +6,20 @@ use serde_json::{Value as Json, json};
 use vkinfer::{Completion, FinishReason, Logprob, Piece};
 
 use super::request::Request;
-use crate::answers::{Answers, Update};
+use crate::answers::{Answers, Start};
 use crate::failure::Result;
-use crate::wire::With;
+use crate::streaming::{self, Event, SSE, SSE_COMMENT, sse};
+use crate::wire::{With, merged, random_id, timings};
 
 /// What differs between the two routes.
 pub(super) trait Form: Send + 'static {
     const ID_PREFIX: &str;
     /// The `object` of a whole response, and of a chunk.
     const OBJECTS: [&str; 2];
+    /// What it learns once the answers have started.
+    type Extra: Send + 'static;
 
+    fn begin(&mut self, extra: Self::Extra);
     /// These three leave out the logprobs.
     fn whole(&mut self, index: usize, completion: &Completion) -> Json;
     /// `None` if it has nothing to show.
@@ -30,7 +34,6 @@ pub(super) trait Form: Send + 'static {
 /// `choices` is how many there are for each of the prompts, and in all.
 pub(super) struct Envelope<'a> {
     pub request: &'a Request,
-    pub model: String,
     pub choices: (usize, usize),
 }
 
@@ -54,76 +57,69 @@ fn usage(all: &[Completion], per_prompt: usize) -> Json {
     json!({
         "prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written,
         "prompt_tokens_details": {"cached_tokens": of_prompts(|completion| completion.cached_tokens)},
+        "completion_tokens_details": {"reasoning_tokens": all.iter().map(|completion| completion.reasoning_tokens).sum::<usize>()},
     })
-}
-
-/// As llama.cpp's server gives them.
-fn timings(completion: &Completion) -> Json {
-    let milliseconds = |rate: f64| if rate > 0.0 { 1e3 / rate } else { 0.0 };
-    json!({
-        "cache_n": completion.cached_tokens, "draft_n": completion.drafted_tokens,
-        "draft_n_accepted": completion.accepted_tokens,
-        "prompt_n": completion.prompt_tokens - completion.cached_tokens,
-        "prompt_ms": completion.prefill_time.as_secs_f64() * 1e3,
-        "prompt_per_token_ms": milliseconds(completion.prefill_tps()), "prompt_per_second": completion.prefill_tps(),
-        "predicted_n": completion.tokens.len(), "predicted_ms": completion.decode_time.as_secs_f64() * 1e3,
-        "predicted_per_token_ms": milliseconds(completion.decode_tps()),
-        "predicted_per_second": completion.decode_tps(),
-    })
-}
-
-fn event(data: &impl Serialize) -> String {
-    format!("data: {}\n\n", serde_json::to_string(data).unwrap_or_default())
 }
 
 impl Envelope<'_> {
-    pub async fn respond<F: Form>(self, answers: Answers, mut form: F) -> Result<Response> {
+    pub async fn respond<F: Form>(
+        self,
+        starting: impl Future<Output = Result<(Start<F::Extra>, Answers)>> + Send + 'static,
+        mut form: F,
+    ) -> Result<Response> {
         let (is_streamed, (per_prompt, total)) = (self.request.stream == Some(true), self.choices);
-        let head = json!({
-            "id": format!("{}{}", F::ID_PREFIX, String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(24))),
+        let mut head = json!({
+            "id": random_id(F::ID_PREFIX),
             "object": F::OBJECTS[usize::from(is_streamed)],
             "created": jiff::Timestamp::now().as_second(),
-            "model": self.model,
+            "model": null,
             "system_fingerprint": concat!("vkinfer-", env!("CARGO_PKG_VERSION")),
         });
-        let with = move |more: &[(&str, Json)]| {
-            let mut body = head.clone();
-            more.iter().for_each(|(key, value)| body[key] = value.clone());
-            body
-        };
         if !is_streamed {
+            let (start, answers) = starting.await?;
             let all = answers.finish().await?;
+            form.begin(start.extra);
             let choices = Vec::from_iter(all.iter().enumerate().map(|(index, completion)| {
                 let fields = choice(form.whole(index, completion), index, Some(completion));
                 With(fields, "logprobs", form.logprobs(index, &completion.logprobs))
             }));
-            let body = with(&[("usage", usage(&all, per_prompt)), ("timings", timings(&all[0]))]);
+            let body = merged(
+                head,
+                json!({"model": start.model, "usage": usage(&all, per_prompt), "timings": timings(&all[0])}),
+            );
             return Ok(axum::Json(With(body, "choices", choices)).into_response());
         }
         let wants_usage =
             self.request.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true));
         let mut ended = std::collections::BTreeMap::new();
-        Ok(answers.stream("text/event-stream", move |update| match update {
-            Err(failure) => event(&failure.for_openai()),
-            Ok((index, Update::Piece(piece))) => form.piece(index, &piece).map_or(String::new(), |fields| {
+        let write = move |event| match event {
+            Event::Started(Start { model, extra, .. }) => {
+                head["model"] = model.into();
+                form.begin(extra);
+                String::new()
+            }
+            Event::Piece(index, piece) => form.piece(index, &piece).map_or(String::new(), |fields| {
                 let choice = With(choice(fields, index, None), "logprobs", form.logprobs(index, &piece.logprobs));
-                event(&With(with(&[]), "choices", [choice]))
+                sse(&With(head.clone(), "choices", [choice]))
             }),
-            Ok((index, Update::Done(completion))) => {
+            Event::Done(index, completion) => {
                 let last =
                     With(choice(form.last(index), index, Some(&completion)), "logprobs", form.last_logprobs(index));
-                let mut text = event(&With(with(&[("timings", timings(&completion))]), "choices", [last]));
+                let mut text =
+                    sse(&With(merged(head.clone(), json!({"timings": timings(&completion)})), "choices", [last]));
                 ended.insert(index, completion);
                 if ended.len() == total {
-                    let all = Vec::from_iter(std::mem::take(&mut ended).into_values());
+                    let usage = usage(&Vec::from_iter(std::mem::take(&mut ended).into_values()), per_prompt);
                     text.extend(
-                        wants_usage
-                            .then(|| event(&with(&[("choices", json!([])), ("usage", usage(&all, per_prompt))]))),
+                        wants_usage.then(|| sse(&merged(head.clone(), json!({"choices": [], "usage": usage})))),
                     );
                     text += "data: [DONE]\n\n";
                 }
                 text
             }
-        }))
+            Event::Idle => SSE_COMMENT.into(),
+            Event::Failed(failure) => sse(&failure.for_openai()),
+        };
+        streaming::respond(starting, SSE, write).await
     }
 }

@@ -12,7 +12,7 @@ use vkinfer::{Completion, Engine, Logprob, Piece};
 use super::choices::{Envelope, Form};
 use super::request::{Input, Request};
 use crate::App;
-use crate::answers::Answers;
+use crate::answers::{Answers, Target};
 use crate::failure::{Failure, Result};
 use crate::posted::Posted;
 use crate::wire::{Items, With};
@@ -26,18 +26,14 @@ pub(super) async fn complete(
 ) -> Result<Response> {
     let prompts = request.prompt.take().ok_or_else(|| Failure::bad("prompt is required"))?.all();
     let (echoes, has_logprobs) = (request.echo == Some(true), request.alternatives().is_some());
-    if request.suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) {
-        return Err(Failure::bad("suffix is not supported; write the model's own fill-in tokens in the prompt"));
-    }
     if echoes && has_logprobs {
         return Err(Failure::bad("a prompt's logprobs are not given here; `vkinfer eval --logits` saves them"));
     }
-    if request.n_predict.is_none() {
-        request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-    }
-    let (samplings, slot) = (request.samplings(prompts.len())?, app.models.find(request.model.as_deref()).await?);
+    let suffix = request.suffix.take().filter(|suffix| !suffix.is_empty());
+    request.max_tokens = request.length().or(Some(DEFAULT_MAX_TOKENS));
+    let samplings = request.samplings(prompts.len())?;
     let choices = (samplings.len(), samplings.len() * prompts.len());
-    let (answers, texts) = Answers::start(app.models.lease(&slot, None).await?, place, move |engine| {
+    let starting = Answers::start(app, Target::new(&request.model), place, move |engine| {
         let (mut generations, mut texts) = (Vec::new(), Vec::new());
         let bounded =
             samplings.into_iter().map(|sampling| bound_logprobs(sampling, choices.1, engine.plan().context()));
@@ -45,17 +41,15 @@ pub(super) async fn complete(
         for prompt in prompts {
             let tokens = prompt.clone().encode(engine, Engine::encode_raw);
             let text = if let Input::Text(text) = prompt { text } else { engine.decode(&tokens) };
+            let tokens = suffix.as_ref().map_or(Ok(tokens), |suffix| engine.encode_infill(&text, suffix, &[]))?;
             for sampling in &samplings {
                 generations.push(engine.generate(&tokens, sampling)?);
                 texts.push((if echoes { text.clone() } else { String::new() }, text.chars().count()));
             }
         }
         Ok((generations, texts))
-    })
-    .await?;
-    Envelope { request: &request, model: slot.name.clone(), choices }
-        .respond(answers, Texts { texts, has_logprobs })
-        .await
+    });
+    Envelope { request: &request, choices }.respond(starting, Texts { texts: Vec::new(), has_logprobs }).await
 }
 
 struct Texts {
@@ -83,13 +77,18 @@ impl Texts {
 impl Form for Texts {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
+    type Extra = Vec<(String, usize)>;
+
+    fn begin(&mut self, texts: Self::Extra) {
+        self.texts = texts;
+    }
 
     fn whole(&mut self, index: usize, completion: &Completion) -> Json {
         self.fields(index, &completion.text)
     }
 
     fn piece(&mut self, index: usize, piece: &Piece) -> Option<Json> {
-        Some(self.fields(index, &piece.text))
+        (!piece.text.is_empty() || !piece.logprobs.is_empty()).then(|| self.fields(index, &piece.text))
     }
 
     fn last(&mut self, index: usize) -> Json {

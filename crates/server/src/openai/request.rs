@@ -8,63 +8,109 @@ use serde_json::Value as Json;
 use vkinfer::support::set;
 use vkinfer::{Engine, Sampling};
 
-use super::chat::Turn;
+use crate::conversation::{PastCall, Role};
 use crate::failure::{Failure, Result};
-use crate::posted::{Strings, or_default};
+use crate::posted::{Strings, limit, or_default, whole};
 
 const MAX_CHOICES: usize = 64;
 
-/// One struct for both routes, since with `serde(flatten)` an error could not name its field.
-#[derive(Deserialize)]
-pub(super) struct Request {
+/// One struct for all these routes, llama.cpp's among them, since with `serde(flatten)` an error could not name its field.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Request {
     pub model: Option<String>,
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
     n: Option<usize>,
+    #[serde(deserialize_with = "limit")]
     pub max_tokens: Option<usize>,
+    #[serde(deserialize_with = "limit")]
     max_completion_tokens: Option<usize>,
     temperature: Option<f32>,
     top_p: Option<f32>,
+    #[serde(deserialize_with = "whole")]
     seed: Option<i64>,
     stop: Option<Strings>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
-    logit_bias: Option<BTreeMap<u32, f32>>,
+    logit_bias: Option<Biases>,
     logprobs: Option<Logprobs>,
     top_logprobs: Option<usize>,
     response_format: Option<Format>,
 
-    pub messages: Option<Vec<Turn>>,
-    #[serde(default, deserialize_with = "or_default")]
+    pub messages: Option<Vec<Said>>,
+    #[serde(deserialize_with = "or_default")]
     pub tools: Vec<Json>,
     pub functions: Option<IgnoredAny>,
     pub tool_choice: Option<Json>,
+    pub parallel_tool_calls: Option<bool>,
     pub reasoning_effort: Option<String>,
+    /// OpenRouter's place for the effort.
+    pub reasoning: Json,
 
     pub prompt: Option<Inputs>,
     pub echo: Option<bool>,
     pub suffix: Option<String>,
 
     // These are llama.cpp's and vLLM's.
+    #[serde(deserialize_with = "whole")]
     top_k: Option<i64>,
     min_p: Option<f32>,
     #[serde(alias = "repetition_penalty")]
     repeat_penalty: Option<f32>,
     ignore_eos: Option<bool>,
-    pub n_predict: Option<i64>,
+    #[serde(deserialize_with = "limit")]
+    n_predict: Option<usize>,
+    #[serde(deserialize_with = "limit")]
+    repeat_last_n: Option<usize>,
+    n_probs: Option<usize>,
     json_schema: Option<Json>,
     grammar: Option<String>,
-    pub chat_template_kwargs: Option<TemplateSwitches>,
+    pub chat_template_kwargs: Option<Json>,
+    pub continue_final_message: Option<bool>,
+    #[serde(alias = "thinking_budget_tokens", deserialize_with = "limit")]
+    pub reasoning_budget_tokens: Option<usize>,
+    pub input_prefix: Option<String>,
+    pub input_suffix: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub input_extra: Vec<ExtraFile>,
+}
+
+/// A message of a chat.
+#[derive(Deserialize)]
+pub(crate) struct Said {
+    pub role: Role,
+    /// A string, or parts.
+    #[serde(default)]
+    pub content: Json,
+    #[serde(default)]
+    pub refusal: Json,
+    pub reasoning_content: Option<String>,
+    pub reasoning: Option<String>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub tool_calls: Vec<PastCall>,
+    pub tool_call_id: Option<String>,
+    pub name: Option<String>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct StreamOptions {
+pub(crate) struct ExtraFile {
+    #[serde(default)]
+    pub filename: String,
+    pub text: String,
+}
+
+/// llama.cpp also takes pairs, and its clients send an empty list.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected an object or pairs of token ids and numbers")]
+enum Biases {
+    ByToken(BTreeMap<String, f32>),
+    Pairs(Vec<(u32, f32)>),
+}
+
+#[derive(Deserialize)]
+pub(crate) struct StreamOptions {
     pub include_usage: Option<bool>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct TemplateSwitches {
-    pub enable_thinking: Option<bool>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -89,14 +135,14 @@ struct NamedSchema {
 
 #[derive(Clone, Deserialize)]
 #[serde(untagged)]
-pub(super) enum Input {
+pub(crate) enum Input {
     Text(String),
     Tokens(Vec<u32>),
 }
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string, an array of token ids, or an array of either")]
-pub(super) enum Inputs {
+pub(crate) enum Inputs {
     One(Input),
     Many(Vec<Input>),
 }
@@ -121,10 +167,15 @@ impl Inputs {
 
 impl Request {
     pub fn alternatives(&self) -> Option<usize> {
-        match self.logprobs? {
+        match self.logprobs.or(self.n_probs.filter(|&count| count > 0).map(Logprobs::Alternatives))? {
             Logprobs::Switch(is_on) => is_on.then(|| self.top_logprobs.unwrap_or(0)),
             Logprobs::Alternatives(count) => Some(count),
         }
+    }
+
+    /// The most tokens of an answer, by any of its names.
+    pub fn length(&self) -> Option<usize> {
+        self.max_completion_tokens.or(self.max_tokens).or(self.n_predict)
     }
 
     /// One for each choice of a prompt. Their seeds differ, or they would all be the same.
@@ -139,13 +190,19 @@ impl Request {
             return Err(Failure::bad("grammar is not supported; send a JSON Schema in response_format"));
         }
         let mut sampling = Strings::all(self.stop.take()).into_iter().fold(Sampling::new(), Sampling::stop);
-        sampling = self
-            .logit_bias
-            .iter()
-            .flatten()
-            .fold(sampling, |sampling, (&token, &bias)| sampling.logit_bias(token, bias));
-        let predicted = self.n_predict.and_then(|count| count.try_into().ok());
-        sampling = set(sampling, self.max_completion_tokens.or(self.max_tokens).or(predicted), Sampling::max_tokens);
+        let biases = match self.logit_bias.take() {
+            None => Vec::new(),
+            Some(Biases::Pairs(pairs)) => pairs,
+            Some(Biases::ByToken(biases)) => {
+                let pairs = biases.into_iter().map(|(token, bias)| token.parse().map(|token| (token, bias)));
+                pairs
+                    .collect::<std::result::Result<_, _>>()
+                    .map_err(|_| Failure::bad("logit_bias: its keys should be token ids"))?
+            }
+        };
+        sampling = biases.into_iter().fold(sampling, |sampling, (token, bias)| sampling.logit_bias(token, bias));
+        sampling = set(sampling, self.length(), Sampling::max_tokens);
+        sampling = set(sampling, self.repeat_last_n, Sampling::repeat_window);
         sampling = set(sampling, self.temperature, Sampling::temperature);
         sampling = set(sampling, self.top_p, Sampling::top_p);
         sampling = set(sampling, self.top_k.map(|count| count.try_into().unwrap_or(0)), Sampling::top_k);

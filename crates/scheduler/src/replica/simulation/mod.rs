@@ -78,7 +78,8 @@ fn request(rng: &mut fastrand::Rng, earlier: &[Client], file: &Gguf, tokenizer: 
     }
     let sampler =
         Sampler::new(&Sampling::greedy().ignore_eos(true).max_tokens(length), &Advice::of(file), 288).unwrap();
-    let (goal, prompt) = (Goal::Generate(Answer::new(tokenizer.clone(), sampler, None, None).into()), tokens.len());
+    let (goal, prompt) =
+        (Goal::Generate(Answer::new(tokenizer.clone(), sampler, Default::default()).into()), tokens.len());
     let shared = rng.choice(earlier).filter(|_| rng.bool()).map(|client| client.progress.request.clone());
     let (job, events) = Job::new(Prompt { tokens, landmarks }, goal, shared.unwrap_or_default());
     let progress = job.progress.clone();

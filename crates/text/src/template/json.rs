@@ -42,7 +42,7 @@ impl Style {
                 };
                 self.enclose('{', fields.into_iter().map(field).collect(), '}', depth)
             }
-            Json::Number(number) if number.is_f64() => crate::python::float(number.as_f64().unwrap_or_default()),
+            Json::Number(number) if number.is_f64() => super::python::float(number.as_f64().unwrap_or_default()),
             scalar if self.ascii => {
                 let escape = |unit| if unit < 0x7f { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") };
                 scalar.to_string().encode_utf16().map(escape).collect::<Vec<String>>().concat()

@@ -25,6 +25,6 @@ pub(crate) fn imitate(environment: &mut Environment) {
     environment.add_filter("string", |state: &State, value: &Value| {
         minijinja::filters::string(state, as_text(value).as_ref().unwrap_or(value))
     });
-    environment.add_filter("tojson", crate::json::tojson);
+    environment.add_filter("tojson", super::json::tojson);
     environment.add_test("iterable", |value: &Value| value.kind() != ValueKind::None && value.try_iter().is_ok());
 }

@@ -1,0 +1,194 @@
+//! The one form of a conversation, into which each API's request is translated.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+use vkinfer::support::{bound_logprobs, set};
+use vkinfer::{ChatOptions, Engine, Message, Sampling};
+
+use crate::answers::{Answers, Start, Target};
+use crate::failure::{Failure, Result};
+use crate::posted::{Place, check_values, without_lone_surrogates};
+use crate::{App, blocking};
+
+pub(crate) const TEXT_ONLY: &str = "vkinfer reads text only, not images, audio or files";
+/// An agent cannot take back what its tool has returned, so a refusal would end its whole session.
+pub(crate) const UNREADABLE_RESULT: &str = "[The tool also returned an image or a file, which this model cannot read.]";
+/// Each result is looked for among all of them.
+const MAX_CALLS: usize = 1024;
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    #[serde(alias = "developer", alias = "System")]
+    System,
+    #[default]
+    #[serde(alias = "User")]
+    User,
+    #[serde(alias = "Assistant")]
+    Assistant,
+    #[serde(alias = "function", alias = "Tool")]
+    Tool,
+}
+
+#[derive(Default)]
+pub(crate) struct Turn {
+    pub role: Role,
+    pub content: String,
+    pub reasoning: Option<String>,
+    pub calls: Vec<PastCall>,
+    /// A result names its call by one of these, or else answers the first that is open.
+    pub call_id: Option<String>,
+    pub tool_name: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct PastCall {
+    pub id: Option<String>,
+    pub function: PastFunction,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct PastFunction {
+    pub name: String,
+    /// An object, or its JSON in a string.
+    #[serde(default)]
+    pub arguments: Json,
+}
+
+pub(crate) enum ToolChoice {
+    Auto,
+    None,
+    /// Of this tool, or of any.
+    Required(Option<String>),
+}
+
+pub(crate) struct Conversation {
+    pub messages: Vec<Message>,
+    pub options: ChatOptions,
+}
+
+impl Turn {
+    pub fn new(role: Role, content: String) -> Turn {
+        Turn { role, content, ..Turn::default() }
+    }
+
+    pub fn result(call_id: Option<String>, content: String) -> Turn {
+        Turn { call_id, ..Turn::new(Role::Tool, content) }
+    }
+}
+
+/// For a message that comes in several blocks.
+pub(crate) fn add_paragraph(text: &mut String, more: &str) {
+    text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n\n" }, more]);
+}
+
+/// Templates need an object. Clients send back whatever the model wrote, even if it was cut off.
+fn arguments_object(arguments: Json) -> String {
+    let parsed = match &arguments {
+        Json::String(text) if text.trim().is_empty() => Some(Json::Null),
+        Json::String(text) => serde_json::from_slice(&without_lone_surrogates(text.as_bytes())).ok(),
+        _ => None,
+    };
+    match parsed.unwrap_or(arguments) {
+        Json::Null => "{}".into(),
+        object @ Json::Object(_) => object.to_string(),
+        other => json!({"invalid_arguments": other}).to_string(),
+    }
+}
+
+/// Templates need ids. So each call gets one, and a result takes that of the call which it answers.
+pub(crate) fn messages(turns: Vec<Turn>) -> Result<Vec<Message>> {
+    let all_calls = turns.iter().flat_map(|turn| &turn.calls);
+    check_values(all_calls.filter_map(|call| call.function.arguments.as_str()).map(str::as_bytes))?;
+    let (mut unanswered, mut calls) = (Vec::<(String, String)>::new(), 0);
+    let message = |turn: Turn| {
+        let message = match turn.role {
+            Role::System => Message::system(turn.content),
+            Role::User => Message::user(turn.content),
+            Role::Assistant => Message::assistant(turn.content),
+            Role::Tool => {
+                let answered = |(id, name): &(_, _)| {
+                    turn.call_id.as_ref().map_or(turn.tool_name.as_ref() == Some(name), |call_id| call_id == id)
+                };
+                let call = unanswered.iter().position(answered).or((!unanswered.is_empty()).then_some(0));
+                let id = call.map(|at| unanswered.remove(at).0).or(turn.call_id);
+                return Ok(Message::tool(&id.unwrap_or_default(), turn.content));
+            }
+        };
+        unanswered.clear();
+        if turn.calls.len() > MAX_CALLS {
+            return Err(Failure::bad(format_args!("a message has more than {MAX_CALLS} tool calls")));
+        }
+        let mut message = set(message, turn.reasoning.as_deref(), Message::with_reasoning);
+        for PastCall { id, function: PastFunction { name, arguments } } in turn.calls {
+            calls += 1;
+            let id = id.filter(|id| !id.is_empty()).unwrap_or_else(|| format!("call{calls:05}"));
+            message = message.with_tool_call(&id, &name, &arguments_object(arguments))?;
+            unanswered.push((id, name));
+        }
+        Ok(message)
+    };
+    turns.into_iter().map(message).collect()
+}
+
+/// In the shape that templates know.
+pub(crate) fn function_tool(name: &str, description: &Json, parameters: &Json) -> Json {
+    let given = [("name", &json!(name)), ("description", description), ("parameters", parameters)];
+    let function = Json::from_iter(
+        given.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key, value.clone())),
+    );
+    json!({"type": "function", "function": function})
+}
+
+/// The server's own defaults, with these tools.
+pub(crate) fn options(app: &App, tools: &[Json], choice: ToolChoice) -> Result<ChatOptions> {
+    let without = set(ChatOptions::new(), app.settings.reasoning_budget, ChatOptions::reasoning_budget);
+    let offered = without.clone().tools(&json!(tools).to_string())?;
+    Ok(match choice {
+        ToolChoice::Auto => offered,
+        ToolChoice::None => without,
+        ToolChoice::Required(name) => offered.require_call(name.as_deref()),
+    })
+}
+
+/// An effort also switches reasoning on, and `none` switches it off.
+pub(crate) fn with_effort(options: ChatOptions, effort: Option<&str>) -> ChatOptions {
+    match effort {
+        None | Some("") => options,
+        Some("none") => options.think(false),
+        Some(effort) => options.think(true).reasoning_effort(effort),
+    }
+}
+
+impl Conversation {
+    /// One answer for each sampling.
+    pub async fn start(
+        self,
+        app: Arc<App>,
+        target: Target,
+        place: Place,
+        samplings: Vec<Sampling>,
+    ) -> Result<(Start<()>, Answers)> {
+        let start_all = move |engine: &Engine| {
+            let (choices, context) = (samplings.len(), engine.plan().context());
+            let start = |sampling| {
+                engine.chat_with(&self.messages, &self.options, &bound_logprobs(sampling, choices, context)?)
+            };
+            Ok((samplings.into_iter().map(start).collect::<vkinfer::Result<_>>()?, ()))
+        };
+        Answers::start(app, target, place, start_all).await
+    }
+
+    /// Its prompt, as `show` gives it.
+    pub async fn encode<T: Send + 'static>(
+        self,
+        app: &App,
+        model: Option<&str>,
+        show: fn(&Engine, Vec<u32>) -> T,
+    ) -> Result<T> {
+        let lease = app.models.lease(&app.models.find(model).await?, None).await?;
+        blocking(move || Ok(show(lease.engine(), lease.engine().encode_chat(&self.messages, &self.options)?))).await
+    }
+}

@@ -1,0 +1,114 @@
+//! Reads calls to tools, in the forms that the supported families write.
+
+use serde_json::Value as Json;
+
+use super::arguments::Arguments;
+use super::syntax::{members, skip};
+
+/// What starts a call: in Qwen and Granite 4, Mistral, Granite 3 and Phi-4, Gemma 4, and Qwen when it skips the first.
+pub const CALL_MARKS: [&str; 5] = ["<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|tool_call>", FUNCTION];
+const BETWEEN_CALLS: [&str; 6] = ["</tool_call>", "<tool_call|>", "<|/tool_call|>", ";", ",", "]"];
+const FUNCTION: &str = "<function=";
+/// Phi-4-mini and FireFunction may start a turn's list of calls with this.
+pub(super) const FUNCTOOLS: &str = "functools[";
+/// Each may cost a pass over the rest of the text.
+const MAX_FALSE_STARTS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub name: String,
+    /// A JSON object, or the start of one.
+    pub arguments: String,
+}
+
+#[derive(Default)]
+pub(super) struct Found {
+    pub calls: Vec<Call>,
+    /// One that has begun after those, and is cut short or malformed.
+    pub unfinished: Option<Call>,
+    /// All that is not in `calls`.
+    pub text: String,
+}
+
+/// With `name`, the text starts with that function's arguments. Until it `has_ended`, what is no call may yet become
+/// one, so reading stops there.
+pub(super) fn read(mut text: &str, mut name: Option<&str>, tools: &[Json], has_ended: bool) -> Found {
+    let (mut found, mut false_starts) = (Found::default(), 0);
+    while !text.is_empty() {
+        let is_listed = !found.calls.is_empty();
+        let next = match name.take() {
+            Some(name) => call(name, tools, |arguments| arguments.read_object(text)),
+            None => next_call(text, tools, is_listed),
+        };
+        match next {
+            Some((call, Some(rest))) => {
+                found.calls.push(call);
+                text = skip(rest, &BETWEEN_CALLS);
+            }
+            Some((call, None)) => {
+                found.unfinished = Some(call);
+                break;
+            }
+            None => {
+                let Some(at) = later_mark(text).filter(|_| has_ended && false_starts < MAX_FALSE_STARTS) else { break };
+                found.text += &text[..at];
+                (text, false_starts) = (&text[at..], false_starts + 1);
+            }
+        }
+    }
+    found.text += text;
+    found
+}
+
+/// The first that is not at the very start.
+fn later_mark(text: &str) -> Option<usize> {
+    let from = text.chars().next()?.len_utf8();
+    CALL_MARKS.iter().filter_map(|mark| text[from..].find(mark)).min().map(|at| from + at)
+}
+
+/// A call to an offered tool, and the text after it if it is whole.
+type Read<'a> = Option<(Call, Option<&'a str>)>;
+
+fn call<'a>(name: &str, tools: &[Json], read: impl FnOnce(&mut Arguments) -> Option<&'a str>) -> Read<'a> {
+    let name = name.trim();
+    let function = tools.iter().map(|tool| &tool["function"]).find(|function| function["name"] == name)?;
+    let mut arguments = Arguments::new(&function["parameters"]);
+    let rest = read(&mut arguments);
+    let (arguments, is_whole) = arguments.finish(rest.is_some());
+    Some((Call { name: name.into(), arguments }, rest.filter(|_| is_whole)))
+}
+
+fn next_call<'a>(marked: &'a str, tools: &[Json], is_listed: bool) -> Read<'a> {
+    let text = skip(skip(marked, &CALL_MARKS[..CALL_MARKS.len() - 1]), &[FUNCTOOLS]);
+    let is_announced = is_listed || text.len() < marked.trim_start().len();
+    if text.starts_with(['{', '[']) {
+        named_object(text.strip_prefix('[').unwrap_or(text), tools, is_announced)
+    } else if let Some(text) = text.strip_prefix(FUNCTION) {
+        let (name, text) = text.split_once('>')?;
+        call(name, tools, |arguments| arguments.read_tagged(text))
+    } else if let Some(text) = text.strip_prefix("call:") {
+        let (name, text) = text.split_at(text.find('{')?);
+        call(name, tools, |arguments| arguments.read_object(text))
+    } else {
+        let (head, text) = text.split_once("[ARGS]")?;
+        call(head.split("[CALL_ID]").next()?, tools, |arguments| arguments.read_object(text))
+    }
+}
+
+/// `{"name": …, "arguments": …}`. Where no mark announced a call, an object with a name alone is just an answer.
+fn named_object<'a>(text: &'a str, tools: &[Json], is_announced: bool) -> Read<'a> {
+    let mut all = Vec::new();
+    let rest = members(text, &mut all);
+    let name: String = serde_json::from_str(&all.iter().find(|member| member.key == "name")?.json).ok()?;
+    let given = all.iter().find(|member| ["arguments", "parameters"].contains(&&*member.key));
+    match given.filter(|given| given.json != "null") {
+        Some(given) if given.json.starts_with('{') => {
+            call(&name, tools, |arguments| arguments.read_object(given.source).and(rest))
+        }
+        Some(given) => {
+            let encoded: String = serde_json::from_str(&given.json).ok()?;
+            call(&name, tools, |arguments| arguments.read_object(&encoded).and(rest))
+        }
+        None => call(&name, tools, |_| rest).filter(|_| is_announced && rest.is_some()),
+    }
+}
