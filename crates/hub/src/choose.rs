@@ -7,7 +7,11 @@ use crate::convert::{SIDE_FILES, is_weights};
 use crate::error::{Error, Result};
 
 /// With no quantisation named, the first of these that the repository has.
-const PREFERRED: [&str; 8] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
+const PREFERRED: [&str; 12] =
+    ["Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "MXFP4_MOE", "Q5_K_M", "Q6_K", "Q8_0", "Q4_K_XL", "IQ4_XS", "F16", "BF16"];
+/// Publishers mark a draft head with one of these: as its folder, or as the first or the last word of its name. In the
+/// middle of a name, `MTP` means a whole model that includes its head.
+const DRAFT_WORDS: [&str; 7] = ["mtp", "eagle2", "eagle3", "dflash", "dspark", "draft", "assistant"];
 
 pub(crate) enum Choice<'a> {
     /// One file, or its shards in order.
@@ -28,13 +32,26 @@ fn is_named(path: &str, quant: &str) -> bool {
     })
 }
 
-pub(crate) fn is_model(file: &&RemoteFile) -> bool {
-    let path = file.path.to_lowercase();
-    path.ends_with(".gguf") && !path.contains("mmproj") && !path.contains("imatrix.gguf")
+fn is_draft(path: &str) -> bool {
+    let path = path.to_lowercase();
+    let (folders, name) = path.rsplit_once('/').unwrap_or(("", &path));
+    let words = Vec::from_iter(name.trim_end_matches(".gguf").split(['-', '_', '.']));
+    let mut marks = folders.split('/').chain([words[0], words[words.len() - 1]]);
+    marks.any(|word| DRAFT_WORDS.contains(&word)) || words.contains(&"assistant")
+}
+
+/// Draft heads count only where there is nothing else, so that `--draft` can name their repository.
+pub(crate) fn models(files: &[RemoteFile]) -> Vec<&RemoteFile> {
+    let has_weights = |file: &&RemoteFile| {
+        let path = file.path.to_lowercase();
+        path.ends_with(".gguf") && !path.contains("mmproj") && !path.contains("imatrix.gguf")
+    };
+    let (drafts, whole): (Vec<_>, Vec<_>) = files.iter().filter(has_weights).partition(|file| is_draft(&file.path));
+    if whole.is_empty() { drafts } else { whole }
 }
 
 pub(crate) fn choose<'a>(repo: &str, files: &'a [RemoteFile], quant: Option<&str>) -> Result<Choice<'a>> {
-    let mut models: Vec<_> = files.iter().filter(is_model).collect();
+    let mut models = models(files);
     models.sort_by_key(|file| (shards::names(&file.path).is_some(), file.path.len(), &file.path));
     let named = |quant: &str| models.iter().find(|file| is_named(&file.path, quant));
     let found = match quant {
@@ -61,4 +78,27 @@ pub(crate) fn choose<'a>(repo: &str, files: &'a [RemoteFile], quant: Option<&str
         }
         None => format!("{repo} has neither a GGUF file nor safetensors weights"),
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_draft_head_or_a_projector_is_never_taken_for_the_model() {
+        for (quant, expected, others) in [
+            (None, "m-MXFP4.gguf", &["eagle3-m-Q4_K_M.gguf", "m-F16.gguf", "mmproj-Q4_K_M.gguf"][..]),
+            (None, "m-UD-Q4_K_XL.gguf", &["dflash-m-Q8_0.gguf", "m-UD-IQ1_S.gguf"]),
+            (None, "m-MTP-Q8_0.gguf", &["m-assistant-Q4_0.gguf", "m-Q4_0.mtp.gguf"]),
+            (Some("Q8_0"), "Q8_0/m-instruct-Q8_0.gguf", &["MTP/m-Q8_0.gguf", "mtp-m-Q8_0.gguf"]),
+            (None, "m-assistant-Q8_0.gguf", &["m-assistant-F16.gguf"]),
+        ] {
+            let file = |path: &&str| RemoteFile { path: path.to_string(), size: 0, hash: String::new() };
+            let files = Vec::from_iter(others.iter().chain([&expected]).map(file));
+            assert!(
+                matches!(choose("a/b", &files, quant), Ok(Choice::Gguf(found)) if found[0].path == expected),
+                "{expected}"
+            );
+        }
+    }
 }

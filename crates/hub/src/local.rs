@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use vkinfer_gguf::shards;
 
 use crate::cache::RepoCache;
-use crate::choose::{Choice, choose, is_model};
+use crate::choose::{Choice, choose, models};
 use crate::{Settings, convert, ollama};
 
 pub struct Local {
@@ -55,7 +55,7 @@ fn of_repo(hub_cache: &Path, repo: &str) -> Vec<Local> {
     let (cache, mut found) = (RepoCache::new(hub_cache, repo), Vec::new());
     for listing in cache.listings() {
         let snapshot = cache.snapshot(&listing.commit);
-        let mut quants: Vec<_> = listing.files.iter().filter(is_model).map(|file| Some(quant(&file.path))).collect();
+        let mut quants: Vec<_> = models(&listing.files).iter().map(|file| Some(quant(&file.path))).collect();
         quants.sort();
         for quant in if quants.is_empty() { vec![None] } else { quants } {
             let path = match choose(repo, &listing.files, quant) {

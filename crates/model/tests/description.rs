@@ -38,6 +38,7 @@ fn what_cannot_run_is_named() {
         ),
         ("general.architecture", text("clip"), "vision projector"),
         ("general.type", text("adapter"), "LoRA adapter"),
+        ("prism.hadamard.version", Entry::Integer(1), "prism.hadamard.version says"),
         ("llama.block_count", Entry::Integer(7), "its tensors have more"),
         ("llama.nextn_predict_layers", Entry::Integer(99), "gives 0 layers"),
         ("llama.attention.causal", Entry::Bool(false), "an encoder"),
@@ -107,6 +108,31 @@ fn ollamas_spellings_describe_the_same_model() {
         assert_eq!(usual.architecture, theirs.architecture);
         assert!(layers(usual) == layers(theirs), "{name}");
     }
+}
+
+#[test]
+fn experts_that_are_chosen_by_groups_are_refused() {
+    let with_groups = |used| {
+        edit("qwen3moe", str::to_owned, |writer| {
+            writer.set("qwen3moe.expert_group_count", Entry::Integer(2));
+            writer.set("qwen3moe.expert_group_used_count", Entry::Integer(used));
+        })
+    };
+    assert!(with_groups(1).unwrap_err().contains("expert_group_count") && with_groups(2).is_ok());
+}
+
+#[test]
+fn the_logit_cap_in_ollamas_gemma_3_is_ignored() {
+    let cap = |is_from_ollama: bool| {
+        let capped = |writer: &mut Writer| {
+            writer.set("gemma3.final_logit_softcapping", Entry::Float(30.0));
+            if is_from_ollama {
+                writer.set("gemma3.rope.local.freq_base", Entry::Float(1e4));
+            }
+        };
+        edit("gemma3", str::to_owned, capped).unwrap().output_layer.cap
+    };
+    assert_eq!([cap(false), cap(true)], [Some(30.0), None]);
 }
 
 #[test]

@@ -28,9 +28,31 @@ impl Model {
             let supported = Vec::from_iter(FAMILIES.iter().map(|(names, _)| names.join(", "))).join(", ");
             return Err(Error::UnknownArchitecture { found: architecture.into(), supported });
         };
-        let model = family(&mut Loader::new(file, architecture)?)?;
+        let mut loader = Loader::new(file, architecture)?;
+        refuse_unknown_arithmetic(file, &loader)?;
+        let model = family(&mut loader)?;
         model.layers.iter().try_for_each(refuse_other_norms).map(|()| model)
     }
+}
+
+/// Keys that change the arithmetic of any family. Ignoring them would give fluent nonsense, and no error.
+fn refuse_unknown_arithmetic(file: &Gguf, loader: &Loader) -> Result<()> {
+    let refusal = |key: &str, meaning: &str| {
+        Err(Error::Unsupported(format!("{key} says that {meaning}, which is not supported")))
+    };
+    let is_foreign = |key: &str| !key.starts_with("general.") && !key.starts_with("quantize.");
+    if let Some((key, _)) =
+        file.metadata().find(|(key, _)| is_foreign(key) && (key.starts_with("prism.") || key.contains("hadamard")))
+    {
+        return refusal(key, "its weights are stored in a rotated basis");
+    }
+    let [groups, used] = ["expert_group_count", "expert_group_used_count"].map(|name| loader.integer(name));
+    if let (Some(groups @ 2..), Some(1..)) = (groups?, loader.integer("expert_count")?)
+        && used?.is_some_and(|used| used < groups)
+    {
+        return refusal(&loader.key("expert_group_count"), "its experts are chosen by groups");
+    }
+    Ok(())
 }
 
 /// The kernels for post-norms and for the norms of single heads have RMSNorm alone.
