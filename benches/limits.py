@@ -135,7 +135,7 @@ def refusals_of_requests() -> None:
         ("A call with 1,500,000 arguments", "/v1/chat/completions", chat(messages=calling), "status 413"),
         ("A chat of 8 MiB", "/api/chat", chat(messages=[{"role": "user", "content": prose}]), "context holds"),
         ("A text of 8 MiB to complete", "/v1/completions", json.dumps({"prompt": prose}), "context holds"),
-        ("A text of 8 MiB to embed", "/api/embed", json.dumps({"input": prose}), "context holds"),
+        ("A text of 8 MiB to embed", "/api/embed", json.dumps({"input": prose, "truncate": False}), "context holds"),
         ("A million token ids", "/v1/completions", json.dumps({"prompt": [5] * MIB}), "context holds"),
     ]
     with serving("-c", 4096) as port:

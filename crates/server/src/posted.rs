@@ -123,21 +123,24 @@ pub(crate) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Defaul
     Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
-/// Ollama takes `40.0` for 40, and clients with sliders send that.
+/// Ollama takes `40.0` for 40, and clients with sliders send that. A seed of 64 bits loses its highest.
 pub(crate) fn whole<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Option<i64>, D::Error> {
     let read = |number: Number| {
         let whole = number
             .as_i64()
-            .or(number.as_u64().map(u64::cast_signed))
+            .or(number.as_u64().map(|huge| (huge & (u64::MAX >> 1)) as i64))
             .or(number.as_f64().filter(|value| value.fract() == 0.0).map(|value| value as i64));
         whole.ok_or_else(|| D::Error::custom("expected a whole number"))
     };
     Option::deserialize(from)?.map(read).transpose()
 }
 
-/// A number of tokens, where a negative one means no limit.
+/// A number of tokens, where -1 and -2 both mean as many as there is room for.
 pub(crate) fn limit<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<Option<usize>, D::Error> {
-    Ok(whole(from)?.map(|count| count.try_into().unwrap_or(usize::MAX)))
+    match whole(from)? {
+        Some(count @ ..-2) => Err(D::Error::custom(format_args!("it is {count}; use -1 for no limit"))),
+        count => Ok(count.map(|count| count.try_into().unwrap_or(usize::MAX))),
+    }
 }
 
 /// One string or several.

@@ -1,4 +1,4 @@
-"""Real coding agents finish a turn with a tool call, set up as docs/agents.md says. Each needs its program on the PATH."""
+"""Real coding agents, set up as docs/agents.md says, finish a turn with a tool call. Each must be on the PATH."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import parrot
 import pytest
 
 # The model calls the shell until it sees a result. The template hides the rest, which keeps the prompt short.
-TEMPLATE = "{# tools #}{% set last = messages | selectattr('role', 'eq', 'tool') | list %}.{{ '@done' if last and 'hi42' in last[-1].content }}"
+TEMPLATE = ".{% for m in messages if m.role == 'tool' and 'hi42' in m.content %}@done{% endfor %}"
 CODEX = """
 model = "m"
 model_provider = "vkinfer"

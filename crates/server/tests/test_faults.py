@@ -39,7 +39,7 @@ def test_a_long_prompt_is_refused_with_both_numbers_and_a_long_answer_is_cut(fea
         complete(server, [5] * 1025)
     assert refusal.value.code == "context_length_exceeded"
     for path, body in [("/api/chat", {"messages": user("~" * 2000)}), ("/api/embed", {"input": "~" * 2000})]:
-        response = server.http.post(path, json={"model": "llama"} | body)
+        response = server.http.post(path, json={"model": "llama", "truncate": False} | body)
         assert response.status_code == 400 and "1024" in response.json()["error"]
     cut = complete(server, [5] * 1020, max_tokens=100)
     assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 5)
@@ -240,7 +240,7 @@ def test_a_message_may_have_1024_calls(server):
 
 def test_no_thread_starts_under_load(serve):
     server = serve(LLAMA, "-c", "256")
-    threads, body = Path(f"/proc/{server.process.pid}/task"), {"input": "the World " * 100_000}
+    threads, body = Path(f"/proc/{server.process.pid}/task"), {"input": "the World " * 100_000, "truncate": False}
     complete(server, [1], max_tokens=1)
     before = set(threads.iterdir())
     with ThreadPoolExecutor(32) as clients:

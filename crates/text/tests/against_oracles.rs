@@ -301,6 +301,24 @@ fn ollamas_gemma_3_gets_the_template_that_its_file_lacks() {
 }
 
 #[test]
+fn a_format_that_is_built_into_ollama_gets_a_template() {
+    for (architecture, end) in [
+        ("gptoss", "<|start|>user<|message|>a<|end|><|start|>assistant"),
+        ("gemma4", "<|think|>\n<turn|>\n<|turn>user\na<turn|>\n<|turn>model\n"),
+        ("qwen35moe", "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n<think>\n"),
+    ] {
+        let (mut writer, mut tokenizer) = (Writer::default(), tokenizer("gpt-2", &[]).unwrap());
+        writer.set("general.architecture", Entry::String(architecture.into()));
+        tokenizer.chat_format = None;
+        tokenizer.follow_manifest(&Gguf::from_bytes(writer.header().0).unwrap(), Some("{{ .Prompt }}"), Some("any"));
+        let conversation =
+            Conversation { messages: vec![json!({"role": "user", "content": "a"})], ..Conversation::default() };
+        let prompt = render(&tokenizer.chat_format.unwrap().source, &conversation).unwrap();
+        assert!(prompt.ends_with(end), "{prompt}");
+    }
+}
+
+#[test]
 fn many_messages_do_not_let_a_template_write_without_end() {
     let template =
         Template::new("{% set page = 'x' * 999999 %}{% for a in range(9999) %}{{ page }}{% endfor %}", Language::Jinja)

@@ -203,7 +203,7 @@ fn chat_flags_reach_the_template_or_get_a_note() {
         assert!(ran.status == 1 && ran.err.contains(seen), "{}", ran.err);
     }
     let notes = shell.ok("run llama.gguf hi -n 1 --tools TMP/tools --think").err;
-    assert!(notes.contains("--tools does nothing") && notes.contains("--think does nothing"), "{notes}");
+    assert!(!notes.contains("--tools") && notes.contains("--think does nothing"), "{notes}");
     assert_eq!(shell.pipe("run llama.gguf hi --raw --think", b"").status, 2);
 }
 
