@@ -37,8 +37,8 @@ pub enum ErrorKind {
     Device,
 }
 
-/// How vkinfer's own crates make errors. It is a trait that the library does not re-export, so that none of this, and none
-/// of the internal error types, becomes public.
+/// How vkinfer's own crates make errors. It is a trait that the library does not re-export, so that none of this, and
+/// none of the internal error types, becomes public.
 pub trait MakeError {
     fn new(kind: ErrorKind, message: impl Display) -> Self;
 

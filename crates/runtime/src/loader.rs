@@ -89,8 +89,8 @@ impl Loader {
         Ok(self.deploy(situation, opened))
     }
 
-    /// Replaces the replicas that have been dropped since the last call. Beside replicas that still work, it is no error
-    /// if nothing can take their place.
+    /// Replaces the replicas that have been dropped since the last call. Beside replicas that still work, it is no
+    /// error if nothing can take their place.
     pub fn recover(&self) -> Result<Deployment> {
         if self.weights.file.has_changed() {
             return Err(Error::file_changed());

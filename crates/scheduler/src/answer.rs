@@ -116,14 +116,17 @@ impl Answer {
         self.piece(parts)
     }
 
+    /// Starts to close the reasoning, if there is any.
+    fn close_reasoning(&mut self, may_call: bool) {
+        if let Some(end) = self.form.reply.reasoning_end(may_call) {
+            (self.forced, self.was_forced) = (self.tokenizer.encode_raw(end).into(), true);
+        }
+    }
+
     fn forced_token(&mut self) -> Option<u32> {
         let is_over = self.form.reasoning_budget.is_some_and(|budget| self.reasoning_tokens >= budget);
-        if is_over
-            && self.forced.is_empty()
-            && !self.utf8.is_inside_a_character()
-            && let Some(end) = self.form.reply.reasoning_end(!self.was_forced)
-        {
-            (self.forced, self.was_forced) = (self.tokenizer.encode_raw(end).into(), true);
+        if is_over && self.forced.is_empty() && !self.utf8.is_inside_a_character() {
+            self.close_reasoning(!self.was_forced);
         }
         self.forced.pop_front()
     }
@@ -138,7 +141,11 @@ impl Answer {
         let softmax = self.sampler.settings.logprobs.map(|count| (Softmax::of(logits), count));
         let may_open = self.form.reply.may_open();
         let mask = self.binding_grammar().map(|grammar| grammar.mask(may_open)).transpose()?;
-        let token = forced.unwrap_or_else(|| self.sampler.sample(logits, history, mask.as_ref()));
+        let mut token = forced.unwrap_or_else(|| self.sampler.sample(logits, history, mask.as_ref()));
+        if self.tokenizer.ends_turn(token) && self.form.reply.lacks_required_call() {
+            self.close_reasoning(false);
+            token = self.forced.pop_front().unwrap_or(token);
+        }
         let logprob = |(token, logprob), alternatives| Logprob {
             token,
             bytes: bytes_of(&self.tokenizer, token),

@@ -8,7 +8,6 @@ use crate::{Completion, ToolCall};
 const MAX_TOOLS_BYTES: usize = 1 << 20;
 /// Messages and tools together. Some templates look at all the others for each.
 const MAX_MESSAGES: usize = 1 << 14;
-const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 /// One message of a conversation. Text that spells one of the model's control tokens is still tokenized as text.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -166,24 +165,27 @@ impl ChatOptions {
         ChatOptions { is_single_call: !allowed, ..self }
     }
 
-    /// If the last message is the assistant's, goes on with its text instead of starting a new answer. One that has tool
-    /// calls is not continued, and neither is any when a call or a JSON Schema is required.
+    /// If the last message is the assistant's, goes on with its text instead of starting a new answer. One that has
+    /// tool calls is not continued, and neither is any when a call or a JSON Schema is required.
     pub fn continue_last(self, continues: bool) -> ChatOptions {
         ChatOptions { continues, ..self }
     }
 
-    /// More variables for the template, as a JSON object (`chat_template_kwargs`).
+    /// More variables for the template, as a JSON object (`chat_template_kwargs`). They can replace any but `messages`.
     pub fn template_variables(self, json: &str) -> Result<ChatOptions> {
         let variables: Map<String, Json> = serde_json::from_str(json)
             .map_err(|error| Error::invalid(format!("the template's variables are not a JSON object: {error}")))?;
-        match RESERVED_VARIABLES.iter().find(|name| variables.contains_key(**name)) {
-            Some(name) => Err(Error::invalid(format!("the template's variable {name} is set by the chat itself"))),
-            None => Ok(ChatOptions { variables, ..self }),
-        }
+        Ok(ChatOptions { variables, ..self })
     }
 
     pub(crate) fn calling(&self) -> Calling {
-        Calling { tools: self.tools.clone(), is_required: self.required.is_some(), is_single: self.is_single_call }
+        let named = self.required.as_ref().and_then(Option::as_ref);
+        let tools = self.tools.iter().filter(|tool| named.is_none_or(|name| tool["function"]["name"] == *name));
+        Calling {
+            tools: tools.cloned().collect(),
+            is_required: self.required.is_some(),
+            is_single: self.is_single_call,
+        }
     }
 
     /// The functions of which one must be called. It is empty if none must.
@@ -219,7 +221,10 @@ impl ChatOptions {
         let is_open = |last: &Json| last["role"] == "assistant" && last["tool_calls"].is_null();
         let mut continues = self.continues && self.required.is_none() && messages.last().is_some_and(is_open);
         // With nothing to go on from, the template must start the answer in its own way.
-        continues &= messages.pop_if(|last| continues && last["content"] == "").is_none();
+        if continues && messages.last().is_some_and(|last| last["content"] == "" && last["thinking"].is_null()) {
+            messages.pop();
+            continues = false;
+        }
         // These two are fitted to the template, whichever way they came.
         let mut variables = self.variables.clone();
         let thinking = variables.get("enable_thinking").and_then(Json::as_bool);

@@ -17,19 +17,31 @@ pub(crate) const TEXT_ONLY: &str = "vkinfer reads text only, not images, audio o
 pub(crate) const UNREADABLE_RESULT: &str = "[The tool also returned an image or a file, which this model cannot read.]";
 /// Each result is looked for among all of them.
 const MAX_CALLS: usize = 1024;
+/// A name is repeated for each of its results, and a namespace's for each of its tools. OpenAI allows 64.
+const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(try_from = "String")]
 pub(crate) enum Role {
-    #[serde(alias = "developer", alias = "System")]
     System,
     #[default]
-    #[serde(alias = "User")]
     User,
-    #[serde(alias = "Assistant")]
     Assistant,
-    #[serde(alias = "function", alias = "Tool")]
     Tool,
+}
+
+impl TryFrom<String> for Role {
+    type Error = String;
+
+    fn try_from(name: String) -> std::result::Result<Role, String> {
+        match name.to_lowercase().as_str() {
+            "system" | "developer" => Ok(Role::System),
+            "user" => Ok(Role::User),
+            "assistant" => Ok(Role::Assistant),
+            "tool" | "function" => Ok(Role::Tool),
+            _ => Err(format!("the role {name:?} should be system, developer, user, assistant or tool")),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -79,6 +91,12 @@ impl Turn {
     }
 }
 
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    let refusal =
+        || Failure::bad(format_args!("a tool's name has {} bytes, and the limit is {MAX_NAME_BYTES}", name.len()));
+    (name.len() <= MAX_NAME_BYTES).then_some(()).ok_or_else(refusal)
+}
+
 /// For a message that comes in several blocks.
 pub(crate) fn add_paragraph(text: &mut String, more: &str) {
     text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n\n" }, more]);
@@ -123,6 +141,7 @@ pub(crate) fn messages(turns: Vec<Turn>) -> Result<Vec<Message>> {
         }
         let mut message = set(message, turn.reasoning.as_deref(), Message::with_reasoning);
         for PastCall { id, function: PastFunction { name, arguments } } in turn.calls {
+            check_name(&name)?;
             calls += 1;
             let id = id.filter(|id| !id.is_empty()).unwrap_or_else(|| format!("call{calls:05}"));
             message = message.with_tool_call(&id, &name, &arguments_object(arguments))?;

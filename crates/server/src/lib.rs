@@ -51,7 +51,8 @@ struct App {
     counts: monitor::Counts,
 }
 
-/// Serves until SIGTERM or Ctrl-C. Threads may then still be loading or computing, so the caller should end the process.
+/// Serves until SIGTERM or Ctrl-C. Threads may then still be loading or computing, so the caller should end the
+/// process.
 pub fn serve(settings: Settings) -> Result<(), Error> {
     let runtime = runtime()?;
     let outcome = runtime.block_on(run(Arc::new(settings)));

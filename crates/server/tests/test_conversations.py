@@ -62,7 +62,7 @@ def test_switches_reach_the_template(scripted):
     assert server.prompt(user("a"), reasoning_effort="high").startswith("xhigh |")
     variables = {"reasoning_effort": "minimal", "style": {"name": "terse"}}
     assert server.prompt(user("a"), chat_template_kwargs=variables).startswith("low terse|")
-    assert "set by the chat itself" in server.chat(user("a"), chat_template_kwargs={"messages": []}).text
+    assert "chat_template_kwargs" in server.chat(user("a"), chat_template_kwargs=[]).text
 
 
 def test_a_last_answer_is_continued_where_the_api_says_so(server):
@@ -95,6 +95,20 @@ def test_a_call_in_unclosed_reasoning_is_a_call(scripted):
         "message"
     ]
     assert (message["reasoning"], message["tool_calls"][0]["function"]["name"]) == ("Hm.", "ls")
+
+
+def test_a_forced_call_is_made_though_the_model_would_end_inside_its_reasoning(scripted):
+    server = scripted("Hm.\n", *CALL, template=parrot.PLAIN + "<think>\n", control=["</think>"])
+    other = {"type": "function", "function": {"name": "now"}}
+    for name in "ls", "now":
+        forced = choice(server.chat(user("a"), tools=[LIST, other], tool_choice={"function": {"name": name}}))
+        assert [call["function"]["name"] for call in forced["message"]["tool_calls"]] == [name]
+
+
+def test_a_start_that_opens_reasoning_replaces_the_templates_opening(scripted):
+    server = scripted("Fine", template=parrot.PLAIN + "<think>\n")
+    prompt = server.prompt([*user("a"), say("assistant", "<think>\nHm")], continue_final_message=True)
+    assert prompt == "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n<think>\nHm"
 
 
 def test_stop_strings_name_control_tokens_and_spare_the_reasoning(scripted):
@@ -142,6 +156,8 @@ def test_clients_habits(server):
     ]
     for habit in habits:
         assert choice(server.chat(user("hi"), model="parrot", **habit))["finish_reason"] == "stop", habit
+    old_call = say("assistant", None, function_call={"name": "n" * 257, "arguments": "{}"})
+    assert "the limit is 256" in server.chat([old_call], model="parrot").text
     endless = {"model": "llama", "prompt": [1] * 1000, "max_tokens": -1, "ignore_eos": True}
     assert server.http.post("/v1/completions", json=endless).json()["usage"]["completion_tokens"] == 25
 

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value as Json;
 
 use crate::error::{Error, Result};
+use crate::reply::opening_tag;
 use crate::special::Fragment;
 use crate::vocabulary::Kind;
 use crate::{Conversation, Tokenizer};
@@ -36,9 +37,14 @@ impl Tokenizer {
         let format = self.chat_format.as_ref().ok_or(Error::NoTemplate)?;
         let ((mut hidden, quoted, end_mark), [bos, eos]) =
             (self.hide_quotes(conversation, &format.source)?, self.bos_and_eos());
+        // A template would write reasoning of its own before such a start, so it takes the place of the template's.
+        let opens_reasoning =
+            |last: &mut Json| conversation.continues && last["content"].as_str().and_then(opening_tag).is_some();
+        let reasoning_start = hidden.messages.pop_if(opens_reasoning);
+        hidden.continues &= reasoning_start.is_none();
         // The prompt is cut at this mark, whatever the template adds after a message.
         if let Some(Json::String(start)) = hidden.messages.last_mut().and_then(|last| last.get_mut("content")) {
-            start.extend(conversation.continues.then_some(end_mark));
+            start.extend(hidden.continues.then_some(end_mark));
         }
         let (mut hidden, template) = (format.fit(hidden)?, format.template()?);
         let encode = |conversation: &Conversation, asking| {
@@ -46,6 +52,10 @@ impl Tokenizer {
             if conversation.continues {
                 let unshown = || Error::Template("it does not show the message that is to be continued".into());
                 prompt.truncate(prompt.find(end_mark).ok_or_else(unshown)?);
+            }
+            if let Some(start) = reasoning_start.as_ref().and_then(|last| last["content"].as_str()).filter(|_| asking) {
+                let opened = opening_tag(start).and_then(|tag| prompt.trim_end().strip_suffix(tag));
+                prompt = format!("{}{}", opened.unwrap_or(&prompt), start.trim_start());
             }
             Ok::<_, Error>(self.begin(self.encode_fragments(self.special.split(&prompt), |text, tokens| {
                 let mut shown = String::with_capacity(text.len());

@@ -28,8 +28,11 @@ fn architecture(file: &Gguf) -> &str {
     file.get("general.architecture").and_then(|name| name.as_str()).unwrap_or_default()
 }
 
-fn builtin_template(file: &Gguf) -> Option<String> {
+fn builtin_template(file: &Gguf, renderer: Option<&str>) -> Option<String> {
     Some(match architecture(file) {
+        _ if renderer == Some("qwen3-coder") => {
+            format!("{{%- set is_coder = true -%}}\n{}", include_str!("template/builtin/qwen35.jinja"))
+        }
         "gemma3" => include_str!("template/builtin/gemma3.jinja").into(),
         "gemma4" => {
             let per_layer_width =
@@ -45,7 +48,7 @@ fn builtin_template(file: &Gguf) -> Option<String> {
 
 /// For a file that has no template. One from any other converter is a base model.
 pub(crate) fn missing_template(file: &Gguf) -> Option<String> {
-    builtin_template(file).filter(|_| file.is_from_ollama() || architecture(file) == "gptoss")
+    builtin_template(file, None).filter(|_| file.is_from_ollama() || architecture(file) == "gptoss")
 }
 
 impl Tokenizer {
@@ -54,7 +57,7 @@ impl Tokenizer {
     pub fn follow_manifest(&mut self, file: &Gguf, go_template: Option<&str>, renderer: Option<&str>) {
         let in_file = self.chat_format.take();
         let go = go_template.map(|source| ChatFormat::new(source, Language::Go));
-        let builtin = || builtin_template(file).map(|source| ChatFormat::new(&source, Language::Jinja));
+        let builtin = || builtin_template(file, renderer).map(|source| ChatFormat::new(&source, Language::Jinja));
         self.chat_format = match (in_file, go) {
             (None, _) if renderer.is_some() => builtin().or_else(|| {
                 let name = renderer.unwrap_or_default();
@@ -72,11 +75,10 @@ impl Tokenizer {
     }
 }
 
-/// Ollama too prefers the file's template if that alone has tools or reasoning.
+/// Ollama too prefers the file's template if that alone has tools or reasoning, and nothing is lost by it.
 fn can_do_more(jinja: &ChatFormat, go: &ChatFormat) -> bool {
     let has_only = |word: &str, field: &str| jinja.source.contains(word) && !go.source.contains(field);
     go.source.replace(char::is_whitespace, "") == PASS_THROUGH
         || go.template().is_err()
-        || has_only("tools", ".Tools")
-        || has_only("enable_thinking", ".Think")
+        || !go.source.contains(".Suffix") && (has_only("tools", ".Tools") || has_only("enable_thinking", ".Think"))
 }

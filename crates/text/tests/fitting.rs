@@ -248,3 +248,13 @@ fn a_template_that_takes_nothing_gives_its_own_error() {
     );
     assert!(error.unwrap_err().to_string().contains("not system"));
 }
+
+#[test]
+fn a_template_may_leave_the_tools_out_after_a_result() {
+    let source = "{{ range $i, $_ := .Messages }}<{{ .Role }}>{{ if and (eq .Role \"user\") (eq (len (slice $.Messages $i)) 1) }}\
+        {{ $.Tools }}{{ end }}{{ .Content }}{{ range .ToolCalls }}{{ .Function }}{{ end }}{{ end }}";
+    let mut conversation = said(&[("user", "a"), ("assistant", ""), ("tool", "b")]);
+    conversation.messages[1]["tool_calls"] = json!([{"function": {"name": "now", "arguments": {}}}]);
+    conversation.tools = vec![json!({"function": {"name": "now"}})];
+    assert!(fitted(&ChatFormat::new(source, Language::Go), &conversation).unwrap().ends_with("<tool>b"));
+}

@@ -94,6 +94,10 @@ fn each_familys_calls_are_read() {
         (format!("[TOOL_CALLS]rain[CALL_ID]call00001[ARGS]{arguments}[TOOL_CALLS]rain[ARGS]{arguments}"), "", 2),
         (format!("<|tool_call|>[{named}]"), "", 1),
         (format!("[{named}]"), "", 1),
+        (format!("[\n {named}\n]"), "", 1),
+        (format!("<function=rain>{arguments}</function>"), "", 1),
+        (format!(r#"<tool_call>{{"name": "rain", "arguments": {arguments}</tool_call><tool_call>{named}"#), "", 2),
+        (format!("<|channel|>commentary to=functions.rain<|message|>{arguments}<|end|>").repeat(2), "", 2),
         (format!("functools[{named}]"), "", 1),
         (format!("Use <tool_call> so: <tool_call>{named}</tool_call>"), "Use <tool_call> so:", 1),
         (json!({"name": "rain", "parameters": arguments}).to_string(), "", 1),
@@ -168,6 +172,18 @@ fn a_long_argument_is_streamed_as_it_is_written() {
         assert_eq!(arguments_of(&read("", &text, &tools())), [json!({"zip": lines})]);
         let pieces = pieces(Reply::new("", offering(&tools()), &[]), &text, 20);
         assert!(pieces.iter().flat_map(|parts| &parts.call_deltas).all(|delta| delta.arguments.len() < 60), "{text}");
+    }
+}
+
+#[test]
+fn what_is_streamed_of_a_malformed_call_is_the_start_of_some_json() {
+    for text in
+        ["<|tool_call>call:rain{near:far,days:2}", r#"<tool_call>{"name": "rain", "arguments": {"zip": "a\ud83d b"}}"#]
+    {
+        let pieces = pieces(Reply::new("", offering(&tools()), &[]), text, 3);
+        let streamed =
+            String::from_iter(pieces.iter().flat_map(|parts| &parts.call_deltas).map(|delta| &*delta.arguments));
+        assert!(serde_json::from_str::<Value>(&streamed).unwrap_err().is_eof(), "{streamed}");
     }
 }
 

@@ -131,7 +131,8 @@ impl Engine {
         self.service.decode(tokens)
     }
 
-    /// Answers a conversation, through the model's own template. What the template would refuse or drop is adapted to it.
+    /// Answers a conversation, through the model's own template. What the template would refuse or drop is adapted to
+    /// it.
     ///
     /// # Errors
     ///

@@ -14,8 +14,8 @@
 //! sends its whole history each turn pays only for the new part. [`EngineBuilder`] chooses devices and sizes, and
 //! gives a [`Plan`] without loading anything.
 //!
-//! Every failure is an [`Error`], with a message for people and an [`ErrorKind`] for programs. No input makes a function
-//! here panic, and nothing is printed. Logs go to the `tracing` crate.
+//! Every failure is an [`Error`], with a message for people and an [`ErrorKind`] for programs. No input makes a
+//! function here panic, and nothing is printed. Logs go to the `tracing` crate.
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod builder;

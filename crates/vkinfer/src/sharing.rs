@@ -9,7 +9,8 @@ use crate::choices::Draft;
 use crate::{EngineBuilder, ModelFile, Objective, Plan};
 use vkinfer_devices::{Neighbour, Situation};
 
-/// Tokens in the KV cache, and the fewest slots that share them, from the largest down. Both are doubled for throughput.
+/// Tokens in the KV cache, and the fewest slots that share them, from the largest down. Both are doubled for
+/// throughput.
 const SIZES: [Size; 7] = [(262_144, 8), (131_072, 8), (65536, 8), (32768, 4), (16384, 2), (8192, 2), (4096, 1)];
 /// A slot costs next to nothing, unless the model has a sliding window or a recurrent state.
 const MORE_SLOTS: [usize; 3] = [8, 4, 2];

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 use vkinfer::support::set;
 use vkinfer::{ChatOptions, Message, Sampling};
 
-use crate::conversation::{self, PastCall, Role, TEXT_ONLY, ToolChoice, Turn};
+use crate::conversation::{self, PastCall, Role, TEXT_ONLY, ToolChoice, Turn, UNREADABLE_RESULT, add_paragraph};
 use crate::failure::{Failure, Result};
 use crate::posted::{Strings, or_default, whole};
 use crate::{App, KeepAlive};
@@ -89,10 +89,14 @@ fn refuse_images(images: Option<&[IgnoredAny]>) -> Result<()> {
 
 pub(super) fn messages(all_said: Vec<Said>) -> Result<Vec<Message>> {
     let turn = |said: Said| {
-        refuse_images(said.images.as_deref())?;
+        let mut content = said.content.unwrap_or_default();
+        match refuse_images(said.images.as_deref()) {
+            Err(_) if said.role == Role::Tool => add_paragraph(&mut content, UNREADABLE_RESULT),
+            outcome => outcome?,
+        }
         Ok(Turn {
             role: said.role,
-            content: said.content.unwrap_or_default(),
+            content,
             reasoning: said.thinking.filter(|text| !text.is_empty()),
             calls: said.tool_calls.unwrap_or_default(),
             call_id: said.tool_call_id,

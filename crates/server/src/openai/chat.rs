@@ -14,7 +14,9 @@ use super::choices::{Envelope, Form};
 use super::request::{Request, Said};
 use crate::App;
 use crate::answers::Target;
-use crate::conversation::{self, Conversation, Role, TEXT_ONLY, ToolChoice, Turn, UNREADABLE_RESULT, add_paragraph};
+use crate::conversation::{
+    self, Conversation, PastCall, Role, TEXT_ONLY, ToolChoice, Turn, UNREADABLE_RESULT, add_paragraph,
+};
 use crate::failure::{Failure, Result};
 use crate::posted::Posted;
 use crate::wire::{Items, With, logprob};
@@ -34,8 +36,16 @@ fn turn(said: Said) -> Result<Turn> {
             _ => return Err(Failure::bad(TEXT_ONLY)),
         }
     }
-    let (role, content, calls) = (said.role, texts.join("\n"), said.tool_calls);
-    Ok(Turn { role, content, reasoning, calls, call_id: said.tool_call_id, tool_name: said.name })
+    let (role, content, mut calls) = (said.role, texts.join("\n"), said.tool_calls);
+    calls.extend(said.function_call.map(|function| PastCall { id: None, function }));
+    Ok(Turn {
+        role,
+        content,
+        reasoning,
+        calls,
+        call_id: said.tool_call_id,
+        tool_name: said.name.as_str().map(Into::into),
+    })
 }
 
 pub(super) fn with_variables(options: ChatOptions, variables: Option<&Json>) -> Result<ChatOptions> {
@@ -68,7 +78,7 @@ pub(crate) fn conversation(app: &App, request: &mut Request) -> Result<Conversat
     }
     let choice = tool_choice(request)?;
     let options = conversation::options(app, &request.tools, choice)?
-        .parallel_calls(request.parallel_tool_calls != Some(false))
+        .parallel_calls(request.parallel_tool_calls != false)
         .continue_last(request.continue_final_message == Some(true));
     let effort = request.reasoning_effort.as_deref().or(request.reasoning["effort"].as_str());
     let options =

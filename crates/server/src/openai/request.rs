@@ -8,13 +8,14 @@ use serde_json::Value as Json;
 use vkinfer::support::set;
 use vkinfer::{Engine, Sampling};
 
-use crate::conversation::{PastCall, Role};
+use crate::conversation::{PastCall, PastFunction, Role};
 use crate::failure::{Failure, Result};
 use crate::posted::{Strings, limit, or_default, whole};
 
 const MAX_CHOICES: usize = 64;
 
-/// One struct for all these routes, llama.cpp's among them, since with `serde(flatten)` an error could not name its field.
+/// One struct for all these routes, llama.cpp's among them, since with `serde(flatten)` an error could not name its
+/// field.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Request {
@@ -43,7 +44,7 @@ pub(crate) struct Request {
     pub tools: Vec<Json>,
     pub functions: Option<IgnoredAny>,
     pub tool_choice: Option<Json>,
-    pub parallel_tool_calls: Option<bool>,
+    pub parallel_tool_calls: Json,
     pub reasoning_effort: Option<String>,
     /// OpenRouter's place for the effort.
     pub reasoning: Json,
@@ -90,7 +91,10 @@ pub(crate) struct Said {
     #[serde(default, deserialize_with = "or_default")]
     pub tool_calls: Vec<PastCall>,
     pub tool_call_id: Option<String>,
-    pub name: Option<String>,
+    /// The older form of a single call.
+    pub function_call: Option<PastFunction>,
+    #[serde(default)]
+    pub name: Json,
 }
 
 #[derive(Deserialize)]

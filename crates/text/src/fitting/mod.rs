@@ -70,15 +70,12 @@ impl ChatFormat {
     }
 
     /// The conversation with the fewest changes that let the template show all of its text. Failing that, with the
-    /// fewest that let it render. Failing that too, it is unchanged, so that the template's error is about what was sent.
+    /// fewest that let it render. Failing that too, the template's error is about what was sent.
     pub fn fit(&self, mut conversation: Conversation) -> Result<Conversation> {
         let Prepared { template, repairs } = self.prepared()?;
         fit_thinking(template, repairs, &mut conversation)?;
-        if trial::run(template, &conversation, &Repairs::default())? == Verdict::Whole {
-            return Ok(conversation);
-        }
         let of_tools = tool_repairs(template, repairs, &conversation)?;
-        let mut candidates = vec![Repairs::default(), of_tools.clone(), repairs.with(of_tools.iter())];
+        let mut candidates = vec![of_tools.clone(), repairs.with(of_tools.iter())];
         for more in FALLBACKS {
             candidates.push(candidates[candidates.len() - 1].with(more));
         }
@@ -112,11 +109,18 @@ fn opening(conversation: &Conversation, tools: &[Json]) -> Conversation {
 /// They depend on the tools alone, so the start of a chat's prompt stays the same from turn to turn.
 fn tool_repairs(template: &Template, probed: &Repairs, conversation: &Conversation) -> Result<Repairs> {
     let (opening, mut repairs) = (opening(conversation, &conversation.tools), Repairs::default());
+    let shows_tools =
+        |repairs: &Repairs| trial::run(template, &opening, repairs).map(|verdict| verdict == Verdict::Whole);
+    if opening.tools.is_empty() || shows_tools(&repairs)? {
+        return Ok(repairs);
+    }
     for more in TOOL_FALLBACKS {
-        repairs = repairs.with(more);
-        if trial::run(template, &opening, &probed.with(repairs.iter()))? == Verdict::Whole {
-            // Text can carry any schema as it is.
-            return Ok(if more == [Repair::ToolsAsText] { Repairs::default().with(more) } else { repairs });
+        // Text can carry any schema as it is.
+        repairs = if more == [Repair::ToolsAsText] { Repairs::default() } else { repairs }.with(more);
+        for candidate in [repairs.clone(), probed.with(repairs.iter())] {
+            if shows_tools(&candidate)? {
+                return Ok(candidate);
+            }
         }
     }
     Ok(Repairs::default())

@@ -52,8 +52,8 @@ pub(super) fn user() -> Json {
     json!({"role": "user", "content": "text"})
 }
 
-/// `T` offers a tool. Each other word is a message: `s`ystem, `d`eveloper, `u`ser, a `t`ool's result, or the assistant's
-/// with `r`easoning, an `a`nswer, `c`alls or, as `e`, nothing.
+/// `T` offers a tool. Each other word is a message: `s`ystem, `d`eveloper, `u`ser, a `t`ool's result, or the
+/// assistant's with `r`easoning, an `a`nswer, `c`alls or, as `e`, nothing.
 fn messages(letters: &str) -> Conversation {
     let (mut conversation, mut calls, mut results) = (Conversation::default(), 0, 0);
     let next_id = |count: &mut usize| format!("call_number_{}", std::mem::replace(count, *count + 1));

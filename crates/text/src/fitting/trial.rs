@@ -55,7 +55,11 @@ impl Markers {
 pub(super) fn run(template: &Template, conversation: &Conversation, repairs: &Repairs) -> Result<Verdict> {
     let (mut marked, mut markers) = (conversation.clone(), Markers::default());
     marked.messages.iter_mut().for_each(|message| markers.mark_message(message));
-    marked.tools.iter_mut().for_each(|tool| markers.mark_tool(tool));
+    // Some templates list the tools only while the user's message is the last, on purpose.
+    let last_question = marked.messages.iter().rposition(|message| message["role"] == "user");
+    if last_question.is_none_or(|at| at + 1 == marked.messages.len()) {
+        marked.tools.iter_mut().for_each(|tool| markers.mark_tool(tool));
+    }
     match template.render(&repairs.apply(marked), ["<s>", "</s>"], !conversation.continues) {
         Ok(prompt) => Ok(if markers.are_all_in(&prompt) { Verdict::Whole } else { Verdict::LosesText }),
         Err(error @ Error::Runaway(_)) => Err(error),

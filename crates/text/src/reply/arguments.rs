@@ -19,7 +19,7 @@ impl<'a> Arguments<'a> {
         Arguments { schema, json: "{".into() }
     }
 
-    /// Also says whether it is whole. Only then is it closed, so that no client can take part of a call for all of it.
+    /// Also says whether it is whole. Only then is it closed, so that part of a call is never valid JSON.
     pub fn finish(self, has_ended: bool) -> (String, bool) {
         let closed = has_ended.then(|| format!("{}}}", self.json));
         match closed.filter(|json| serde_json::from_str::<Map<String, Json>>(json).is_ok()) {

@@ -7,7 +7,11 @@ use super::syntax::{members, skip};
 
 /// What starts a call: in Qwen and Granite 4, Mistral, Granite 3 and Phi-4, Gemma 4, and Qwen when it skips the first.
 pub const CALL_MARKS: [&str; 5] = ["<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|tool_call>", FUNCTION];
-const BETWEEN_CALLS: [&str; 6] = ["</tool_call>", "<tool_call|>", "<|/tool_call|>", ";", ",", "]"];
+const BETWEEN_CALLS: [&str; 7] = [CALL_END, "</function>", "<tool_call|>", "<|/tool_call|>", ";", ",", "]"];
+const CALL_END: &str = "</tool_call>";
+/// In gpt-oss: what names a function in a message's header, and what starts and ends the message's body.
+pub(super) const RECIPIENT: &str = "to=functions.";
+pub(super) const BODY: (&str, &str) = ("<|message|>", "<|end|>");
 const FUNCTION: &str = "<function=";
 /// Phi-4-mini and FireFunction may start a turn's list of calls with this.
 pub(super) const FUNCTOOLS: &str = "functools[";
@@ -43,7 +47,7 @@ pub(super) fn read(mut text: &str, mut name: Option<&str>, tools: &[Json], has_e
         match next {
             Some((call, Some(rest))) => {
                 found.calls.push(call);
-                text = skip(rest, &BETWEEN_CALLS);
+                text = Some(skip(rest, &BETWEEN_CALLS)).filter(|rest| rest.trim_end() != BODY.1).unwrap_or_default();
             }
             Some((call, None)) => {
                 found.unfinished = Some(call);
@@ -58,6 +62,10 @@ pub(super) fn read(mut text: &str, mut name: Option<&str>, tools: &[Json], has_e
     }
     found.text += text;
     found
+}
+
+pub(super) fn recipient(header: &str) -> Option<&str> {
+    header.split_once(RECIPIENT)?.1.split([' ', '<', '\n']).next()
 }
 
 /// The first that is not at the very start.
@@ -85,7 +93,12 @@ fn next_call<'a>(marked: &'a str, tools: &[Json], is_listed: bool) -> Read<'a> {
         named_object(text.strip_prefix('[').unwrap_or(text), tools, is_announced)
     } else if let Some(text) = text.strip_prefix(FUNCTION) {
         let (name, text) = text.split_once('>')?;
-        call(name, tools, |arguments| arguments.read_tagged(text))
+        // Llama 3.1 puts JSON inside the same tag.
+        let is_json = text.trim_start().starts_with('{');
+        call(name, tools, |arguments| if is_json { arguments.read_object(text) } else { arguments.read_tagged(text) })
+    } else if let Some(text) = text.strip_prefix(BODY.1) {
+        let (header, text) = text.split_once(BODY.0)?;
+        call(recipient(header)?, tools, |arguments| arguments.read_object(text))
     } else if let Some(text) = text.strip_prefix("call:") {
         let (name, text) = text.split_at(text.find('{')?);
         call(name, tools, |arguments| arguments.read_object(text))
@@ -103,7 +116,9 @@ fn named_object<'a>(text: &'a str, tools: &[Json], is_announced: bool) -> Read<'
     let given = all.iter().find(|member| ["arguments", "parameters"].contains(&&*member.key));
     match given.filter(|given| given.json != "null") {
         Some(given) if given.json.starts_with('{') => {
-            call(&name, tools, |arguments| arguments.read_object(given.source).and(rest))
+            // Models forget the outer brace.
+            let or_end = |after: &'a str| if after.trim_start().starts_with(CALL_END) { Some(after) } else { rest };
+            call(&name, tools, |arguments| arguments.read_object(given.source).and_then(or_end))
         }
         Some(given) => {
             let encoded: String = serde_json::from_str(&given.json).ok()?;

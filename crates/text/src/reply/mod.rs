@@ -9,7 +9,7 @@ use std::mem::take;
 
 use serde_json::Value as Json;
 
-use self::calls::Found;
+use self::calls::{BODY, Found, RECIPIENT};
 pub use self::calls::{CALL_MARKS, Call};
 use self::stops::Stops;
 
@@ -18,8 +18,6 @@ const REASONING: [(&str, &str); 3] =
     [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>")];
 /// A turn of gpt-oss is messages, each a header that starts with one of these, and a body.
 const HEADER_STARTS: [&str; 3] = ["<|channel|>", "<|start|>", RECIPIENT];
-const RECIPIENT: &str = "to=functions.";
-const BODY: (&str, &str) = ("<|message|>", "<|end|>");
 /// Llama 3 and Phi-4-mini call with a bare object, or a list of them.
 const BARE_CALL_STARTS: [&str; 3] = ["{", "[{", calls::FUNCTOOLS];
 /// The tokens with which a turn may start, whatever form its answer must have.
@@ -83,6 +81,8 @@ pub struct Reply {
     /// Text passes through these only from the answer's first character on.
     stops: Stops,
     has_begun_answer: bool,
+    /// The control token that stopped it before the answer began.
+    control_stop: Option<String>,
     /// Whether the state has given no text yet, and white space would only separate it from a mark.
     trims: bool,
     has_reasoned: bool,
@@ -90,9 +90,18 @@ pub struct Reply {
     calling: Calling,
     /// For each call that has begun, the bytes of its arguments that have been given out.
     streamed: Vec<usize>,
-    /// The length of `held` when it was last searched or read for calls.
-    searched: usize,
+    /// How much of `held` this state has already looked through, in the states that hold on to it all.
+    examined: usize,
     has_called_enough: bool,
+}
+
+/// The tag with which a text starts, if that opens reasoning which the text does not close.
+pub(crate) fn opening_tag(text: &str) -> Option<&'static str> {
+    open_reasoning(text).map(|(open, _)| open)
+}
+
+fn open_reasoning(text: &str) -> Option<(&'static str, &'static str)> {
+    REASONING.into_iter().find(|(open, close)| text.trim_start().starts_with(open) && !text.contains(close))
 }
 
 impl Reply {
@@ -110,9 +119,7 @@ impl Reply {
 
     /// For the rest of a turn that starts with this text.
     pub fn continuing(start: &str, calling: Calling, stops: &[String]) -> Reply {
-        let opened =
-            REASONING.iter().find(|(open, close)| start.trim_start().starts_with(open) && !start.contains(close));
-        let state = opened.map_or(State::Answer, |(_, close)| State::Reasoning(close));
+        let state = open_reasoning(start).map_or(State::Answer, |(_, close)| State::Reasoning(close));
         Reply { state, has_reasoned: true, calling, ..Reply::plain(stops) }
     }
 
@@ -141,9 +148,19 @@ impl Reply {
         }
     }
 
+    /// Whether a turn that ended now, inside its reasoning, would lack the call that is required.
+    pub fn lacks_required_call(&self) -> bool {
+        self.calling.is_required
+            && match self.state {
+                State::Reasoning(_) => true,
+                State::CallInReasoning(_) => self.find_calls(None, true).calls.is_empty(),
+                _ => false,
+            }
+    }
+
     /// The stop string that has appeared.
     pub fn stop(&self) -> Option<&str> {
-        self.stops.found.as_deref()
+        self.stops.found.as_deref().or(self.control_stop.as_deref())
     }
 
     pub fn has_ended(&self) -> bool {
@@ -158,10 +175,14 @@ impl Reply {
         self.read_answer(&text, parts)
     }
 
-    /// For a control token that has no text. Reasoning cannot quote one, so a stop string that is its name always fires.
+    /// For a control token that has no text. Reasoning cannot quote one, so a stop string that is its name always
+    /// fires.
     pub fn push_control(&mut self, name: &str) -> Parts {
-        let text =
-            if self.has_begun_answer || self.stops.has(name) { self.stops.push_control(name) } else { String::new() };
+        if !self.has_begun_answer {
+            self.control_stop = self.stops.has(name).then(|| name.into());
+            return Parts::default();
+        }
+        let text = self.stops.push_control(name);
         self.read_answer(&text, Parts::default())
     }
 
@@ -170,10 +191,7 @@ impl Reply {
         let mut parts = Parts::default();
         if self.state == State::Undecided && !self.has_begun_answer {
             self.state = State::Answer;
-            // A control token may have fired a stop while this was held.
-            let found = self.stops.found.take();
             parts = self.push("");
-            self.stops.found = self.stops.found.take().or(found);
         }
         let text = self.stops.finish();
         let mut parts = self.read_answer(&text, parts);
@@ -198,7 +216,8 @@ impl Reply {
         parts
     }
 
-    /// Reads what comes before the answer, where stop strings do not count. Returns the answer's start, once it has one.
+    /// Reads what comes before the answer, where stop strings do not count. Returns the answer's start, once it has
+    /// one.
     fn read_opening(&mut self, text: &str, parts: &mut Parts) -> String {
         self.held += text;
         self.unshown += text;
@@ -224,10 +243,10 @@ impl Reply {
         self.held += text;
         while self.step(&mut parts) {}
         if let State::Calls(name) = &self.state
-            && self.held.len() > self.searched + self.searched / REREAD_DIVISOR
+            && self.held.len() > self.examined + self.examined / REREAD_DIVISOR
         {
             let found = self.find_calls(name.as_deref(), false);
-            self.searched = self.held.len();
+            self.examined = self.held.len();
             self.has_called_enough = self.calling.is_single && !found.calls.is_empty();
             self.stream_calls(&found, &mut parts);
         }
@@ -244,7 +263,11 @@ impl Reply {
     }
 
     fn stream_calls(&mut self, found: &Found, parts: &mut Parts) {
-        for (index, Call { name, arguments }) in found.calls.iter().chain(&found.unfinished).enumerate() {
+        // Clients parse arguments as they come, and some fail on what cannot be the start of any JSON.
+        let may_become_json =
+            |call: &&Call| serde_json::from_str::<Json>(&call.arguments).is_err_and(|error| error.is_eof());
+        let unfinished = found.unfinished.iter().filter(may_become_json);
+        for (index, Call { name, arguments }) in found.calls.iter().chain(unfinished).enumerate() {
             self.streamed.resize(self.streamed.len().max(index + 1), 0);
             if let Some(more) = arguments.get(self.streamed[index]..).filter(|more| !more.is_empty()) {
                 parts.call_deltas.push(CallDelta { index, name: name.clone(), arguments: more.into() });
@@ -259,7 +282,7 @@ impl Reply {
         let goes_on =
             matches!((&self.state, &next), (State::Undecided, State::Answer) | (_, State::CallInReasoning(_)));
         self.trims |= !goes_on && !matches!(next, State::Calls(_));
-        (self.state, self.searched) = (next, 0);
+        (self.state, self.examined) = (next, 0);
         true
     }
 
@@ -276,7 +299,7 @@ impl Reply {
                 })
             }
             State::CallInReasoning(close) => {
-                let from = std::mem::replace(&mut self.searched, self.held.len()).saturating_sub(close.len());
+                let from = std::mem::replace(&mut self.examined, self.held.len()).saturating_sub(close.len());
                 self.held.as_bytes()[from..].windows(close.len()).find(|bytes| *bytes == close.as_bytes())?;
                 self.take_until(&[close], true, &mut parts.reasoning).map(|()| self.close(close))
             }
@@ -311,12 +334,15 @@ impl Reply {
             return Some(State::Header);
         }
         let mut bare_starts = BARE_CALL_STARTS.iter().filter(|_| !self.calling.tools.is_empty());
-        if bare_starts.clone().any(|start| text.starts_with(start)) {
+        let unspaced = text.replace(char::is_whitespace, "");
+        if bare_starts.clone().any(|start| unspaced.starts_with(start)) {
             return Some(State::Calls(None));
         }
         let mut openings = REASONING.iter().map(|(open, _)| open).chain(&HEADER_STARTS).filter(|_| may_open);
-        let may_start = |mark: &&str| mark.starts_with(text);
-        if text.is_empty() || openings.any(may_start) || bare_starts.any(may_start) {
+        if text.is_empty()
+            || openings.any(|mark| mark.starts_with(text))
+            || bare_starts.any(|mark| mark.starts_with(&unspaced))
+        {
             return None;
         }
         Some(if self.calling.is_required { State::Calls(None) } else { State::Answer })
@@ -324,8 +350,7 @@ impl Reply {
 
     fn read_header(&mut self) -> Option<State> {
         let (header, body) = self.held.split_once(BODY.0)?;
-        let recipient = header.split_once(RECIPIENT).and_then(|(_, rest)| rest.split([' ', '<', '\n']).next());
-        let next = match recipient.filter(|_| !self.calling.tools.is_empty()) {
+        let next = match calls::recipient(header).filter(|_| !self.calling.tools.is_empty()) {
             Some(name) => State::Calls(Some(name.into())),
             None if header.contains("analysis") => State::Reasoning(BODY.1),
             None if self.calling.is_required => State::Calls(None),

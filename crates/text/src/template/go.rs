@@ -30,7 +30,37 @@ fn failed(error: TemplateError) -> Error {
 }
 
 fn pipe_through(pipe: &mut PipeNode, function: &str) {
+    fuse_slice_lengths(pipe);
     pipe.commands.push(CommandNode { pos: pipe.pos, args: vec![Expr::Identifier(pipe.pos, function.into())] });
+}
+
+/// Most templates ask `len (slice $.Messages $i)` of each message. The crate's `slice` copies, which would make that
+/// quadratic, so it becomes one call of [`length_from`].
+fn fuse_slice_lengths(pipe: &mut PipeNode) {
+    for command in &mut pipe.commands {
+        if let [Expr::Identifier(at, len), Expr::Pipe(_, inner)] = &command.args[..]
+            && let [CommandNode { args, .. }] = &inner.commands[..]
+            && let [Expr::Identifier(_, slice), list, from] = &args[..]
+            && (len.as_str(), slice.as_str()) == ("len", "slice")
+        {
+            command.args = vec![Expr::Identifier(*at, "lengthFrom".into()), list.clone(), from.clone()];
+        }
+        for argument in &mut command.args {
+            if let Expr::Pipe(_, inner) = argument {
+                fuse_slice_lengths(inner);
+            }
+        }
+    }
+}
+
+fn length_from(arguments: &[Value]) -> gotmpl::Result<Value> {
+    let (length, from) = match arguments {
+        [Value::List(items), from] => (items.len(), from.as_int()),
+        [Value::String(text), from] => (text.len(), from.as_int()),
+        _ => (0, None),
+    };
+    let rest = from.and_then(|from| length.checked_sub(from.try_into().ok()?));
+    rest.map(|rest| Value::Int(rest as i64)).ok_or_else(|| TemplateError::Exec("a slice is out of range".into()))
 }
 
 /// Ollama's tools and arguments print as JSON, which takes a function here. Values that are kept get a size check.
@@ -99,6 +129,7 @@ impl Go {
         let template = gotmpl::Template::new("")
             .max_range_iters(MAX_LOOP_ROUNDS)
             .func("printed", unary(|value| Ok(go_values::printed(value))))
+            .func("lengthFrom", length_from)
             .func("bounded", unary(bounded))
             .func("json", unary(|value| Ok(go_values::text(&go_values::marshal(value)))))
             .func("toTypeScriptType", unary(|value| Ok(go_values::text(&go_values::typescript_type(value)))))

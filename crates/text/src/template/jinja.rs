@@ -70,6 +70,8 @@ impl Jinja {
         let defaults = [
             ("bos_token", bos.into()),
             ("eos_token", eos.into()),
+            ("tools", Value::from(Serde((!tools.is_empty()).then_some(tools)))),
+            ("add_generation_prompt", asking.into()),
             ("documents", ().into()),
             ("enable_thinking", thinking.clone()),
             // Granite has a name of its own for it.
@@ -79,13 +81,9 @@ impl Jinja {
             ("thinking_effort", effort.clone()),
             ("reasoning_strength", effort),
         ];
-        let fixed = [
-            ("messages", Value::from(Serde(messages))),
-            ("tools", Value::from(Serde((!tools.is_empty()).then_some(tools)))),
-            ("add_generation_prompt", asking.into()),
-        ];
         let given = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-        let variables = Value::from_pairs(defaults.into_iter().chain(given).chain(fixed));
+        let variables =
+            Value::from_pairs(defaults.into_iter().chain(given).chain([("messages", Value::from(Serde(messages)))]));
         let (template, mut output) = (environment.get_template("template").map_err(failed)?, Output::default());
         let outcome = template.render_captured_to(variables, &mut output).map(drop).map_err(failed);
         output.text(outcome)

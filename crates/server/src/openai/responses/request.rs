@@ -112,7 +112,7 @@ fn add_item(item: &Json, turns: &mut Vec<Turn>, tools: &mut Tools) -> Result<()>
         }
         "item_reference" => return Err(Failure::bad(NOT_STORED)),
         // What tools that OpenAI runs have done in an earlier turn.
-        kind if kind.ends_with("_call") || kind.ends_with("_call_output") => {}
+        kind if kind.ends_with("_call") || kind.ends_with("_call_output") || kind.starts_with("mcp_") => {}
         kind => return Err(Failure::bad(format_args!("an item of type {kind:?} cannot be read"))),
     }
     Ok(())

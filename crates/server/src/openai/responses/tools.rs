@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value as Json, json};
 
-use crate::conversation::function_tool;
+use crate::conversation::{check_name, function_tool};
 use crate::failure::{Failure, Result};
 
 /// A custom tool takes free text, which the model gives as this one argument.
@@ -43,6 +43,7 @@ impl Tools {
             let name =
                 tool["name"].as_str().ok_or_else(|| Failure::bad(format_args!("a tool of type {kind} has no name")))?;
             let (seen_as, is_custom) = (full_name(namespace, name), kind == "custom");
+            check_name(&seen_as)?;
             if kind == "namespace" {
                 self.add(tool["tools"].as_array().map_or(&[], Vec::as_slice), Some(name))?;
                 continue;
