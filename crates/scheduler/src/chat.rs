@@ -17,6 +17,7 @@ pub struct Message(Json);
 /// Options for the chat template besides the messages: tools and reasoning.
 ///
 /// ```
+/// # mod vkinfer { pub use vkinfer_common::Error; pub use vkinfer_scheduler::ChatOptions; }
 /// let clock = r#"[{"type": "function", "function": {"name": "now", "description": "The time", "parameters": {}}}]"#;
 /// let options = vkinfer::ChatOptions::new().tools(clock)?.think(false);
 /// # Ok::<(), vkinfer::Error>(())
