@@ -127,7 +127,9 @@ fn build(out: &Path) -> Result<()> {
     println!("cargo::rerun-if-changed=lib");
     let formats = read_folder("quant")?;
     let mut table = String::new();
-    for (stem, source) in read_folder("ops")? {
+    // Clippy runs this script again, in a folder of its own, and has no use for the modules.
+    let sources = if cfg!(clippy) { Vec::new() } else { read_folder("ops")? };
+    for (stem, source) in sources {
         for (name, format, family) in variants(&stem, &source, &formats) {
             let path = out.join(format!("{name}.spv"));
             let code = compile(&source, format, family).map_err(|error| format!("{name}: {error}"))?;
