@@ -113,6 +113,46 @@ def command_r(draft: Draft) -> None:
         del draft.weights[f"{block}ffn_norm.weight"]
 
 
+def layer_norms(draft: Draft) -> None:
+    draft.keys["attention.layer_norm_epsilon"] = draft.keys.pop("attention.layer_norm_rms_epsilon")
+    for name in [name for name in draft.weights if name.endswith("norm.weight")]:
+        draft.add(name.replace(".weight", ".bias"), draft.shape.hidden)
+
+
+def rope_sections(draft: Draft) -> None:
+    pairs = draft.shape.head // 2
+    draft.keys["rope.dimension_sections"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3, 0]
+
+
+def seed_oss(draft: Draft) -> None:
+    for block in draft.blocks():
+        draft.weights[f"{block}post_attention_norm.weight"] = draft.weights.pop(f"{block}ffn_norm.weight")
+
+
+def chatglm(draft: Draft) -> None:
+    draft.keys["rope.dimension_count"] = draft.shape.head // 2
+    for block in draft.blocks():
+        parts = [draft.weights.pop(f"{block}ffn_{name}.weight") for name in ("gate", "up")]
+        draft.weights[f"{block}ffn_up.weight"] = np.concatenate(parts)
+
+
+def glm4(draft: Draft) -> None:
+    chatglm(draft)
+    for block in draft.blocks():
+        for name in ("post_attention_norm", "post_ffw_norm"):
+            draft.add(f"{block}{name}.weight", draft.shape.hidden)
+
+
+def named(architecture: str, edit: Callable[[Draft], None]) -> Callable[[Draft], None]:
+    """For a family that starts from another's tensors."""
+
+    def edit_and_name(draft: Draft) -> None:
+        edit(draft)
+        draft.shape = replace(draft.shape, arch=architecture)
+
+    return edit_and_name
+
+
 def unchanged(_: Draft) -> None:
     pass
 
@@ -132,6 +172,20 @@ VARIANTS: dict[str, tuple[Shape, Callable[[Draft], None]]] = {
     # As in the real one, heads are smaller than the hidden width over their number, which is what scales the scores.
     "gemma3-27b": (replace(PRESETS["tiny-gemma3"], layers=62, ffn=64, heads=2, head=32), unchanged),
 }
+# Each is made of operations that the families above have too.
+RELATIVES: dict[str, tuple[Shape, Callable[[Draft], None]]] = {
+    "qwen2vl": (Shape("qwen2", head=32), rope_sections),
+    "qwen3vl": (Shape("qwen3", tied=1), rope_sections),
+    "qwen3vlmoe": (PRESETS["tiny-qwen3moe"], rope_sections),
+    "seed_oss": (Shape("qwen2"), seed_oss),
+    "cohere2": (Shape("llama", head=32, window=16, tied=1), command_r),
+    "chatglm": (Shape("qwen2", head=32), chatglm),
+    "glm4": (Shape("qwen2"), glm4),
+    "gemma": (Shape("llama", tied=1), unchanged),
+    **dict.fromkeys(["stablelm", "orion"], (Shape("llama", head=32), layer_norms)),
+    **dict.fromkeys(["smollm3", "ernie4_5", "exaone", "internlm2", "xverse"], (Shape("llama", head=32), unchanged)),
+}
+VARIANTS |= {name: (shape, named(name, edit)) for name, (shape, edit) in RELATIVES.items()}
 
 
 def draft(name: str, **changes: Any) -> Draft:

@@ -89,11 +89,14 @@ def write_models(scratch: Path) -> None:
             scratch / "text",
         )
         models.append(describe(FIXTURES / f"{name}.gguf", tokens, False, scratch))
-    for name, layers in FAMILIES.items():
-        head = {"phi3": 8, "comm": 8, "qwen": 32}.get(name[:4], 16)
+    relatives = {name: 4 if name in ("smollm3", "cohere2") else 2 for name in families.RELATIVES}
+    for name, layers in (FAMILIES | relatives).items():
+        head = 8 if name in relatives else {"phi3": 8, "comm": 8, "qwen": 32}.get(name[:4], 16)
         draft = families.draft(name, layers=layers, hidden=32, ffn=24, heads=4, head=head, vocab=VOCABULARY_SIZE)
         draft.write(FIXTURES / f"{name}.gguf")
-        facts = {"layers": layers, "has_experts": draft.shape.experts > 0}
+        facts = {"layers": layers, "has_experts": draft.shape.experts > 0} | (
+            {"is_relative": True} if name in relatives else {}
+        )
         models.append(describe(FIXTURES / f"{name}.gguf", tokens, True, scratch) | facts)
     save("models.json", {"tokens": tokens, "models": models})
     save("embedding.json", oracle.mean_embedding(FIXTURES / "llama.gguf", "A text that takes a few dozen tokens."))

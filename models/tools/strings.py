@@ -4,7 +4,7 @@ import random
 
 PRETOKENIZERS = [
     "default", "gpt-2", "llama-bpe", "qwen2", "qwen35", "tekken", "smollm", "gpt-4o",
-    "deepseek-llm", "deepseek-coder", "deepseek-v3", "dbrx",
+    "deepseek-llm", "deepseek-coder", "deepseek-v3", "dbrx", "glm4", "minicpm5", "seed-coder", "granite-docling",
 ]  # fmt: skip
 
 PIECES = [

@@ -50,6 +50,11 @@ impl Rope {
         }
     }
 
+    /// For a layer without positions: no pair turns.
+    pub fn disable(&mut self) {
+        (self.scaling, self.magnitude) = (Scaling::Linear(f32::INFINITY), 1.0);
+    }
+
     /// How far each pair turns per position, in units of 2^-32 of a turn.
     ///
     /// A wrapping multiplication by the position then reduces the angle exactly, which a GPU's sine needs.

@@ -34,7 +34,7 @@ fn what_cannot_run_is_named() {
         (
             "general.architecture",
             text("mamba"),
-            "\"mamba\" is not supported; supported: command-r, gemma3, gemma4, gpt-oss",
+            "\"mamba\" is not supported; supported: cohere2, command-r, gemma, gemma3",
         ),
         ("general.architecture", text("clip"), "vision projector"),
         ("general.type", text("adapter"), "LoRA adapter"),

@@ -35,13 +35,24 @@ const CASED_WORDS: Pass = Plain(concat!(
 ));
 
 /// The names that files use, whether a word that is a token skips merging, and the passes.
-const RECIPES: [(&[&str], bool, &[Pass]); 12] = [
+const RECIPES: [(&[&str], bool, &[Pass]); 15] = [
     (&["default"], false, &[Plain(r"[\p{P}$+<=>^~|]+"), GPT2, Plain(r"\p{N}+"), Plain("[0-9]{3}")]),
-    (&["gpt-2", "phi-2", "olmo", "mpt"], false, &[GPT2]),
-    (&["smollm", "starcoder", "refact", "command-r"], false, &[Plain(r"\p{N}"), GPT2]),
+    (&["gpt-2", "phi-2", "olmo", "mpt", "granite-docling"], false, &[GPT2]),
+    (&["smollm", "starcoder", "refact", "command-r", "exaone"], false, &[Plain(r"\p{N}"), GPT2]),
     (&["llama-bpe", "llama3", "llama-v3", "falcon3"], true, &[LLAMA3]),
-    (&["dbrx", "smaug-bpe"], false, &[LLAMA3]),
-    (&["qwen2", "deepseek-r1-qwen"], false, &[Words(r"<suffix>|<lead>\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>")]),
+    (&["dbrx", "smaug-bpe", "chatglm-bpe"], false, &[LLAMA3]),
+    (&["glm4"], true, &[LLAMA3]),
+    (
+        &["minicpm5"],
+        true,
+        &[Plain(r"\p{N}{1,3}"), Words(r"<suffix>|<lead>\p{L}+|\p{N}+| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>")],
+    ),
+    (&["seed-coder"], false, &[Words(r"<suffix>|<lead>\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|<lines>")]),
+    (
+        &["qwen2", "deepseek-r1-qwen", "stablelm2"],
+        false,
+        &[Words(r"<suffix>|<lead>\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|<lines>")],
+    ),
     (&["qwen35"], false, &[Words(r"<suffix>|<lead>[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|<lines>")]),
     (
         &["tekken", "pixtral"],
@@ -87,8 +98,9 @@ const RECIPES: [(&[&str], bool, &[Pass]); 12] = [
 pub(crate) struct Pretokenizer {
     /// In a pass of [`Words`], pattern 1 is the white space.
     passes: Vec<Regex>,
-    /// The same models also start with a BOS token unless their file says otherwise.
     pub whole_words_first: bool,
+    /// Unless the file says otherwise.
+    pub starts_with_bos: bool,
 }
 
 fn compile(pass: Pass) -> Regex {
@@ -109,7 +121,8 @@ impl Pretokenizer {
             let supported = RECIPES.map(|(names, ..)| names.join(", ")).join(", ");
             return Err(Error::Unsupported { what: "pre-tokenizer", found: name.into(), supported });
         };
-        Ok(Pretokenizer { passes: passes.iter().copied().map(compile).collect(), whole_words_first })
+        let starts_with_bos = whole_words_first && !["glm4", "minicpm5"].contains(&name);
+        Ok(Pretokenizer { passes: passes.iter().copied().map(compile).collect(), whole_words_first, starts_with_bos })
     }
 
     pub fn split(&self, text: &str, emit: &mut dyn FnMut(&str)) {

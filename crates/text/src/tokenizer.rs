@@ -45,7 +45,7 @@ impl Tokenizer {
             (Scheme::SentencePiece(SentencePiece::read(file, &vocabulary, is_gemma4)?), true, Some(bos), Some(eos))
         } else {
             let scheme = ByteLevel::read(file, &vocabulary)?;
-            let add_bos = scheme.pretokenizer.whole_words_first;
+            let add_bos = scheme.pretokenizer.starts_with_bos;
             (Scheme::ByteLevel(Box::new(scheme)), add_bos, None, None)
         };
         let eos = vocabulary.role(file, "eos", default_eos);

@@ -272,7 +272,12 @@ fn main() {
         let present = !is_card || !cards.is_empty();
         for model in manifest()["models"].as_array().unwrap() {
             let name: &'static str = model["name"].as_str().unwrap().to_owned().leak();
-            let (is_quantised, is_family) = (name.contains('_'), model["layers"].is_number());
+            let is_family = model["layers"].is_number();
+            let is_quantised = name.contains('_') && !is_family;
+            // They bring a card no operation that another family does not, only more shapes to compile.
+            if is_card && model["is_relative"] == true && std::env::var_os("VKINFER_ALL_FAMILIES").is_none() {
+                continue;
+            }
             // The kernels' own tests hold every format on a card to the reference, and compiling them takes minutes.
             if is_card && is_quantised && !["q4_0", "q5_k", "iq_large"].contains(&name) {
                 continue;

@@ -191,7 +191,7 @@ impl<'a> Loader<'a> {
             NormKind::Layer => "attention.layer_norm_epsilon",
         };
         let key = self.key(name);
-        let default = (self.architecture == "gemma3").then_some(1e-6);
+        let default = ["gemma3", "qwen2vl"].contains(&self.architecture).then_some(1e-6);
         Ok(self.positive(name)?.or(self.file.float(&key)?).or(default).ok_or(vkinfer_gguf::Error::MissingKey(key))?)
     }
 

@@ -116,8 +116,8 @@ impl Loader<'_> {
         let [gate, up, down, fused] = ["gate", "up", "down", "gate_up"].map(|name| format!("ffn_{name}{suffix}"));
         let stored = self.find(&format!("{down}.weight")).map_or(4, |tensor| tensor.columns());
         let width = self.width(width_key, Some(stored))?;
-        // Phi-3 keeps both under the name of the second.
-        let fused = if self.architecture == "phi3" { &up } else { &fused };
+        // These keep both under the name of the second.
+        let fused = if ["phi3", "chatglm", "glm4"].contains(&self.architecture) { &up } else { &fused };
         let mut both = self.side_by_side(fused, &[(&gate, width), (&up, width)], experts)?;
         Ok(Mlp {
             norm: self.norm(norm, self.hidden)?,

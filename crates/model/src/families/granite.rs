@@ -2,7 +2,7 @@
 
 use super::Loader;
 use crate::error::Result;
-use crate::{Layer, Model, Pairing, Scaling};
+use crate::{Layer, Model, Pairing};
 
 pub(super) const ARCHITECTURES: &[&str] = &["granite", "granitemoe"];
 
@@ -10,8 +10,9 @@ pub(super) fn model(loader: &mut Loader) -> Result<Model> {
     let mut model = loader.model(|loader| {
         let mut attention = loader.attention(Pairing::Adjacent)?;
         attention.scale = loader.positive("attention.scale")?.unwrap_or(attention.scale);
-        if loader.flag("rope.scaling.finetuned")? == Some(false) {
-            (attention.rope.scaling, attention.rope.magnitude) = (Scaling::Linear(f32::INFINITY), 1.0);
+        // llama.cpp's converter never switches it off for `granitemoe`, and llama.cpp ignores the key there.
+        if loader.architecture == "granite" && loader.flag("rope.scaling.finetuned")? == Some(false) {
+            attention.rope.disable();
         }
         Ok(Layer::new(attention, loader.feed_forward("ffn_norm")?))
     })?;
