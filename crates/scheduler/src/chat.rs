@@ -179,22 +179,21 @@ impl ChatOptions {
         Ok(ChatOptions { variables, ..self })
     }
 
-    pub(crate) fn calling(&self) -> Calling {
+    /// All that are offered, or only the one that is required.
+    fn callable_tools(&self) -> impl Iterator<Item = &Json> {
         let named = self.required.as_ref().and_then(Option::as_ref);
-        let tools = self.tools.iter().filter(|tool| named.is_none_or(|name| tool["function"]["name"] == *name));
-        Calling {
-            tools: tools.cloned().collect(),
-            is_required: self.required.is_some(),
-            is_single: self.is_single_call,
-        }
+        self.tools.iter().filter(move |tool| named.is_none_or(|name| tool["function"]["name"] == *name))
+    }
+
+    pub(crate) fn calling(&self) -> Calling {
+        let tools = self.callable_tools().cloned().collect();
+        Calling { tools, is_required: self.required.is_some(), is_single: self.is_single_call }
     }
 
     /// The functions of which one must be called. It is empty if none must.
     pub(crate) fn required_functions(&self) -> Result<Vec<&Json>> {
         let Some(name) = &self.required else { return Ok(Vec::new()) };
-        let functions = self.tools.iter().map(|tool| &tool["function"]);
-        let allowed =
-            Vec::from_iter(functions.filter(|function| name.as_ref().is_none_or(|name| function["name"] == *name)));
+        let allowed = Vec::from_iter(self.callable_tools().map(|tool| &tool["function"]));
         if allowed.is_empty() {
             let tool = name.as_ref().map_or("no tool is".into(), |name| format!("the tool {name:?} is not"));
             return Err(Error::invalid(format!("a call is required, and {tool} offered")));

@@ -207,7 +207,7 @@ impl Conversation {
         model: Option<&str>,
         show: fn(&Engine, Vec<u32>) -> T,
     ) -> Result<T> {
-        let lease = app.models.lease(&app.models.find(model).await?, None).await?;
+        let lease = app.models.lease_named(model).await?;
         blocking(move || Ok(show(lease.engine(), lease.engine().encode_chat(&self.messages, &self.options)?))).await
     }
 }

@@ -12,7 +12,6 @@ use vkinfer::Engine;
 use vkinfer::support::tokenizer;
 
 use crate::failure::{Failure, Result};
-use crate::models::Lease;
 use crate::openai::request::Request as ChatRequest;
 use crate::posted::{Posted, or_default};
 use crate::wire::{Items, With};
@@ -36,10 +35,6 @@ pub(super) struct Named {
     model: Option<String>,
 }
 
-async fn lease(app: &App, model: &Option<String>) -> Result<Lease> {
-    app.models.lease(&app.models.find(model.as_deref()).await?, None).await
-}
-
 /// With the names of control tokens.
 fn bytes_of(engine: &Engine, tokens: &[u32]) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -55,7 +50,7 @@ pub(super) async fn tokenize(
     State(app): State<Arc<App>>,
     Posted(request, _place): Posted<Request>,
 ) -> Result<Response> {
-    let lease = lease(&app, &request.model).await?;
+    let lease = app.models.lease_named(request.model.as_deref()).await?;
     let respond = move || {
         let (engine, Request { content, .. }) = (lease.engine(), &request);
         let words = tokenizer(engine);
@@ -80,7 +75,7 @@ pub(super) async fn detokenize(
     State(app): State<Arc<App>>,
     Posted(request, _place): Posted<Request>,
 ) -> Result<Json<Value>> {
-    let lease = lease(&app, &request.model).await?;
+    let lease = app.models.lease_named(request.model.as_deref()).await?;
     let vocabulary = lease.engine().vocabulary_size();
     if let Some(token) = request.tokens.iter().find(|&&token| token as usize >= vocabulary) {
         return Err(Failure::bad(format_args!("token {token} is outside the vocabulary of {vocabulary}")));
@@ -100,7 +95,7 @@ pub(super) async fn props(
     State(app): State<Arc<App>>,
     query: std::result::Result<Query<Named>, QueryRejection>,
 ) -> Result<Json<Value>> {
-    let lease = lease(&app, &query.map_err(Failure::bad)?.model).await?;
+    let lease = app.models.lease_named(query.map_err(Failure::bad)?.model.as_deref()).await?;
     let (plan, words, name) = (lease.engine().plan(), tokenizer(lease.engine()), &lease.slot.name);
     let [bos, eos] = words.bos_and_eos();
     Ok(Json(json!({

@@ -30,6 +30,10 @@ impl Models {
         Ok(lease)
     }
 
+    pub async fn lease_named(self: &Arc<Models>, name: Option<&str>) -> Result<Lease> {
+        self.lease_slot(&self.find(name).await?).await
+    }
+
     pub(super) async fn lease_slot(self: &Arc<Models>, slot: &Arc<Slot>) -> Result<Lease> {
         let start = Instant::now();
         if let Some(lease) = Lease::of(self, slot).await {

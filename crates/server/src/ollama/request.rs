@@ -8,7 +8,7 @@ use vkinfer::{ChatOptions, Message, Sampling};
 
 use crate::conversation::{self, PastCall, Role, TEXT_ONLY, ToolChoice, Turn, UNREADABLE_RESULT, add_paragraph};
 use crate::failure::{Failure, Result};
-use crate::posted::{Strings, or_default, whole};
+use crate::posted::{Strings, limit, or_default, whole};
 use crate::{App, KeepAlive};
 
 #[derive(Default, Deserialize)]
@@ -46,8 +46,8 @@ pub(super) struct Request {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Options {
-    #[serde(deserialize_with = "whole")]
-    num_predict: Option<i64>,
+    #[serde(deserialize_with = "limit")]
+    num_predict: Option<usize>,
     temperature: Option<f32>,
     #[serde(deserialize_with = "whole")]
     top_k: Option<i64>,
@@ -57,8 +57,8 @@ struct Options {
     seed: Option<i64>,
     stop: Option<Strings>,
     repeat_penalty: Option<f32>,
-    #[serde(deserialize_with = "whole")]
-    repeat_last_n: Option<i64>,
+    #[serde(deserialize_with = "limit")]
+    repeat_last_n: Option<usize>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
     #[serde(deserialize_with = "whole")]
@@ -129,15 +129,9 @@ impl Request {
         if let Some(context @ ..0) = options.num_ctx {
             return Err(Failure::bad(format_args!("options.num_ctx is {context}, and cannot be negative")));
         }
-        // -1 and -2 both mean as many as there is room for.
-        let count = |name: &str, value: Option<i64>| match value {
-            Some(value @ ..-2) => Err(Failure::bad(format_args!("options.{name} is {value}; use -1 for no limit"))),
-            value => Ok(value.map(|value| usize::try_from(value).unwrap_or(usize::MAX))),
-        };
         let mut sampling = Strings::all(options.stop.take()).into_iter().fold(Sampling::new(), Sampling::stop);
-        sampling =
-            set(sampling, count("num_predict", options.num_predict.filter(|&count| count != 0))?, Sampling::max_tokens);
-        sampling = set(sampling, count("repeat_last_n", options.repeat_last_n)?, Sampling::repeat_window);
+        sampling = set(sampling, options.num_predict.filter(|&count| count != 0), Sampling::max_tokens);
+        sampling = set(sampling, options.repeat_last_n, Sampling::repeat_window);
         sampling = set(sampling, options.temperature, Sampling::temperature);
         sampling = set(sampling, options.top_k.map(|count| count.try_into().unwrap_or(0)), Sampling::top_k);
         sampling = set(sampling, options.top_p, Sampling::top_p);

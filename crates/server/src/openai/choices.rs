@@ -3,13 +3,13 @@
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
-use vkinfer::{Completion, FinishReason, Logprob, Piece};
+use vkinfer::{Completion, Logprob, Piece};
 
 use super::request::Request;
 use crate::answers::{Answers, Start};
 use crate::failure::Result;
 use crate::streaming::{self, Event, SSE, SSE_COMMENT, sse};
-use crate::wire::{With, merged, random_id, timings};
+use crate::wire::{With, merged, random_id, timings, was_cut};
 
 /// What differs between the two routes.
 pub(super) trait Form: Send + 'static {
@@ -38,10 +38,10 @@ pub(super) struct Envelope<'a> {
 }
 
 fn choice(mut fields: Json, index: usize, ended: Option<&Completion>) -> Json {
-    let reason = |completion: &Completion| match completion.finish_reason {
-        FinishReason::Length | FinishReason::ContextFull => "length",
-        _ if completion.tool_calls.is_empty() => "stop",
-        _ => "tool_calls",
+    let reason = |completion: &Completion| match (was_cut(completion), completion.tool_calls.is_empty()) {
+        (true, _) => "length",
+        (false, true) => "stop",
+        (false, false) => "tool_calls",
     };
     (fields["index"], fields["finish_reason"]) = (index.into(), ended.map(reason).into());
     fields

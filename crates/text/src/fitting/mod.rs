@@ -111,7 +111,7 @@ fn tool_repairs(template: &Template, probed: &Repairs, conversation: &Conversati
     let (opening, mut repairs) = (opening(conversation, &conversation.tools), Repairs::default());
     let shows_tools =
         |repairs: &Repairs| trial::run(template, &opening, repairs).map(|verdict| verdict == Verdict::Whole);
-    if opening.tools.is_empty() || shows_tools(&repairs)? {
+    if opening.tools.is_empty() {
         return Ok(repairs);
     }
     for more in TOOL_FALLBACKS {
