@@ -24,7 +24,7 @@ impl Pull {
         let registry = |name: &str| Pull::Registry { name: name.into(), is_insecure };
         Ok(match Reference::spelled(Path::new(name))? {
             Reference::Ollama(name) => vec![registry(&name)],
-            Reference::Hub { repo, quant } if !name.starts_with("ollama.com/") => {
+            Reference::Hub { repo, quant } => {
                 let hub = Pull::Hub(format!("hf:{repo}:{}", quant.as_deref().unwrap_or("latest")).into());
                 [hub].into_iter().chain((!Reference::names_the_hub(name)).then(|| registry(name))).collect()
             }

@@ -6,6 +6,8 @@ use crate::{Settings, ollama};
 
 const HUB_PREFIXES: [&str; 6] =
     ["hf://", "hf:", "hf.co/", "huggingface.co/", "https://hf.co/", "https://huggingface.co/"];
+/// The last two are how the address of a model's page starts.
+const OLLAMA_PREFIXES: [&str; 3] = ["ollama:", "ollama.com/", "https://ollama.com/"];
 
 /// What a user's MODEL argument names.
 #[derive(Debug, PartialEq, Eq)]
@@ -61,8 +63,8 @@ impl Reference {
             return hub(rest)
                 .ok_or_else(|| Error::BadReference(format!("{text:?} should look like hf:owner/repo[:QUANT]")));
         }
-        if let Some(name) = text.strip_prefix("ollama:") {
-            return Ok(Reference::Ollama(name.into()));
+        if let Some(name) = OLLAMA_PREFIXES.iter().find_map(|prefix| text.strip_prefix(prefix)) {
+            return Ok(Reference::Ollama(name.trim_end_matches('/').into()));
         }
         let starts_with_folder = text.split('/').next().is_some_and(|first| Path::new(first).is_dir());
         let may_be_repo = !text.to_lowercase().ends_with(".gguf") && !starts_with_folder;
@@ -81,6 +83,9 @@ mod tests {
             assert_eq!(parse(text).unwrap(), Reference::Hub { repo: "a/b".into(), quant: None }, "{text}");
         }
         assert_eq!(parse("a/b:q4_0").unwrap(), Reference::Hub { repo: "a/b".into(), quant: Some("q4_0".into()) });
+        for text in ["ollama:a/b:c", "ollama.com/a/b:c", "https://ollama.com/a/b:c/"] {
+            assert_eq!(parse(text).unwrap(), Reference::Ollama("a/b:c".into()), "{text}");
+        }
         for text in ["a/b.gguf", "src/missing", "./a", "/a/b", "a/b/c", "model", "../b"] {
             assert_eq!(parse(text).unwrap(), Reference::Path(text.into()), "{text}");
         }
