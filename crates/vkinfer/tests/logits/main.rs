@@ -356,6 +356,9 @@ fn main() {
                 (Kernels::Coopmat, !is_family),
             ];
             for (kernels, _) in families.into_iter().take(if is_card { 4 } else { 1 }).filter(|(_, applies)| *applies) {
+                let is_routine = ["llama3", "q4_0"].contains(&name)
+                    || kernels == if is_quantised { Kernels::Int8 } else { Kernels::Fp32 };
+                let runs = |device, kernels| runs(device, kernels) && (is_thorough || is_routine);
                 let on = move |rows| builder(name).devices([device]).kernels(kernels).context(128).ubatch_size(rows);
                 // The other two families decode with the kernels of these.
                 let sizes =
