@@ -225,13 +225,42 @@ fn the_trace_shows_five_dispatches_a_layer() {
     }
 }
 
+/// The group has the first layers, so its residual goes on to the CPU.
+fn peers_are_used_only_if_their_trial_passes() {
+    let (user, trace) = (Newcomer::new(), tempfile::NamedTempFile::new().unwrap());
+    let placement = "-dev vk0,vk0,cpu,cpu -sm tensor --split 2,6 -t 1 --kernels fp32 -ub 1";
+    let answer = |variables: &[(&str, &str)]| {
+        let line =
+            format!("run llama.gguf --raw -p a --temp 0 -n 8 -c 64 --trace {} {placement}", trace.path().display());
+        let ran = user.run_as_typed(variables, &line);
+        assert_eq!(ran.status, 0, "{}", ran.err);
+        let by_peers = std::fs::read_to_string(trace.path()).unwrap().contains("sum_ranks");
+        (ran.out, ran.err.contains("not peer to peer: vk0 ("), by_peers)
+    };
+    let (expected, broken) = (answer(&[("VKINFER_HIDE", "p2p")]), [("VKINFER_BREAK", "sum_ranks")]);
+    assert_eq!((expected.1, expected.2), (false, false));
+    assert_eq!(answer(&broken), (expected.0.clone(), true, false));
+    assert_eq!(answer(&broken), expected, "the failure is remembered");
+
+    let mut records = std::fs::read_dir(user.0.path().join("vkinfer/speeds")).unwrap().map(|file| file.unwrap().path());
+    let record = records.find(|path| path.to_string_lossy().contains("peer-to-peer")).unwrap();
+    std::fs::remove_file(&record).unwrap();
+    assert!(!answer(&[]).1);
+    // Which way is faster differs from run to run.
+    for (time, by_peers) in [("0 us\n", true), ("9000000 us\n", false)] {
+        std::fs::write(&record, time).unwrap();
+        assert_eq!(answer(&[]), (expected.0.clone(), false, by_peers));
+    }
+}
+
 fn main() {
     let devices = Newcomer::new().run(&[], "devices").json;
     let card = &devices["devices"][0];
     let has = |feature: &str| {
         card["id"] == "vk0" && card["features"].to_string().replace("no integer dot", "").contains(feature)
     };
-    let tests: [(&str, &str, fn()); 16] = [
+    let tests: [(&str, &str, fn()); 17] = [
+        ("peers_are_used_only_if_their_trial_passes", "memory handles", peers_are_used_only_if_their_trial_passes),
         ("no_optional_feature_is_needed", "", a_card_with_no_optional_feature_gives_the_same_answers),
         ("a_card_that_hangs_is_named", "", a_card_that_hangs_is_named),
         ("a_wrong_matmul_in_a_tensor_group_is_replaced", "", || {

@@ -72,6 +72,11 @@ impl Backend {
         })
     }
 
+    /// Whether both are cards that may be able to write to one another's memory.
+    pub fn is_peer_of(&self, other: &Backend) -> bool {
+        matches!((self, other), (Backend::Vulkan(one), Backend::Vulkan(other)) if one.card.is_peer_of(&other.card))
+    }
+
     /// A key for cached speeds: it differs whenever they would.
     pub fn identity(&self) -> String {
         match self {
@@ -82,6 +87,15 @@ impl Backend {
 }
 
 impl Opened {
+    /// Sets up the peer-to-peer all-reduce of a group whose ranks are all [peers](Backend::is_peer_of).
+    pub fn connect(ranks: &[Opened]) -> Result<(), Fault> {
+        let cards = ranks.iter().map(|rank| if let Opened::Vulkan(stage) = rank { Some(stage.lock()) } else { None });
+        let mut cards: Vec<_> =
+            cards.collect::<Option<_>>().ok_or_else(|| Fault::Internal("a peer is no card".into()))?;
+        VulkanStage::connect(&mut Vec::from_iter(cards.iter_mut().map(|stage| &mut **stage)))?;
+        cards.iter_mut().try_for_each(|stage| stage.get_ready())
+    }
+
     /// The card as one that runs the prefill matmuls of the CPU's layers.
     pub fn matmul_offload(&self, file: &Arc<Gguf>) -> Option<Arc<dyn MatmulOffload>> {
         let Opened::Vulkan(stage) = self else { return None };

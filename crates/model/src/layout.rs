@@ -12,6 +12,8 @@ pub const STEP_LEN: usize = 64;
 pub const TOKEN_TILE: usize = 32;
 /// Batches up to this size use the matrix-vector kernel, which also quantizes the next matmul's input.
 pub const MATVEC_ROWS: usize = 32;
+/// Rows that a rank can receive in one peer-to-peer all-reduce, from all ranks together.
+pub const INBOX_ROWS: usize = 32;
 /// Activations that share a scale.
 pub const BLOCK_LEN: usize = 32;
 

@@ -20,6 +20,9 @@ pub enum Need {
     /// From a tensor-parallel rank. The values are its partial sums, if it has a share of the branch. The answer is the
     /// next branch's input.
     AllReduce { has_share: bool },
+    /// From a rank that has sent its partial sums to its peers. There are no values: it only waits until all ranks have.
+    /// The batch's output is then the residual.
+    Peers,
     /// From a card that caches experts. The values are the experts' input. The answer is each row's weighted sum over
     /// its misses.
     Experts { block: usize, misses: Vec<Miss> },

@@ -64,6 +64,11 @@ impl AllReduce {
         reduction.hand_out(pool, &self.input(round + 1)[floats], ranks);
     }
 
+    /// Takes a rank's output. It is the residual if the ranks have kept that themselves, and otherwise empty.
+    pub fn take_from_peers(&mut self, residual: &[f32]) {
+        self.residual[..residual.len()].copy_from_slice(residual);
+    }
+
     /// The first planes of the activations, after the last round.
     pub fn activations(&self, planes: usize) -> Vec<f32> {
         [&self.residual[..], &self.kept_input][..planes].concat()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use vkinfer_cpu::Pool;
-use vkinfer_model::{Batch, Fault, Logits, Pause};
+use vkinfer_model::{Batch, Fault, Logits, Need, Output, Pause};
 
 use crate::all_reduce::AllReduce;
 use crate::open_stage::{Held, OpenStage};
@@ -88,7 +88,9 @@ impl Group {
             for _ in 0..1 + usize::from(halves.is_some()) {
                 let ended = || Fault::Internal("a rank has left out an all-reduce".into());
                 let mut pauses = by_rank(self.pauses(pool, ranks)?.into_iter().map(|pause| pause.ok_or_else(ended)))?;
-                all_reduce.reduce(pool, round, &mut pauses);
+                if pauses[0].need != Need::Peers {
+                    all_reduce.reduce(pool, round, &mut pauses);
+                }
                 by_rank(ranks.iter_mut().map(Held::resume))?;
             }
             if round == all_reduce.rounds() / 2 {
@@ -97,10 +99,14 @@ impl Group {
         }
         // Here the CPU's ranks run their output layers.
         self.pauses(pool, ranks)?;
+        let mut keep = |output: Output| {
+            all_reduce.take_from_peers(output.activations);
+            output.logits
+        };
+        let wait = |(rank, submitted): (&mut Held, _)| rank.wait(submitted, &mut keep).map(|(logits, _)| logits);
+        let logits = by_rank(ranks.iter_mut().zip(submitted).map(wait))?;
         *activations = all_reduce.activations(self.planes.unwrap_or(batch.returns_activations.into()));
-        let logits =
-            |(rank, submitted): (&mut Held, _)| rank.wait(submitted, |output| output.logits).map(|(logits, _)| logits);
-        by_rank(ranks.iter_mut().zip(submitted).map(logits))
+        Ok(logits)
     }
 
     fn pauses<'a>(&self, pool: &Pool, ranks: &'a mut [Held]) -> Result<Vec<Option<Pause<'a>>>, StageFault> {

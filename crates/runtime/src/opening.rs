@@ -60,7 +60,7 @@ impl Opener<'_> {
         let mut opened = opened?.into_iter();
         let join =
             |(plan, groups): (&&Plan, _)| self.join(plan, opened.by_ref().take(plan.stages.len()).collect(), groups);
-        Ok(plans.iter().zip(groups).map(join).collect())
+        plans.iter().zip(groups).map(join).collect()
     }
 
     /// With the plan's tensor-parallel groups.
@@ -100,7 +100,13 @@ impl Opener<'_> {
         backend.open(self.file, task.program.clone(), options)
     }
 
-    fn join(&self, plan: &Plan, opened: Vec<Opened>, groups: Vec<Group>) -> Pipeline {
+    fn join(&self, plan: &Plan, opened: Vec<Opened>, groups: Vec<Group>) -> Result<Pipeline, Refusal> {
+        for group in &groups {
+            let ranks = Vec::from_iter(plan.stages[group.stages.clone()].iter().map(|stage| stage.index));
+            if self.situation.peer_groups.contains(&ranks) && self.model.has_plain_branches() {
+                Opened::connect(&opened[group.stages.clone()]).map_err(|fault| (ranks[0], fault))?;
+            }
+        }
         let streamer = opened.iter().zip(&plan.stages).find(|(_, stage)| stage.streams);
         let offload = streamer.and_then(|(opened, _)| opened.matmul_offload(self.file)).zip(plan.layout.streaming);
         let finish = |(opened, stage): (Opened, &StagePlan)| {
@@ -108,7 +114,7 @@ impl Opener<'_> {
             OpenStage::new(&stage.device, opened.into_stage(offload), self.trace)
         };
         let stages = opened.into_iter().zip(&plan.stages).map(finish).collect();
-        Pipeline::new(self.file.clone(), self.model.clone(), plan.clone(), stages, groups)
+        Ok(Pipeline::new(self.file.clone(), self.model.clone(), plan.clone(), stages, groups))
     }
 }
 

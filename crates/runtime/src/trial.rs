@@ -1,6 +1,7 @@
 //! Before a plan relies on cards and the host working together within a pass, a small random model goes the same way.
 //! Its logits are compared with the reference, and a group's all-reduce is timed.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,8 @@ const LAYERS: usize = 4;
 const EXPERT_ROWS: usize = 40;
 const PAGES: [u32; 5] = [0, 1, 2, 3, 4];
 const REPEAT_FOR: Duration = Duration::from_millis(200);
+/// Peer to peer spares the host's memory and cores, so it is kept unless it is slower by more than noise would be.
+const PEER_MARGIN: f64 = 1.25;
 /// Each new time may make another group the best.
 const MAX_PLANS: usize = 4;
 
@@ -43,7 +46,7 @@ pub fn place_tried(situation: &mut Situation, model: &Model, reporter: &Reporter
             break;
         }
         for team in new {
-            team.settle(situation, reporter)?;
+            team.settle(situation, model, reporter)?;
             tried.push(team);
         }
         plans = situation.place(model)?;
@@ -66,6 +69,27 @@ fn teams(situation: &Situation, plans: &[Plan]) -> Vec<Team> {
     plans.iter().flat_map(|plan| of_layout(&plan.layout)).filter(is_here).collect()
 }
 
+fn with_peers(situation: &Situation, peer_groups: Vec<Vec<usize>>) -> Situation {
+    let mut situation = situation.clone();
+    situation.peer_groups = peer_groups;
+    situation
+}
+
+/// The file that keeps a trial's microseconds, which are infinite for a failure.
+struct Record(PathBuf);
+
+impl Record {
+    fn read(&self) -> Option<f64> {
+        read_text_file(&self.0).ok()?.strip_suffix(" us\n")?.parse().ok().filter(|&us| us >= 0.0)
+    }
+
+    /// If it cannot be kept, the trial is only repeated.
+    fn write(&self, us: f64) {
+        let _ = self.0.parent().map(std::fs::create_dir_all);
+        let _ = write_text_file(&self.0, &format!("{us} us\n"));
+    }
+}
+
 impl Team {
     fn members(&self) -> Vec<usize> {
         match *self {
@@ -80,12 +104,16 @@ impl Team {
     }
 
     /// Tells the planner the result. A failure is an error only where the user has asked for the team.
-    fn settle(&self, situation: &mut Situation, reporter: &Reporter) -> Result<()> {
+    fn settle(&self, situation: &mut Situation, model: &Model, reporter: &Reporter) -> Result<()> {
         let (outcome, request) = (self.remembered(situation, reporter), &mut situation.request);
         let is_saved = matches!(request.placement, Placement::Saved(_));
         match (outcome, self) {
             (Ok(us), Team::Group(ranks)) => {
-                ranks.iter().for_each(|&rank| situation.devices[rank].speeds.exchange_us = Some(us))
+                let by_peers = self.peer_to_peer(situation, model, reporter).filter(|&time| time <= PEER_MARGIN * us);
+                tracing::info!(?ranks, through_host_us = us, peer_to_peer_us = by_peers, "all-reduce");
+                situation.peer_groups.retain(|others| others != ranks);
+                situation.peer_groups.extend(by_peers.map(|_| ranks.clone()));
+                ranks.iter().for_each(|&rank| situation.devices[rank].speeds.exchange_us = by_peers.or(Some(us)));
             }
             (Ok(_), Team::ExpertCache { .. }) => {}
             (Err(error), Team::Group(_)) if !is_saved && request.grouping != Grouping::Always => {
@@ -101,27 +129,45 @@ impl Team {
         Ok(())
     }
 
+    fn names(&self, situation: &Situation) -> String {
+        Vec::from_iter(self.members().into_iter().map(|index| &*situation.devices[index].id)).join(" + ")
+    }
+
+    fn record(&self, situation: &Situation, kind: &str) -> Record {
+        let members = self.members().into_iter().map(|index| (&situation.devices[index], &situation.backends[index]));
+        // Without the devices' speeds, a time includes that of the kernels.
+        Record(speeds::cache_path(members, &format!("{kind}{}", if situation.has_speeds { "" } else { "-rough" })))
+    }
+
     /// The microseconds of an all-reduce, from an earlier trial if one has passed.
     fn remembered(&self, situation: &Situation, reporter: &Reporter) -> Result<f64> {
-        let members = self.members().into_iter().map(|index| (&situation.devices[index], &situation.backends[index]));
-        let kind = match self {
-            Team::Group(_) if situation.has_speeds => "all-reduce",
-            Team::Group(_) => "group",
-            Team::ExpertCache { .. } => "expert-cache",
-        };
-        let path = speeds::cache_path(members, kind);
-        let read = read_text_file(&path).ok().and_then(|text| text.strip_suffix(" us\n")?.parse().ok());
-        if let Some(us) = read.filter(|us| (0.0..1e7).contains(us)) {
+        let record = self.record(situation, if let Team::Group(_) = self { "all-reduce" } else { "expert-cache" });
+        if let Some(us) = record.read().filter(|us| us.is_finite()) {
             return Ok(us);
         }
-        let names = Vec::from_iter(self.members().into_iter().map(|index| &*situation.devices[index].id)).join(" + ");
-        reporter.note(format!("testing {names} together; the result is kept"));
-        let us = self.try_out(situation)?;
-        tracing::info!(devices = names, kind, us, "passed");
-        let _ = path.parent().map(std::fs::create_dir_all);
-        // If it cannot be kept, the trial is only repeated.
-        let _ = write_text_file(&path, &format!("{us} us\n"));
-        Ok(us)
+        reporter.note(format!("testing {} together; the result is kept", self.names(situation)));
+        self.try_out(&with_peers(situation, Vec::new())).inspect(|&us| record.write(us))
+    }
+
+    /// As [`Team::remembered`], for a group that sends its sums from card to card. A failure is remembered too, and is
+    /// written beforehand, since it may take the driver or this process with it.
+    fn peer_to_peer(&self, situation: &Situation, model: &Model, reporter: &Reporter) -> Option<f64> {
+        let (ranks, backends) = (self.members(), &situation.backends);
+        let are_peers = ranks.iter().all(|&rank| backends[rank].is_peer_of(&backends[ranks[0]]));
+        if !are_peers || !model.has_plain_branches() {
+            return None;
+        }
+        let record = self.record(situation, "peer-to-peer");
+        record.read().or_else(|| {
+            record.write(f64::INFINITY);
+            let tell = |error: &Error| {
+                reporter.note(format!(
+                    "{} will exchange sums through the host, not peer to peer: {error}",
+                    self.names(situation)
+                ));
+            };
+            self.try_out(&with_peers(situation, vec![ranks])).inspect(|&us| record.write(us)).inspect_err(tell).ok()
+        })
     }
 
     fn model_and_layout(&self) -> std::result::Result<(Gguf, Model, Layout), vkinfer_model::Error> {
@@ -173,7 +219,7 @@ impl Team {
             }
             position += rows;
         }
-        if !situation.has_speeds || !matches!(self, Team::Group(_)) {
+        if !matches!(self, Team::Group(_)) {
             return Ok(0.0);
         }
         let (mut passes, start) = (0.0, Instant::now());

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ash::vk;
 use vkinfer_model::program::Target;
+use vulkano::buffer::BufferUsage;
 use vulkano::device::physical::{PhysicalDevice, PhysicalDeviceType};
 use vulkano::device::{DeviceExtensions, QueueFamilyProperties, QueueFlags};
 use vulkano::memory::MemoryHeapFlags;
@@ -11,6 +12,7 @@ use vulkano::{Version, VulkanObject};
 
 use crate::features;
 use crate::kernels::{Features, FragmentOrder};
+use crate::sharing::Sharing;
 
 const AMD: u32 = 0x1002;
 const MAPPABLE_WINDOW: u64 = 256 << 20;
@@ -19,7 +21,7 @@ type Hide = fn(&mut Card);
 
 /// What can be hidden, to rehearse another card or to avoid a driver's bug. Hiding that a driver is software gives it a
 /// card's tile sizes.
-const OPTIONAL: [(&str, Hide); 11] = [
+const OPTIONAL: [(&str, Hide); 12] = [
     ("int8", |card| card.extensions.khr_shader_integer_dot_product = false),
     ("fp16", |card| card.extensions.khr_shader_float16_int8 = false),
     ("coopmat", |card| card.extensions.khr_cooperative_matrix = false),
@@ -28,6 +30,7 @@ const OPTIONAL: [(&str, Hide); 11] = [
     // Nothing is imported any more. Scripts may still name it.
     ("host-import", |_| ()),
     ("timeline", |card| card.extensions.khr_timeline_semaphore = false),
+    ("p2p", |card| card.sharing = None),
     ("single-pass", |card| card.features.single_pass = false),
     ("timestamps", |card| card.clock = None),
     ("unrolling", |card| card.unrolls = false),
@@ -36,6 +39,8 @@ const OPTIONAL: [(&str, Hide); 11] = [
 
 /// The most storage buffers that a kernel binds.
 pub(crate) const BINDINGS: usize = 8;
+pub(crate) const BUFFER_USAGE: BufferUsage =
+    BufferUsage::STORAGE_BUFFER.union(BufferUsage::TRANSFER_SRC).union(BufferUsage::TRANSFER_DST);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CardKind {
@@ -80,6 +85,7 @@ pub struct Card {
     pub(crate) heaps: Vec<(u32, u64)>,
     /// Those that it offers, less any that were hidden.
     pub(crate) extensions: DeviceExtensions,
+    pub(crate) sharing: Option<Sharing>,
 }
 
 /// An injected fault, for testing what follows from it.
@@ -167,6 +173,7 @@ impl Card {
             clock: timestamp_bits.map(|bits| (properties.timestamp_period, bits)),
             heaps: usable.iter().map(|&heap| (heap as u32, room(heap))).collect(),
             extensions,
+            sharing: Sharing::query(&physical, BUFFER_USAGE),
             physical,
         }
     }
@@ -191,6 +198,11 @@ impl Card {
 
     pub fn has_timeline_semaphores(&self) -> bool {
         self.extensions.khr_timeline_semaphore && self.physical.supported_features().timeline_semaphore
+    }
+
+    /// Whether Vulkan lets each of the two try to import the other's memory. The driver may still refuse.
+    pub fn is_peer_of(&self, other: &Card) -> bool {
+        self.sharing.is_some() && self.sharing == other.sharing
     }
 
     pub fn has_timestamps(&self) -> bool {

@@ -39,6 +39,15 @@ pub(crate) struct Recorder {
     waiting: Stages,
 }
 
+/// The two ends of passing memory to a peer. The way back needs neither, since its content is then of no use.
+#[derive(Clone, Copy)]
+pub(crate) enum Ownership {
+    /// After the copies that write it.
+    Release,
+    /// Before the kernels that read it.
+    Acquire,
+}
+
 impl Commands {
     pub fn handle(&self) -> vk::CommandBuffer {
         self.buffer
@@ -116,6 +125,28 @@ impl Recorder {
         self.commands.pipelines.push(pipeline);
         self.mark(Activity::Kernel, || dispatch.name());
         Ok(())
+    }
+
+    /// Does nothing on a card that shares no memory.
+    pub fn pass_ownership(&mut self, end: Ownership, regions: &[Region]) {
+        let Commands { device, memory, buffer, .. } = &self.commands;
+        let Some(sharing) = device.card.sharing else { return };
+        let (own, peer) = (device.card.queue_family, sharing.peer_family());
+        let families =
+            |from, to| vk::BufferMemoryBarrier::default().src_queue_family_index(from).dst_queue_family_index(to);
+        let (earlier, later, barrier) = match end {
+            Ownership::Release => {
+                (Stages::TRANSFER, Stages::BOTTOM_OF_PIPE, families(own, peer).src_access_mask(Access::TRANSFER_WRITE))
+            }
+            Ownership::Acquire => {
+                (Stages::ALL_COMMANDS, Stages::COMPUTE_SHADER, families(peer, own).dst_access_mask(Access::SHADER_READ))
+            }
+        };
+        let parts = regions.iter().map(|&region| memory.describe(region));
+        let barriers =
+            Vec::from_iter(parts.map(|part| barrier.buffer(part.buffer).offset(part.offset).size(part.range)));
+        // SAFETY: the buffer is recording, and the device was opened with what the peer's family needs.
+        unsafe { device.raw.cmd_pipeline_barrier(*buffer, earlier, later, Default::default(), &[], &barriers, &[]) };
     }
 
     pub fn finish(mut self) -> Result<Arc<Commands>, Fault> {

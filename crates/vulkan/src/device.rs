@@ -5,6 +5,7 @@ use vkinfer_model::Fault;
 use vulkano::device::{DeviceCreateInfo, QueueCreateInfo};
 use vulkano::{Validated, VulkanError, VulkanObject};
 
+use crate::sharing::Sharing;
 use crate::{Card, features};
 
 /// An opened card.
@@ -60,6 +61,7 @@ impl Device {
             return Err(Fault::Device("its driver gives no statistics of kernels".into()));
         }
         let (mut enabled_extensions, mut enabled_features) = features::switches(&card.features);
+        enabled_extensions |= card.sharing.map(Sharing::extensions).unwrap_or_default();
         enabled_extensions.khr_timeline_semaphore = card.has_timeline_semaphores();
         enabled_features.timeline_semaphore = card.has_timeline_semaphores();
         enabled_extensions.khr_pipeline_executable_properties = statistics;

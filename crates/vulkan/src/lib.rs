@@ -15,6 +15,7 @@ mod pipelines;
 mod queue;
 mod region;
 mod repack;
+mod sharing;
 mod stage;
 mod timer;
 

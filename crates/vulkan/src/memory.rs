@@ -1,15 +1,19 @@
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ash::vk;
 use vkinfer_model::Fault;
 use vkinfer_model::program::{Allocation, Home, Program};
 use vulkano::VulkanObject;
 use vulkano::buffer::sys::RawBuffer;
-use vulkano::buffer::{Buffer, BufferCreateInfo, BufferUsage};
-use vulkano::memory::{DeviceMemory, MemoryAllocateInfo, MemoryMapInfo, MemoryPropertyFlags as Flags, ResourceMemory};
+use vulkano::buffer::{Buffer, BufferCreateInfo};
+use vulkano::memory::{
+    DeviceMemory, ExternalMemoryHandleType as HandleType, ExternalMemoryHandleTypes as HandleTypes, MemoryAllocateInfo,
+    MemoryImportInfo, MemoryMapInfo, MemoryPropertyFlags as Flags, ResourceMemory,
+};
 
 use crate::Region;
+use crate::card::BUFFER_USAGE;
 use crate::device::{Device, Doing};
 
 /// One allocation, with one Vulkan buffer over all of it.
@@ -22,7 +26,7 @@ struct Block {
 fn best_type(types: impl Iterator<Item = (u32, Flags)>, allowed: u32, heap: u32, home: Home) -> Option<u32> {
     let plain = Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT | Flags::HOST_CACHED;
     let usable = (0..).zip(types).filter(|(index, (_, flags))| allowed >> index & 1 == 1 && plain.contains(*flags));
-    let best = if home != Home::Local {
+    let best = if home == Home::Transfer {
         // Reading uncached memory is about a hundred times slower.
         (usable.filter(|(_, (_, flags))| flags.contains(Flags::HOST_VISIBLE | Flags::HOST_COHERENT)))
             .min_by_key(|(_, (_, flags))| (!flags.contains(Flags::HOST_CACHED), flags.contains(Flags::DEVICE_LOCAL)))
@@ -39,11 +43,16 @@ fn memory_type(device: &Device, allowed: u32, heap: u32, home: Home) -> Option<u
     best_type(types.map(|kind| (kind.heap_index, kind.property_flags)), allowed, heap, home)
 }
 
+fn unbound_buffer(device: &Device, size: u64, external_memory_handle_types: HandleTypes) -> Result<RawBuffer, Fault> {
+    let info = BufferCreateInfo { size, usage: BUFFER_USAGE, external_memory_handle_types, ..Default::default() };
+    RawBuffer::new(device.inner.clone(), info).doing("allocating")
+}
+
 impl Block {
     fn new(device: &Device, Allocation { home, bytes }: Allocation, heap: u32) -> Result<Block, Fault> {
-        let usage = BufferUsage::STORAGE_BUFFER | BufferUsage::TRANSFER_SRC | BufferUsage::TRANSFER_DST;
-        let info = BufferCreateInfo { size: bytes, usage, ..Default::default() };
-        let buffer = RawBuffer::new(device.inner.clone(), info).doing("allocating")?;
+        let sharing = device.card.sharing.filter(|_| home == Home::Shared);
+        let export_handle_types = sharing.map(|sharing| sharing.handle_type.into()).unwrap_or_default();
+        let buffer = unbound_buffer(device, bytes, export_handle_types)?;
         let needs = buffer.memory_requirements();
         let memory_type_index = memory_type(device, needs.memory_type_bits, heap, home)
             .ok_or_else(|| Fault::Device("it has no suitable memory type".into()))?;
@@ -53,17 +62,52 @@ impl Block {
         if needs.layout.size() > properties.memory_heaps[heap as usize].size {
             return Err(Fault::OutOfMemory("allocating".into()));
         }
-        let info = MemoryAllocateInfo { allocation_size: needs.layout.size(), memory_type_index, ..Default::default() };
+        let info = MemoryAllocateInfo {
+            allocation_size: needs.layout.size(),
+            memory_type_index,
+            export_handle_types,
+            ..Default::default()
+        };
         let mut memory = DeviceMemory::allocate(device.inner.clone(), info).doing("allocating")?;
-        if home != Home::Local {
+        if home == Home::Transfer {
             memory.map(MemoryMapInfo { size: memory.allocation_size(), ..Default::default() }).doing("allocating")?;
         }
         if let Some(mapping) = memory.mapping_state() {
             // SAFETY: the whole allocation is mapped, and nothing uses it yet. Zeroing it makes every later read defined.
             unsafe { mapping.ptr().cast::<u8>().write_bytes(0, bytes as usize) };
         }
+        Block::bound(buffer, memory)
+    }
+
+    /// The same memory, as a peer reaches it. It lives until both have dropped it.
+    fn imported_by(&self, device: &Device) -> Result<Block, Fault> {
+        const DOING: &str = "importing another card's memory";
+        let unsuitable = || Fault::Device("it has no memory type for another card's memory".into());
+        let handle_type = device.card.sharing.ok_or_else(unsuitable)?.handle_type;
+        let buffer = unbound_buffer(device, self.buffer.size(), handle_type.into())?;
+        let export = || self.memory.export_fd(handle_type).doing(DOING);
+        let memory_type_index = if handle_type == HandleType::DmaBuf {
+            // SAFETY: the file is a dma-buf that a driver has just exported.
+            let allowed = unsafe { device.inner.memory_fd_properties(handle_type, export()?) }.doing(DOING)?;
+            let allowed = allowed.memory_type_bits & buffer.memory_requirements().memory_type_bits;
+            (allowed != 0).then_some(allowed.trailing_zeros()).ok_or_else(unsuitable)?
+        } else {
+            self.memory.memory_type_index()
+        };
+        let info = MemoryAllocateInfo {
+            allocation_size: self.memory.allocation_size(),
+            memory_type_index,
+            ..Default::default()
+        };
+        let handle = MemoryImportInfo::Fd { handle_type, file: export()? };
+        // SAFETY: the file is new, and is given away. The size is the original's, which is not dedicated to a buffer.
+        // The type is the original's for an opaque handle, and for a dma-buf one that the driver has named.
+        Block::bound(buffer, unsafe { DeviceMemory::import(device.inner.clone(), info, handle) }.doing(DOING)?)
+    }
+
+    fn bound(buffer: RawBuffer, memory: DeviceMemory) -> Result<Block, Fault> {
         let memory = Arc::new(memory);
-        // SAFETY: this is the only resource that the memory is ever bound to.
+        // SAFETY: this is the only resource that the memory is ever bound to on its device.
         let whole = unsafe { ResourceMemory::new_dedicated_unchecked(memory.clone()) };
         let buffer = buffer.bind_memory(whole).map_err(|(error, ..)| error).doing("allocating")?;
         Ok(Block { buffer, memory })
@@ -79,38 +123,63 @@ fn take_room(heaps: &mut [(u32, u64)], bytes: u64) -> u32 {
     })
 }
 
-/// All of a program's allocations.
-pub(crate) struct Memory(Vec<Block>);
+pub(crate) struct Memory {
+    /// The program's allocations.
+    own: Vec<Block>,
+    /// Those of peers, which are numbered after them.
+    imported: OnceLock<Vec<Block>>,
+}
 
 impl Memory {
     pub fn new(device: &Device, program: &Program) -> Result<Memory, Fault> {
         let mut heaps = device.card.heaps.clone();
         let block = |&allocation: &Allocation| {
-            let local_bytes = if allocation.home == Home::Local { allocation.bytes } else { 0 };
+            let local_bytes = if allocation.home == Home::Transfer { 0 } else { allocation.bytes };
             Block::new(device, allocation, take_room(&mut heaps, local_bytes))
         };
-        program.allocations.iter().map(block).collect::<Result<_, _>>().map(Memory)
+        Ok(Memory { own: program.allocations.iter().map(block).collect::<Result<_, _>>()?, imported: OnceLock::new() })
+    }
+
+    /// Takes regions of [shared](Home::Shared) allocations on cards that are [peers](crate::Card::is_peer_of) of this
+    /// one, and returns them as regions here. It can be done once.
+    pub fn import<'a>(
+        &self,
+        device: &Device,
+        peers: impl Iterator<Item = (&'a Memory, Region)>,
+    ) -> Result<Vec<Region>, Fault> {
+        let (mut blocks, mut regions) = (Vec::new(), Vec::new());
+        for (peer, region) in peers {
+            regions.push(Region { allocation: self.own.len() + blocks.len(), ..region });
+            blocks.push(peer.own[region.allocation].imported_by(device)?);
+        }
+        self.imported.set(blocks).map_err(|_| Fault::Internal("a rank was connected twice".into()))?;
+        Ok(regions)
+    }
+
+    fn block(&self, allocation: usize) -> &Block {
+        let imported = self.imported.get().map_or(&[][..], Vec::as_slice);
+        self.own.get(allocation).unwrap_or_else(|| &imported[allocation - self.own.len()])
     }
 
     /// The sum of the sizes passed to `vkAllocateMemory`.
     pub fn allocated_bytes(&self) -> u64 {
-        self.0.iter().map(|block| block.memory.allocation_size()).sum()
+        self.own.iter().map(|block| block.memory.allocation_size()).sum()
     }
 
     pub fn whole(&self, allocation: usize) -> Region {
-        Region { allocation, offset: 0, bytes: self.0[allocation].buffer.size() }
+        Region { allocation, offset: 0, bytes: self.block(allocation).buffer.size() }
     }
 
     /// Panics unless the region is inside its allocation.
     pub fn describe(&self, Region { allocation, offset, bytes }: Region) -> vk::DescriptorBufferInfo {
-        let buffer = &self.0[allocation].buffer;
+        let buffer = &self.block(allocation).buffer;
         assert!(bytes > 0 && offset + bytes <= buffer.size());
         vk::DescriptorBufferInfo { buffer: buffer.handle(), offset, range: bytes }
     }
 
     /// Where a region is mapped, unless it is in the card's own memory.
     pub fn mapping(&self, region: Region) -> Option<NonNull<[u8]>> {
-        let mapping = self.0[region.allocation].memory.mapping_state()?;
+        let mapping = self.block(region.allocation).memory.mapping_state()?;
         mapping.slice(region.offset..region.offset + region.bytes)
     }
 }

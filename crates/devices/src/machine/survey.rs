@@ -27,6 +27,7 @@ pub(super) fn describe(card: &Card) -> Seen {
         Some(integer_dot.into()),
         card.features.fp16.then(|| "fp16".into()),
         card.features.matrices.map(|[m, n, k]| format!("{m}x{n}x{k} cooperative matrices")),
+        card.is_peer_of(card).then(|| "memory handles".into()),
         Some(format!("subgroups of {}", card.subgroup_size)),
         card.features.compute_units.map(|count| format!("{count} compute units")),
         Some(format!("{} shared", show(card.features.shared_memory as u64))),

@@ -98,6 +98,7 @@ impl DeviceSettings {
             draft: None,
             projector: None,
             tower: None,
+            peer_groups: Vec::new(),
             has_speeds: predicting || speeds_decide(&request.placement, &openings),
             pageable: (capped..devices.len()).filter(|&at| devices[at].is_host()).collect(),
             in_use: openings.iter().enumerate().map(in_use).collect(),

@@ -28,6 +28,8 @@ pub struct Situation {
     pub tower: Option<TowerPlan>,
     /// False where the devices' speeds are stand-ins, because nothing depended on them.
     pub has_speeds: bool,
+    /// The ranks of the groups that are to use a peer-to-peer all-reduce.
+    pub peer_groups: Vec<Vec<usize>>,
     /// Hosts that are real and uncapped, where mapped weights may exceed the free memory.
     pageable: Vec<usize>,
     /// For each device, the bytes of its reserve that were seen to be in use.
@@ -54,6 +56,7 @@ impl Situation {
             projector: None,
             tower: None,
             has_speeds: true,
+            peer_groups: Vec::new(),
             pageable,
             in_use,
             notes,

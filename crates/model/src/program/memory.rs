@@ -33,6 +33,8 @@ pub struct Allocation {
 pub enum Home {
     /// The memory of whatever runs the program.
     Local,
+    /// A card's memory that other cards may be given to write to.
+    Shared,
     /// Host memory that the device can copy to and from.
     Transfer,
     /// The mapped model file.

@@ -22,7 +22,7 @@ pub use ops::{
     ApplyRope, Attend, Combine, Convolve, Epilogue, ExpertCache, GatedNorm, HeadColumns, KvCache, LatentQueries,
     Matmul, MatmulInput, Normalize, Op, Quantize, Route, RowFunction, Rows, Rowwise, Scan, View,
 };
-pub use scratch::{FRAMES, Frame, STREAMED_PIECE_BYTES, Scratch, Streaming, Transfer};
+pub use scratch::{FRAMES, Frame, PeerBuffers, STREAMED_PIECE_BYTES, Scratch, Streaming, Transfer};
 
 use crate::{Batch, Capacity, Fault, LayerState, StateLocation};
 

@@ -6,8 +6,8 @@ use super::memory::Table;
 use super::{Blueprint, BufferId, Content, Home, Target};
 use crate::error::{Error, Result};
 use crate::layout::{
-    ARRIVAL_COUNTERS, MAX_SLOTS, TILE_ROWS, TOP_K_WORDS, float_bytes, fused_parts_bytes, quantized_bytes, routes_bytes,
-    split_bytes, tile_bytes,
+    ARRIVAL_COUNTERS, INBOX_ROWS, MAX_SLOTS, TILE_ROWS, TOP_K_WORDS, float_bytes, fused_parts_bytes, quantized_bytes,
+    routes_bytes, split_bytes, tile_bytes,
 };
 use crate::{Batch, Layer, Linear};
 
@@ -35,6 +35,16 @@ pub struct Scratch {
     /// For kernels whose workgroups join their results. Each ends with their counters. There are two so that two such
     /// kernels can run at once; attention takes the first.
     pub workspaces: Option<[BufferId; 2]>,
+    pub peers: Option<PeerBuffers>,
+}
+
+/// What a rank needs for a peer-to-peer all-reduce, in which it keeps the residual instead of the host.
+#[derive(Clone, Copy, Debug)]
+pub struct PeerBuffers {
+    /// For the partial sums of two rounds.
+    pub inbox: BufferId,
+    pub residual: BufferId,
+    pub residual_scale: f32,
 }
 
 /// The host memory through which everything reaches a card and comes back. Offsets are in bytes.
@@ -109,6 +119,8 @@ impl Blueprint<'_> {
         let [first, second] = workspaces.map(|bytes| bytes + float_bytes(1, ARRIVAL_COUNTERS));
         let mut add_if = |is_used: bool, bytes| is_used.then(|| table.add_scratch(bytes)).transpose();
         let (first, second) = (add_if(on_card, first)?, add_if(on_card, second)?);
+        // A group has at least two ranks.
+        let peer_residual = add_if(on_card && model.is_shard(), float_bytes(rows.min(INBOX_ROWS / 2), model.hidden))?;
         Ok(Scratch {
             layer_input: add_if(self.has_parallel_layers(), residual)?,
             extras: add_if(self.extras_width() > 0, float_bytes(rows, self.extras_width()))?,
@@ -119,6 +131,11 @@ impl Blueprint<'_> {
             output_rows: table.add_scratch(float_bytes(1, 2 + self.capacity.output_rows()))?,
             workspaces: first.zip(second).map(Into::into),
             codebooks,
+            peers: peer_residual.map(|residual| PeerBuffers {
+                inbox: table.add(Home::Shared, Content::Scratch, float_bytes(2 * INBOX_ROWS, model.hidden)),
+                residual,
+                residual_scale: model.residual_scale,
+            }),
         })
     }
 

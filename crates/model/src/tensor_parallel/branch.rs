@@ -43,6 +43,14 @@ impl FeedForward {
 }
 
 impl Model {
+    /// Whether each branch's sum only has to be scaled and added to the residual, which the next branch then reads.
+    pub fn has_plain_branches(&self) -> bool {
+        let is_plain = |branch: &Branch| {
+            branch.norm.is_none() && matches!(branch.ending, Some(Ending { norm: None, factor: None }))
+        };
+        (0..self.block_count()).all(|block| self.planes(block) == 1 && self.branches(block).iter().all(is_plain))
+    }
+
     /// In a shard, only those that it has a share of.
     pub fn branches(&self, block: usize) -> Vec<Branch<'_>> {
         let mixing =

@@ -70,6 +70,7 @@ arguments! {
         emit: u32, replaces: u32, epsilon: f32, scale: f32, is_weighted: u32,
     }
     Halves for ["halves"] { vectors: u32, largest_half: f32 }
+    SumRanks for ["sum_ranks"] { vectors: u32, first_slot: u32, slot_stride: u32, ranks: u32, scale: f32 }
     CopyRows for ["copy"] { vectors: u32 }
 
     RopeShape for [] {

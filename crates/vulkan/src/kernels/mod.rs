@@ -1,5 +1,6 @@
 //! Chooses the kernel, its constants and its grid for each operation. Pure: it needs no device.
 
+mod all_reduce;
 mod arguments;
 mod attention;
 mod candidates;
@@ -22,6 +23,7 @@ mod variants;
 
 use std::collections::BTreeSet;
 
+pub(crate) use all_reduce::InboxSlots;
 pub use candidates::Candidates;
 pub use dispatch::{Dispatch, Kernel};
 use dispatch::{regions, workspaces};
@@ -29,9 +31,9 @@ pub use exercise::Exercise;
 pub use features::{Features, FragmentOrder};
 pub use tuning::{DEEP_TOKENS, Job, Tuning};
 pub use variants::{Attention, Family, LaneMatvec, Matmul, Matvec, Recurrence, Tile, Variant};
+use vkinfer_model::Batch;
 use vkinfer_model::layout::{MATVEC_ROWS, TOKEN_TILE, TOP_K_PARTS, TOP_K_ROOM};
 use vkinfer_model::program::{BufferId, Op, OutputOps, Program, Segment, fusions};
-use vkinfer_model::{Batch, Encoding};
 
 use crate::Region;
 
@@ -139,18 +141,6 @@ impl<'a> Bucket<'a> {
             all.push(dispatches);
         }
         all
-    }
-
-    /// Between the residual and its [halves](Encoding::Halves), which lie in the buffer for normalised inputs.
-    pub fn halves(self, packs: bool) -> Dispatch {
-        let (scratch, hidden) = (self.program.scratch, self.program.hidden);
-        Dispatch::new(
-            Kernel::new("halves", [self.tuning.small_threads(), packs.into()]),
-            self.bind(&[scratch.batch, scratch.residual, scratch.normalized]),
-            arguments::Halves { vectors: hidden as u32 / 4, largest_half: Encoding::LARGEST_HALF },
-            [self.rows, 1, 1],
-            self.rows * hidden,
-        )
     }
 
     /// Those of a segment's layers, or of its output layer.

@@ -19,6 +19,8 @@ pub(super) struct Flight {
     segment: usize,
     batch: Arc<Batch>,
     frame: usize,
+    /// Of the activations that it leaves in the frame.
+    result_floats: usize,
     /// What is submitted together: the layers, and the first turn of the output layer.
     parts: Vec<Part>,
     pub pauses: VecDeque<Awaited>,
@@ -78,6 +80,12 @@ impl VulkanStage {
         let has_output = self.program.segments[segment].output.is_some();
         let first_outputs = batch.outputs.chunks(self.program.capacity.output_rows()).next().filter(|_| has_output);
         let first_turn = first_outputs.map(|outputs| self.load_turn(segment, frame, outputs, true)).transpose()?;
+        let is_peer_to_peer =
+            half.is_none() && self.peers.as_ref().is_some_and(|peers| batch.rows.len() <= peers.rows());
+        let result_floats = match is_peer_to_peer {
+            true => batch.rows.len() * self.program.hidden,
+            false => self.program.activation_floats(segment, batch)[1],
+        };
         let layers = Layers {
             segment,
             frame,
@@ -85,7 +93,8 @@ impl VulkanStage {
             deep,
             is_half: half.is_some(),
             has_output: self.program.is_shard && first_turn.is_some(),
-            returns_activations: self.program.activation_floats(segment, batch)[1] > 0,
+            returns_activations: result_floats > 0,
+            is_peer_to_peer,
         };
         let parts =
             Vec::from_iter([Part::Layers(layers)].into_iter().chain(first_turn.as_ref().map(|turn| turn.part.clone())));
@@ -94,6 +103,7 @@ impl VulkanStage {
             segment,
             batch: batch.clone(),
             frame,
+            result_floats,
             parts,
             pauses: VecDeque::new(),
             first_turn,
@@ -160,8 +170,7 @@ impl VulkanStage {
     pub(super) fn land(&mut self, mut flight: Flight) -> Result<Output<'_>, Fault> {
         self.finish(&mut flight)?;
         let (logits, rows) = (flight.logits.unwrap_or_default(), flight.batch.rows.len());
-        let (floats, plane) =
-            (self.program.activation_floats(flight.segment, &flight.batch)[1], rows * self.program.hidden);
+        let (floats, plane) = (flight.result_floats, rows * self.program.hidden);
         if floats == 0 {
             return Ok(Output { activations: &[], logits });
         }

@@ -5,6 +5,7 @@ mod expert_cache;
 mod flight;
 mod outputs;
 mod pauses;
+mod peers;
 mod probe;
 mod recording;
 mod state;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use expert_cache::CachedLayer;
 use flight::Flight;
+use peers::Peers;
 use recording::{Part, Step};
 use vkinfer_gguf::Gguf;
 use vkinfer_model::layout::{ARRIVAL_COUNTERS, float_bytes};
@@ -56,6 +58,8 @@ pub struct VulkanStage {
     recordings: HashMap<Part, Vec<Step>>,
     /// By block.
     cached_layers: HashMap<usize, CachedLayer>,
+    /// Set once a rank is [connected](VulkanStage::connect).
+    peers: Option<Peers>,
     /// How long these parts last took: the best guess for their next time.
     durations: HashMap<Vec<Part>, Duration>,
     /// What [`Stage::prepare`] has made ready.
@@ -75,6 +79,7 @@ impl VulkanStage {
         let (recordings, durations, prepared, in_flight, tickets) = Default::default();
         let mut stage = VulkanStage {
             cached_layers: CachedLayer::all_of(&program),
+            peers: None,
             program,
             transfer,
             tuning,

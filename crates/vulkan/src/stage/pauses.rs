@@ -57,6 +57,9 @@ impl VulkanStage {
             Reason::AllReduce { has_share, encoding } => {
                 (Need::AllReduce { has_share }, encoding, encoding.words(self.program.hidden))
             }
+            Reason::Peers => {
+                return Ok(Some(Pause { need: Need::Peers, rows, encoding: Encoding::Floats, values: &mut [] }));
+            }
             Reason::Experts { block } => {
                 let routes = self.paused_routes(rows.len() * self.cached_layers[&block].used);
                 let layer = self.cached_layers.get_mut(&block).expect("it was indexed above");

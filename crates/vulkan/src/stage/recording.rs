@@ -8,7 +8,7 @@ use vkinfer_model::{Encoding, Fault};
 
 use super::VulkanStage;
 use crate::Region;
-use crate::commands::{Commands, Recorder};
+use crate::commands::{Commands, Ownership, Recorder};
 use crate::kernels::{Bucket, Dispatch};
 
 /// Up to here a batch is decoding, where a further submit would show. So it is cut only where it is this many times
@@ -41,6 +41,8 @@ pub(super) struct Layers {
     /// For a rank: whether the output layer follows, and needs the last all-reduce's result.
     pub has_output: bool,
     pub returns_activations: bool,
+    /// For a rank: whether its sums go to its peers, and not to the host.
+    pub is_peer_to_peer: bool,
 }
 
 /// What a part becomes.
@@ -56,12 +58,15 @@ pub(super) enum Step {
 #[derive(Clone, Copy)]
 pub(super) enum Reason {
     AllReduce { has_share: bool, encoding: Encoding },
+    Peers,
     Experts { block: usize },
 }
 
 /// A part before it is recorded.
-enum Item {
+pub(super) enum Item {
     Copy(Vec<(Region, Region)>),
+    Zero(Region),
+    Ownership(Ownership, Vec<Region>),
     Dispatch(Dispatch),
     Break(Step),
 }
@@ -76,8 +81,11 @@ impl VulkanStage {
     pub(super) fn record(&mut self, part: &Part) -> Result<(), Fault> {
         if !self.recordings.contains_key(part) {
             let (rows, items) = match *part {
-                Part::Layers(ref layers) if self.program.is_shard => (layers.rows, self.branches(layers)),
-                Part::Layers(ref layers) => (layers.rows, self.layers(layers)),
+                Part::Layers(ref layers) => match &self.peers {
+                    Some(peers) if layers.is_peer_to_peer => (layers.rows, self.peer_branches(layers, peers)),
+                    _ if self.program.is_shard => (layers.rows, self.branches(layers)),
+                    _ => (layers.rows, self.layers(layers)),
+                },
                 Part::Output { segment, frame, rows, whole_rows, has_lists } => {
                     (rows, self.output_layer(segment, frame, rows, whole_rows, has_lists))
                 }
@@ -94,14 +102,14 @@ impl VulkanStage {
         (self.transfer_part(offset, self.region(buffer).bytes), self.region(buffer))
     }
 
-    fn bucket(&self, layers: &Layers) -> Bucket<'_> {
+    pub(super) fn bucket(&self, layers: &Layers) -> Bucket<'_> {
         let mut bucket = Bucket::holding(&self.program, &self.tuning, layers.rows, false);
         bucket.deep = layers.deep;
         bucket
     }
 
     /// The copies of all of a batch but its activations.
-    fn fetch_batch(&self, layers: &Layers) -> Vec<(Region, Region)> {
+    pub(super) fn fetch_batch(&self, layers: &Layers) -> Vec<(Region, Region)> {
         let (scratch, frame) = (self.program.scratch, self.transfer.frames[layers.frame]);
         let extras = self
             .transfer_part(frame.extras, float_bytes(layers.rows, self.program.segments[layers.segment].extras_width));
@@ -232,7 +240,7 @@ impl VulkanStage {
             }
             let mut so_far = 0;
             let belongs = |item: &&Item| match item {
-                Item::Copy(_) => true,
+                Item::Copy(_) | Item::Zero(_) | Item::Ownership(..) => true,
                 Item::Dispatch(dispatch) => {
                     so_far += dispatch.work;
                     so_far == dispatch.work || so_far <= most_work
@@ -244,6 +252,8 @@ impl VulkanStage {
             for item in together {
                 match item {
                     Item::Copy(copies) if !copies.is_empty() => recorder.copy(copies),
+                    Item::Zero(region) => recorder.fill(*region, 0),
+                    Item::Ownership(end, regions) => recorder.pass_ownership(*end, regions),
                     Item::Dispatch(dispatch) => recorder.dispatch(&mut self.pipelines, dispatch)?,
                     Item::Copy(_) | Item::Break(_) => {}
                 }

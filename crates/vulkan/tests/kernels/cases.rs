@@ -126,18 +126,16 @@ impl Cases {
     }
 }
 
-/// Compiling every format, head shape and variant in every family takes a software driver a quarter of an hour. So a
-/// routine run gives each of them one family, in turn, and only the commonest formats all.
+/// Compiling every case in every family takes a software driver a quarter of an hour. So a routine run gives each case
+/// one family, in turn. Only what most cards run most of the time is always tested.
 pub fn is_routine(all: &[Case], name: &str) -> bool {
     fn subject(name: &str) -> &str {
         name.split_once("::emulated").or(name.rsplit_once("::")).map_or(name, |(subject, _)| subject)
     }
-    let has_start = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
+    const ALWAYS: [&str; 5] =
+        ["format::Q4_0:", "format::Q4_K::int8", "every_batch_size::int8", "candidates::Decode::int8", "sums_do_not"];
     let siblings = Vec::from_iter(all.iter().enumerate().filter(|(_, case)| subject(&case.name) == subject(name)));
-    let is_its_turn = siblings[siblings[0].0 % siblings.len()].1.name == name;
-    is_its_turn
-        || !has_start(&["format::", "heads::", "candidates::"])
-        || has_start(&["format::Q4_0:", "format::Q4_K:"])
+    siblings[siblings[0].0 % siblings.len()].1.name == name || ALWAYS.iter().any(|start| name.starts_with(start))
 }
 
 pub fn cases() -> Vec<Case> {
@@ -202,6 +200,7 @@ pub fn cases() -> Vec<Case> {
         ("batches_submitted_ahead_give_the_same_results", batches_submitted_ahead_give_the_same_results),
         ("checkpoints_keep_the_state_after_their_rows", checkpoints_keep_the_state_after_their_rows),
         ("a_rank_submits_once_and_is_never_left_waiting", a_rank_submits_once_and_is_never_left_waiting),
+        ("peers_get_the_bits_that_the_host_would", crate::peers::peers_get_the_bits_that_the_host_would),
         ("a_matrix_streams_in_several_pieces", a_matrix_streams_in_several_pieces),
         ("split_sums_repeat_exactly", split_sums_repeat_exactly),
         ("a_deep_token_has_its_variant", a_deep_token_has_its_variant),

@@ -3,6 +3,7 @@
 
 mod arithmetic;
 mod cases;
+mod peers;
 mod setup;
 mod stage;
 mod state;
@@ -23,6 +24,7 @@ fn main() {
         for Case { name, family, emulated, test } in all.clone() {
             let runnable =
                 card.is_some_and(|card| card.features.lacks(emulated.map_or(family, |_| Family::Fp16)).is_none());
+            let runnable = runnable && (!name.starts_with("peers") || card.is_some_and(|card| card.is_peer_of(card)));
             // Compiling is nearly all of a software driver's time. The formats' cases run the lanes' matmuls as
             // they are shipped.
             let rolls_loops = !name.starts_with("format::") || family == Family::Coopmat;
