@@ -237,24 +237,15 @@ fn peers_are_used_only_if_their_trial_passes() {
         let by_peers = std::fs::read_to_string(trace.path()).unwrap().contains("sum_ranks");
         (ran.out, ran.err.contains("not peer to peer: vk0 ("), by_peers)
     };
-    let (expected, broken) = (answer(&[("VKINFER_HIDE", "p2p")]), [("VKINFER_BREAK", "sum_ranks")]);
+    let (expected, asked) = (answer(&[]), ("VKINFER_P2P", "1"));
     assert_eq!((expected.1, expected.2), (false, false));
-    assert_eq!(answer(&broken), (expected.0.clone(), true, false));
-    assert_eq!(answer(&broken), expected, "the failure is remembered");
-
-    let mut records = std::fs::read_dir(user.0.path().join("vkinfer/speeds")).unwrap().map(|file| file.unwrap().path());
-    let record = records.find(|path| path.to_string_lossy().contains("peer-to-peer")).unwrap();
-    std::fs::remove_file(&record).unwrap();
-    assert!(!answer(&[]).1);
-    // Which way is faster differs from run to run.
-    for (time, by_peers) in [("0 us\n", true), ("9000000 us\n", false)] {
-        std::fs::write(&record, time).unwrap();
-        assert_eq!(answer(&[]), (expected.0.clone(), false, by_peers));
-    }
+    assert_eq!(answer(&[("VKINFER_P2P", "0")]), expected);
+    assert_eq!(answer(&[asked, ("VKINFER_BREAK", "sum_ranks")]), (expected.0.clone(), true, false));
+    assert_eq!(answer(&[asked]), (expected.0, false, true));
 }
 
 fn main() {
-    let devices = Newcomer::new().run(&[], "devices").json;
+    let devices = Newcomer::new().run(&[("VKINFER_P2P", "1")], "devices").json;
     let card = &devices["devices"][0];
     let has = |feature: &str| {
         card["id"] == "vk0" && card["features"].to_string().replace("no integer dot", "").contains(feature)

@@ -1,7 +1,6 @@
 //! Before a plan relies on cards and the host working together within a pass, a small random model goes the same way.
 //! Its logits are compared with the reference, and a group's all-reduce is timed.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,8 +23,6 @@ const LAYERS: usize = 4;
 const EXPERT_ROWS: usize = 40;
 const PAGES: [u32; 5] = [0, 1, 2, 3, 4];
 const REPEAT_FOR: Duration = Duration::from_millis(200);
-/// Peer to peer spares the host's memory and cores, so it is kept unless it is slower by more than noise would be.
-const PEER_MARGIN: f64 = 1.25;
 /// Each new time may make another group the best.
 const MAX_PLANS: usize = 4;
 
@@ -69,27 +66,6 @@ fn teams(situation: &Situation, plans: &[Plan]) -> Vec<Team> {
     plans.iter().flat_map(|plan| of_layout(&plan.layout)).filter(is_here).collect()
 }
 
-fn with_peers(situation: &Situation, peer_groups: Vec<Vec<usize>>) -> Situation {
-    let mut situation = situation.clone();
-    situation.peer_groups = peer_groups;
-    situation
-}
-
-/// The file that keeps a trial's microseconds, which are infinite for a failure.
-struct Record(PathBuf);
-
-impl Record {
-    fn read(&self) -> Option<f64> {
-        read_text_file(&self.0).ok()?.strip_suffix(" us\n")?.parse().ok().filter(|&us| us >= 0.0)
-    }
-
-    /// If it cannot be kept, the trial is only repeated.
-    fn write(&self, us: f64) {
-        let _ = self.0.parent().map(std::fs::create_dir_all);
-        let _ = write_text_file(&self.0, &format!("{us} us\n"));
-    }
-}
-
 impl Team {
     fn members(&self) -> Vec<usize> {
         match *self {
@@ -105,15 +81,15 @@ impl Team {
 
     /// Tells the planner the result. A failure is an error only where the user has asked for the team.
     fn settle(&self, situation: &mut Situation, model: &Model, reporter: &Reporter) -> Result<()> {
-        let (outcome, request) = (self.remembered(situation, reporter), &mut situation.request);
+        let outcome = match self.connect(situation, model, reporter) {
+            Some(us) => Ok(us),
+            None => self.remembered(situation, reporter),
+        };
+        let request = &mut situation.request;
         let is_saved = matches!(request.placement, Placement::Saved(_));
         match (outcome, self) {
             (Ok(us), Team::Group(ranks)) => {
-                let by_peers = self.peer_to_peer(situation, model, reporter).filter(|&time| time <= PEER_MARGIN * us);
-                tracing::info!(?ranks, through_host_us = us, peer_to_peer_us = by_peers, "all-reduce");
-                situation.peer_groups.retain(|others| others != ranks);
-                situation.peer_groups.extend(by_peers.map(|_| ranks.clone()));
-                ranks.iter().for_each(|&rank| situation.devices[rank].speeds.exchange_us = by_peers.or(Some(us)));
+                ranks.iter().for_each(|&rank| situation.devices[rank].speeds.exchange_us = Some(us))
             }
             (Ok(_), Team::ExpertCache { .. }) => {}
             (Err(error), Team::Group(_)) if !is_saved && request.grouping != Grouping::Always => {
@@ -133,41 +109,54 @@ impl Team {
         Vec::from_iter(self.members().into_iter().map(|index| &*situation.devices[index].id)).join(" + ")
     }
 
-    fn record(&self, situation: &Situation, kind: &str) -> Record {
-        let members = self.members().into_iter().map(|index| (&situation.devices[index], &situation.backends[index]));
-        // Without the devices' speeds, a time includes that of the kernels.
-        Record(speeds::cache_path(members, &format!("{kind}{}", if situation.has_speeds { "" } else { "-rough" })))
+    /// Makes a group work peer to peer if it can, and then returns the microseconds of its all-reduce.
+    fn connect(&self, situation: &mut Situation, model: &Model, reporter: &Reporter) -> Option<f64> {
+        let (Team::Group(ranks), backends) = (self, &situation.backends) else { return None };
+        situation.peer_groups.retain(|others| others != ranks);
+        if !ranks.iter().any(|&rank| backends[rank].is_peer_of(&backends[rank])) {
+            return None;
+        }
+        let obstacle = if !ranks.iter().all(|&rank| backends[rank].is_peer_of(&backends[ranks[0]])) {
+            "they cannot share memory".into()
+        } else if !model.has_plain_branches() {
+            "this model's layers need the host between their branches".into()
+        } else {
+            situation.peer_groups.push(ranks.clone());
+            match self.remembered(situation, reporter) {
+                Ok(us) => return Some(us),
+                Err(error) => {
+                    situation.peer_groups.pop();
+                    error.to_string()
+                }
+            }
+        };
+        let names = self.names(situation);
+        reporter.note(format!("{names} will exchange sums through the host, not peer to peer: {obstacle}"));
+        None
     }
 
     /// The microseconds of an all-reduce, from an earlier trial if one has passed.
     fn remembered(&self, situation: &Situation, reporter: &Reporter) -> Result<f64> {
-        let record = self.record(situation, if let Team::Group(_) = self { "all-reduce" } else { "expert-cache" });
-        if let Some(us) = record.read().filter(|us| us.is_finite()) {
+        let members = self.members().into_iter().map(|index| (&situation.devices[index], &situation.backends[index]));
+        let kind = match self {
+            Team::Group(ranks) if situation.peer_groups.contains(ranks) => "peer-to-peer",
+            Team::Group(_) => "all-reduce",
+            Team::ExpertCache { .. } => "expert-cache",
+        };
+        // Without the devices' speeds, a time includes that of the kernels.
+        let path = speeds::cache_path(members, &format!("{kind}{}", if situation.has_speeds { "" } else { "-rough" }));
+        let read = read_text_file(&path).ok().and_then(|text| text.strip_suffix(" us\n")?.parse().ok());
+        if let Some(us) = read.filter(|us| (0.0..1e7).contains(us)) {
             return Ok(us);
         }
-        reporter.note(format!("testing {} together; the result is kept", self.names(situation)));
-        self.try_out(&with_peers(situation, Vec::new())).inspect(|&us| record.write(us))
-    }
-
-    /// As [`Team::remembered`], for a group that sends its sums from card to card. A failure is remembered too, and is
-    /// written beforehand, since it may take the driver or this process with it.
-    fn peer_to_peer(&self, situation: &Situation, model: &Model, reporter: &Reporter) -> Option<f64> {
-        let (ranks, backends) = (self.members(), &situation.backends);
-        let are_peers = ranks.iter().all(|&rank| backends[rank].is_peer_of(&backends[ranks[0]]));
-        if !are_peers || !model.has_plain_branches() {
-            return None;
-        }
-        let record = self.record(situation, "peer-to-peer");
-        record.read().or_else(|| {
-            record.write(f64::INFINITY);
-            let tell = |error: &Error| {
-                reporter.note(format!(
-                    "{} will exchange sums through the host, not peer to peer: {error}",
-                    self.names(situation)
-                ));
-            };
-            self.try_out(&with_peers(situation, vec![ranks])).inspect(|&us| record.write(us)).inspect_err(tell).ok()
-        })
+        let names = self.names(situation);
+        reporter.note(format!("testing {names} together; the result is kept"));
+        let us = self.try_out(situation)?;
+        tracing::info!(devices = names, kind, us, "passed");
+        let _ = path.parent().map(std::fs::create_dir_all);
+        // If it cannot be kept, the trial is only repeated.
+        let _ = write_text_file(&path, &format!("{us} us\n"));
+        Ok(us)
     }
 
     fn model_and_layout(&self) -> std::result::Result<(Gguf, Model, Layout), vkinfer_model::Error> {

@@ -21,7 +21,7 @@ type Hide = fn(&mut Card);
 
 /// What can be hidden, to rehearse another card or to avoid a driver's bug. Hiding that a driver is software gives it a
 /// card's tile sizes.
-const OPTIONAL: [(&str, Hide); 12] = [
+const OPTIONAL: [(&str, Hide); 11] = [
     ("int8", |card| card.extensions.khr_shader_integer_dot_product = false),
     ("fp16", |card| card.extensions.khr_shader_float16_int8 = false),
     ("coopmat", |card| card.extensions.khr_cooperative_matrix = false),
@@ -30,7 +30,6 @@ const OPTIONAL: [(&str, Hide); 12] = [
     // Nothing is imported any more. Scripts may still name it.
     ("host-import", |_| ()),
     ("timeline", |card| card.extensions.khr_timeline_semaphore = false),
-    ("p2p", |card| card.sharing = None),
     ("single-pass", |card| card.features.single_pass = false),
     ("timestamps", |card| card.clock = None),
     ("unrolling", |card| card.unrolls = false),
@@ -173,7 +172,7 @@ impl Card {
             clock: timestamp_bits.map(|bits| (properties.timestamp_period, bits)),
             heaps: usable.iter().map(|&heap| (heap as u32, room(heap))).collect(),
             extensions,
-            sharing: Sharing::query(&physical, BUFFER_USAGE),
+            sharing: None,
             physical,
         }
     }
@@ -198,6 +197,12 @@ impl Card {
 
     pub fn has_timeline_semaphores(&self) -> bool {
         self.extensions.khr_timeline_semaphore && self.physical.supported_features().timeline_semaphore
+    }
+
+    /// The card with its memory open to peers, if its driver allows that. It is not the default, because amdgpu may make
+    /// cards that share a buffer take turns.
+    pub fn sharing_memory(self) -> Card {
+        Card { sharing: Sharing::query(&self.physical, BUFFER_USAGE), ..self }
     }
 
     /// Whether Vulkan lets each of the two try to import the other's memory. The driver may still refuse.

@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
@@ -22,10 +23,22 @@ struct Block {
     memory: Arc<DeviceMemory>,
 }
 
-/// The best of the `allowed` memory types for a home. `types` have their heaps, and `heap` is where local memory is to be.
-fn best_type(types: impl Iterator<Item = (u32, Flags)>, allowed: u32, heap: u32, home: Home) -> Option<u32> {
+/// A memory type's heap and flags.
+type MemoryType = (u32, Flags);
+
+fn memory_types(device: &Device) -> impl Iterator<Item = MemoryType> {
+    device.card.physical.memory_properties().memory_types.iter().map(|kind| (kind.heap_index, kind.property_flags))
+}
+
+/// The `allowed` types that need no further feature, with their numbers.
+fn usable_types(types: impl Iterator<Item = MemoryType>, allowed: u32) -> impl Iterator<Item = (u32, MemoryType)> {
     let plain = Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT | Flags::HOST_CACHED;
-    let usable = (0..).zip(types).filter(|(index, (_, flags))| allowed >> index & 1 == 1 && plain.contains(*flags));
+    (0..).zip(types).filter(move |(index, (_, flags))| allowed >> index & 1 == 1 && plain.contains(*flags))
+}
+
+/// The best of the `allowed` memory types for a home. `heap` is where local memory is to be.
+fn best_type(types: impl Iterator<Item = MemoryType>, allowed: u32, heap: u32, home: Home) -> Option<u32> {
+    let usable = usable_types(types, allowed);
     let best = if home == Home::Transfer {
         // Reading uncached memory is about a hundred times slower.
         (usable.filter(|(_, (_, flags))| flags.contains(Flags::HOST_VISIBLE | Flags::HOST_COHERENT)))
@@ -38,9 +51,19 @@ fn best_type(types: impl Iterator<Item = (u32, Flags)>, allowed: u32, heap: u32,
     best.map(|(index, _)| index)
 }
 
-fn memory_type(device: &Device, allowed: u32, heap: u32, home: Home) -> Option<u32> {
-    let types = device.card.physical.memory_properties().memory_types.iter();
-    best_type(types.map(|kind| (kind.heap_index, kind.property_flags)), allowed, heap, home)
+/// The memory types as which a dma-buf can be imported. `vulkano`'s call would leak the descriptor.
+#[cfg(unix)]
+fn dma_buf_types(device: &Device, file: &File) -> Result<u32, vk::Result> {
+    let (mut properties, kind) = (vk::MemoryFdPropertiesKHR::default(), vk::ExternalMemoryHandleTypeFlags::DMA_BUF_EXT);
+    let query = device.inner.fns().khr_external_memory_fd.get_memory_fd_properties_khr;
+    // SAFETY: a device that shares dma-bufs has the extension. The file is one, and stays open during the call.
+    unsafe { query(device.inner.handle(), kind, std::os::fd::AsRawFd::as_raw_fd(file), &mut properties) }.result()?;
+    Ok(properties.memory_type_bits)
+}
+
+#[cfg(not(unix))]
+fn dma_buf_types(_: &Device, _: &File) -> Result<u32, vk::Result> {
+    Err(vk::Result::ERROR_INVALID_EXTERNAL_HANDLE)
 }
 
 fn unbound_buffer(device: &Device, size: u64, external_memory_handle_types: HandleTypes) -> Result<RawBuffer, Fault> {
@@ -54,7 +77,7 @@ impl Block {
         let export_handle_types = sharing.map(|sharing| sharing.handle_type.into()).unwrap_or_default();
         let buffer = unbound_buffer(device, bytes, export_handle_types)?;
         let needs = buffer.memory_requirements();
-        let memory_type_index = memory_type(device, needs.memory_type_bits, heap, home)
+        let memory_type_index = best_type(memory_types(device), needs.memory_type_bits, heap, home)
             .ok_or_else(|| Fault::Device("it has no suitable memory type".into()))?;
         // `vulkano` would refuse this as a wrong call, where the planner can retreat from a lack of memory.
         let properties = device.card.physical.memory_properties();
@@ -85,12 +108,10 @@ impl Block {
         let unsuitable = || Fault::Device("it has no memory type for another card's memory".into());
         let handle_type = device.card.sharing.ok_or_else(unsuitable)?.handle_type;
         let buffer = unbound_buffer(device, self.buffer.size(), handle_type.into())?;
-        let export = || self.memory.export_fd(handle_type).doing(DOING);
+        let file = self.memory.export_fd(handle_type).doing(DOING)?;
         let memory_type_index = if handle_type == HandleType::DmaBuf {
-            // SAFETY: the file is a dma-buf that a driver has just exported.
-            let allowed = unsafe { device.inner.memory_fd_properties(handle_type, export()?) }.doing(DOING)?;
-            let allowed = allowed.memory_type_bits & buffer.memory_requirements().memory_type_bits;
-            (allowed != 0).then_some(allowed.trailing_zeros()).ok_or_else(unsuitable)?
+            let allowed = dma_buf_types(device, &file).doing(DOING)? & buffer.memory_requirements().memory_type_bits;
+            usable_types(memory_types(device), allowed).next().ok_or_else(unsuitable)?.0
         } else {
             self.memory.memory_type_index()
         };
@@ -99,7 +120,7 @@ impl Block {
             memory_type_index,
             ..Default::default()
         };
-        let handle = MemoryImportInfo::Fd { handle_type, file: export()? };
+        let handle = MemoryImportInfo::Fd { handle_type, file };
         // SAFETY: the file is new, and is given away. The size is the original's, which is not dedicated to a buffer.
         // The type is the original's for an opaque handle, and for a dma-buf one that the driver has named.
         Block::bound(buffer, unsafe { DeviceMemory::import(device.inner.clone(), info, handle) }.doing(DOING)?)
@@ -204,6 +225,14 @@ mod tests {
             [3, 4, 1].map(Some)
         );
         assert_eq!(best_type(types.into_iter(), !0, 1, Home::Local), Some(1));
+    }
+
+    #[test]
+    fn a_dma_buf_is_not_imported_as_a_type_that_needs_a_feature() {
+        let local =
+            [Flags::DEVICE_COHERENT, Flags::PROTECTED, Flags::empty()].map(|extra| (0, Flags::DEVICE_LOCAL | extra));
+        let first = |allowed| usable_types(local.into_iter(), allowed).next().map(|(index, _)| index);
+        assert_eq!([first(0b111), first(0b011)], [Some(2), None]);
     }
 
     #[test]

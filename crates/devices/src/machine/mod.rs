@@ -47,12 +47,17 @@ fn as_rehearsed(mut card: Card) -> Card {
     })
 }
 
+fn with_peers_if_asked(card: Card) -> Card {
+    let value = std::env::var("VKINFER_P2P").unwrap_or_default().trim().to_lowercase();
+    if ["", "0", "false", "no", "off"].contains(&&*value) { card } else { card.sharing_memory() }
+}
+
 impl Machine {
     /// Finds this machine's devices. Without Vulkan, there is only the CPU.
     pub fn detect() -> Machine {
         let found = Instance::new().and_then(|instance| instance.cards());
         let (vulkan_problem, cards) = (found.as_ref().err().map(ToString::to_string), found.unwrap_or_default());
-        let cards: Vec<_> = cards.into_iter().map(as_rehearsed).collect();
+        let cards: Vec<_> = cards.into_iter().map(as_rehearsed).map(with_peers_if_asked).collect();
         let visible = std::env::var("GGML_VK_VISIBLE_DEVICES").ok();
         let seen = cards.iter().map(survey::describe).collect();
         let mut infos =

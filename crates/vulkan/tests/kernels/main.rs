@@ -24,7 +24,8 @@ fn main() {
         for Case { name, family, emulated, test } in all.clone() {
             let runnable =
                 card.is_some_and(|card| card.features.lacks(emulated.map_or(family, |_| Family::Fp16)).is_none());
-            let runnable = runnable && (!name.starts_with("peers") || card.is_some_and(|card| card.is_peer_of(card)));
+            let shares = card.map(|card| card.clone().sharing_memory()).is_some_and(|card| card.is_peer_of(&card));
+            let runnable = runnable && (shares || !name.starts_with("peers"));
             // Compiling is nearly all of a software driver's time. The formats' cases run the lanes' matmuls as
             // they are shipped.
             let rolls_loops = !name.starts_with("format::") || family == Family::Coopmat;

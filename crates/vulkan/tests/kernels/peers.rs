@@ -37,6 +37,7 @@ fn run(ranks: &mut [VulkanStage], batch: &Arc<Batch>, input: &[f32], scale: f32)
 
 /// Two KV heads leave one of three ranks without a share of attention. Three ranks have ten rows each of an inbox.
 pub fn peers_get_the_bits_that_the_host_would(card: &Card) {
+    let card = &card.clone().sharing_memory();
     let heads = Heads { query: 4, kv: 2, size: 32 };
     let shape = Shape { layers: 2, heads, rope_dimensions: 32, ..Shape::awkward(Format::F16) };
     let (file, mut whole) = shape.build(1).unwrap();
