@@ -143,8 +143,9 @@ impl Team {
             Team::Group(_) => "all-reduce",
             Team::ExpertCache { .. } => "expert-cache",
         };
-        // Without the devices' speeds, a time includes that of the kernels.
-        let path = speeds::cache_path(members, &format!("{kind}{}", if situation.has_speeds { "" } else { "-rough" }));
+        // Without the devices' speeds, nothing is timed.
+        let path =
+            speeds::cache_path(members, &format!("{kind}{}", if situation.has_speeds { "" } else { "-untimed" }));
         let read = read_text_file(&path).ok().and_then(|text| text.strip_suffix(" us\n")?.parse().ok());
         if let Some(us) = read.filter(|us| (0.0..1e7).contains(us)) {
             return Ok(us);
@@ -208,7 +209,7 @@ impl Team {
             }
             position += rows;
         }
-        if !matches!(self, Team::Group(_)) {
+        if !situation.has_speeds || !matches!(self, Team::Group(_)) {
             return Ok(0.0);
         }
         let (mut passes, start) = (0.0, Instant::now());
