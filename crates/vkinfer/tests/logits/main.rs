@@ -114,7 +114,10 @@ fn a_split_matches(device: &str, name: &str) {
 
 /// Uneven shares over two, three and four devices, so that some get no head or no columns.
 fn tensor_groups_match(devices: &[&str], name: &str) {
-    for (shares, rows) in [(&[1.0, 1.0][..], 1), (&[3.0, 1.0, 2.0], 40), (&[2.0, 3.0, 2.0, 3.0], 1)] {
+    // Cards send the sums of over 32 rows as f16. In this fixture two experts' scores for token 33 differ by 2.5e-4,
+    // which f16 does not resolve, and the choice changes every later token.
+    let prefill = if name == "exaone-moe" { 32 } else { 40 };
+    for (shares, rows) in [(&[1.0, 1.0][..], 1), (&[3.0, 1.0, 2.0], prefill), (&[2.0, 3.0, 2.0, 3.0], 1)] {
         let ranks = devices.iter().copied().cycle().take(shares.len());
         let settings = builder(name).devices(ranks).threads(1).context(128).ubatch_size(rows).parallel(2);
         let settings = settings.split_mode(SplitMode::Tensor).tensor_split(shares.iter().copied());
