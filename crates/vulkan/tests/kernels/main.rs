@@ -21,10 +21,10 @@ fn main() {
     let (mut trials, all, runs_all) = (Vec::new(), cases(), std::env::var_os("VKINFER_ALL_TESTS").is_some());
     for index in 0..cards.len().max(1) {
         let card = cards.get(index).filter(|card| card.unusable.is_none());
+        let shares = card.map(|card| card.clone().sharing_memory()).is_some_and(|card| card.is_peer_of(&card));
         for Case { name, family, emulated, test } in all.clone() {
             let runnable =
                 card.is_some_and(|card| card.features.lacks(emulated.map_or(family, |_| Family::Fp16)).is_none());
-            let shares = card.map(|card| card.clone().sharing_memory()).is_some_and(|card| card.is_peer_of(&card));
             let runnable = runnable && (shares || !name.starts_with("peers"));
             // Compiling is nearly all of a software driver's time. The formats' cases run the lanes' matmuls as
             // they are shipped.
