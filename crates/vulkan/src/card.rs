@@ -202,7 +202,7 @@ impl Card {
     /// The card with its memory open to peers, if its driver allows that. It is not the default, because amdgpu may make
     /// cards that share a buffer take turns.
     pub fn sharing_memory(self) -> Card {
-        Card { sharing: Sharing::query(&self.physical), ..self }
+        Card { sharing: Sharing::query(&self.physical, BUFFER_USAGE), ..self }
     }
 
     /// Whether Vulkan lets each of the two try to import the other's memory. The driver may still refuse.

@@ -1,11 +1,9 @@
 //! Memory handles, through which one card writes to another's memory (peer to peer).
 
-use vulkano::buffer::ExternalBufferInfo;
+use vulkano::buffer::{BufferUsage, ExternalBufferInfo};
 use vulkano::device::DeviceExtensions;
 use vulkano::device::physical::PhysicalDevice;
 use vulkano::memory::ExternalMemoryHandleType as HandleType;
-
-use crate::card::BUFFER_USAGE;
 
 /// How a card exports its memory, and imports that of others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,9 +15,9 @@ pub(crate) struct Sharing {
 }
 
 impl Sharing {
-    pub fn query(physical: &PhysicalDevice) -> Option<Sharing> {
+    pub fn query(physical: &PhysicalDevice, usage: BufferUsage) -> Option<Sharing> {
         let works = |handle_type| {
-            let info = ExternalBufferInfo { usage: BUFFER_USAGE, ..ExternalBufferInfo::handle_type(handle_type) };
+            let info = ExternalBufferInfo { usage, ..ExternalBufferInfo::handle_type(handle_type) };
             let memory = physical.external_buffer_properties(info).map(|buffer| buffer.external_memory_properties);
             memory.is_ok_and(|memory| memory.exportable && memory.importable && !memory.dedicated_only)
         };
