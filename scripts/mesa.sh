@@ -20,19 +20,31 @@ install_system_vulkan() {
     fi
 }
 
+# Prints a Vulkan manifest ($2) with another library ($1).
+with_library() { sed -E "s|\"library_path\": *\"[^\"]*\"|\"library_path\": \"$1\"|" "$2"; }
+
 # conda-forge's Mesa has cooperative matrices, and compiles kernels two to four times as fast as Debian 12's.
 install_recent_mesa() {
     local mesa=$PWD/target/mesa
     [ -d "$mesa/lib" ] || micromamba create -y -q -p "$mesa" -c conda-forge mesa-lavapipe vulkan-validation-layers
     # The layer's manifest names its library without a path.
     mkdir -p "$mesa/layers"
-    sed -E "s|\"library_path\": *\"[^\"]*\"|\"library_path\": \"$mesa/lib/libVkLayer_khronos_validation.so\"|" \
+    with_library "$mesa/lib/libVkLayer_khronos_validation.so" \
         "$mesa/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json" >"$mesa/layers/validation.json"
+
+    local driver=$mesa/lib/libvulkan_lvp.so
+    # With AVX-512, LLVM always uses gathers.
+    if grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo; then
+        # A library that loads the driver comes before LLVM when the driver looks up a symbol.
+        cc -shared -fPIC -Wall -Werror -o "$mesa/fast_gathers.so" scripts/fast_gathers.c \
+            -L"$mesa/lib" -Wl,-rpath,"$mesa/lib",--no-as-needed -lvulkan_lvp
+        driver=$mesa/fast_gathers.so
+    fi
+    with_library "$driver" "$mesa"/share/vulkan/icd.d/lvp_icd*.json >"$mesa/driver.json"
 }
 
 use_recent_mesa() {
-    VK_ICD_FILENAMES=$(compgen -G "$PWD/target/mesa/share/vulkan/icd.d/lvp_icd*.json")
-    export VK_ICD_FILENAMES VK_LAYER_PATH=$PWD/target/mesa/layers
+    export VK_ICD_FILENAMES=$PWD/target/mesa/driver.json VK_LAYER_PATH=$PWD/target/mesa/layers
 }
 
 # Compiling kernels is most of a software driver's time. So all tests share one shader cache, though many have a cache

@@ -1,0 +1,15 @@
+// Makes Mesa's software driver compile for a processor with fast gathers. For AMD's, LLVM otherwise turns each gather
+// into a branch for every lane, and the tests' kernels take much longer to compile. The instruction sets stay those
+// that the driver detects.
+#include <stddef.h>
+
+struct string_ref {
+    const char *text;
+    size_t len;
+};
+
+struct string_ref host_cpu_name(void) __asm__("_ZN4llvm3sys14getHostCPUNameEv"); // llvm::sys::getHostCPUName()
+
+struct string_ref host_cpu_name(void) {
+    return (struct string_ref){"skylake", sizeof "skylake" - 1};
+}
