@@ -150,7 +150,7 @@ fn a_programs_bytes_are_the_sum_that_the_planner_takes() {
     let features = Shape::features(Format::IQ4_NL).into_iter().map(|(_, shape)| shape);
     for shape in Format::ALL.map(Shape::awkward).into_iter().chain(features) {
         let model = Shape { layers: 2, biases: rng.bool(), ..shape }.outline(|_| shape.format).unwrap();
-        for target in [Target::Host, Target::Device { max_binding: 1 << 20 }] {
+        for target in [Target::Host, Target::device(1 << 20)] {
             let capacity = Capacity::new(rng.usize(1..100), rng.usize(1..900), rng.usize(1..4));
             let blueprint =
                 Blueprint { streams: target != Target::Host && rng.bool(), ..Blueprint::new(&model, capacity, target) };

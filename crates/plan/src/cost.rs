@@ -101,7 +101,7 @@ impl Times {
 
 impl<'a> Workload<'a> {
     pub fn new(model: &'a Model, cache: CacheFormat, depth: usize, prompt: usize) -> Self {
-        let blueprint = Blueprint::new(model, Capacity::new(1, 1, 1), Target::Device { max_binding: u64::MAX });
+        let blueprint = Blueprint::new(model, Capacity::new(1, 1, 1), Target::device(u64::MAX));
         // Nothing is too large for this target.
         let blocks = blueprint.block_ops().unwrap_or_default().into_iter().map(|ops| BlockWork::of(&ops));
         Workload { model, cache, blocks: blocks.collect(), depth, prompt }

@@ -268,7 +268,7 @@ impl Entry {
             kind,
             memory,
             reserve: self.reserve.map_or(Device::default_reserve(kind, self.display == Some(true)), |size| size.0),
-            target: if kind == DeviceKind::Host { Target::Host } else { Target::Device { max_binding } },
+            target: if kind == DeviceKind::Host { Target::Host } else { Target::device(max_binding) },
             speeds: Speeds {
                 weights_gbs: measured.weights_gbs.unwrap_or(derated.weights_gbs),
                 format_gbs: by_format.collect(),
@@ -297,7 +297,7 @@ impl Entry {
             link_gbs: (!device.is_host()).then(|| Figure::Number(round(speeds.link_gbs))),
             max_binding: match device.target {
                 Target::Host => None,
-                Target::Device { max_binding } => Some(Size(max_binding)),
+                Target::Device { max_binding, .. } => Some(Size(max_binding)),
             },
             measured: Some(Measured {
                 weights_gbs: Some(round(speeds.weights_gbs)),

@@ -215,7 +215,7 @@ impl Card {
     }
 
     pub fn target(&self) -> Target {
-        Target::Device { max_binding: self.max_binding }
+        Target::Device { max_binding: self.max_binding, shares_memory: self.sharing.is_some() }
     }
 }
 

@@ -28,9 +28,7 @@ fn program(format_of: impl Fn(&str) -> Format) -> Program {
         ..Shape::awkward(Format::Q4_K)
     };
     let model = shape.outline(format_of).unwrap();
-    Blueprint::new(&model, Capacity::new(512, 32768, 8), Target::Device { max_binding: 1 << 30 })
-        .program(&[0..8, 8..9])
-        .unwrap()
+    Blueprint::new(&model, Capacity::new(512, 32768, 8), Target::device(1 << 30)).program(&[0..8, 8..9]).unwrap()
 }
 
 #[test]
@@ -90,8 +88,7 @@ fn no_family_dispatches_for_each_token_or_each_expert() {
             let model = Shape { style, layers: 4, experts: Some((experts, 4)), ..Shape::awkward(Format::Q4_K) }
                 .outline(|_| Format::Q4_K)
                 .unwrap();
-            let blueprint =
-                Blueprint::new(&model, Capacity::new(512, 1024, 1), Target::Device { max_binding: 1 << 30 });
+            let blueprint = Blueprint::new(&model, Capacity::new(512, 1024, 1), Target::device(1 << 30));
             let program = blueprint.program(&[0..8, 8..9]).unwrap();
             let (ops, bucket) = (&program.segments[0].layers, Bucket::holding(&program, &tuning, rows, false));
             assert!(
@@ -109,7 +106,7 @@ fn a_layer_with_experts_decodes_in_eight_dispatches() {
     for style in [Style::Qwen3, Style::GptOss] {
         let shape = Shape { style, layers: 4, experts: Some((32, 4)), ..Shape::awkward(Format::Q4_K) };
         let model = shape.outline(|_| Format::Q4_K).unwrap();
-        let blueprint = Blueprint::new(&model, Capacity::new(512, 1024, 1), Target::Device { max_binding: 1 << 30 });
+        let blueprint = Blueprint::new(&model, Capacity::new(512, 1024, 1), Target::device(1 << 30));
         let program = blueprint.program(&[0..8, 8..9]).unwrap();
         for features in [PASCAL, Features::LEAST] {
             let tuning = Tuning::untimed(features, None).unwrap();
@@ -195,7 +192,7 @@ fn independent_dispatches_have_no_barrier_between_them() {
 
     let shape = Shape { style: Style::Qwen35, experts: Some((8, 2)), ..Shape::awkward(Format::Q8_0) };
     let model = shape.outline(|_| Format::Q8_0).unwrap();
-    let blueprint = Blueprint::new(&model, Capacity::new(512, 512, 1), Target::Device { max_binding: 1 << 30 });
+    let blueprint = Blueprint::new(&model, Capacity::new(512, 512, 1), Target::device(1 << 30));
     let groups = between_barriers(&blueprint.program(std::slice::from_ref(&(1..2))).unwrap(), 512);
     assert!(
         groups.iter().any(|group| group == &["ffn_down", "quantize"]),

@@ -123,7 +123,7 @@ mod tests {
             let cache = rng.choice([CacheFormat::F16, CacheFormat::Q8_0, CacheFormat::Q4_0]).unwrap();
             let capacity =
                 Capacity { cache, ..Capacity::new(rng.usize(1..1 << (1 + seed % 10)), 4096, rng.usize(1..40)) };
-            let blueprint = Blueprint::new(&model, capacity, Target::Device { max_binding: 1 << 32 });
+            let blueprint = Blueprint::new(&model, capacity, Target::device(1 << 32));
             let (program, tuning) = (blueprint.program(&[0..3, 3..11]).unwrap(), rng.choice(&tunings).unwrap());
             let mut unmet = kernels::needed(&program, tuning);
             assert!(!rounds(blueprint, tuning, &mut unmet).unwrap().is_empty());

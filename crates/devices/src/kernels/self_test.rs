@@ -151,8 +151,7 @@ mod tests {
     fn a_kernel_that_no_test_model_reaches_is_reported_and_not_recorded() {
         let [tested, other] =
             [Format::Q4_0, Format::Q6_K].map(|format| Shape::awkward(format).outline(|_| format).unwrap());
-        let blueprint =
-            |model| Blueprint::new(model, Capacity::new(1, 256, 1), Target::Device { max_binding: 1 << 32 });
+        let blueprint = |model| Blueprint::new(model, Capacity::new(1, 256, 1), Target::device(1 << 32));
         let tuning = Tuning::untimed(Features::LEAST, None).unwrap();
         let unreached = |model| {
             let (program, mut record) = (blueprint(model).program(&[0..2, 2..3]).unwrap(), Record::default());

@@ -106,7 +106,7 @@ mod tests {
     use super::*;
 
     const BYTES: u64 = 256 << 20;
-    const TARGET: Target = Target::Device { max_binding: 1 << 30 };
+    const TARGET: Target = Target::device(1 << 30);
 
     #[test]
     fn each_job_has_the_models_shapes_and_outgrows_a_cards_cache() {

@@ -114,7 +114,7 @@ impl Table {
     /// For a size that the user's settings decide. The error says which setting to lower.
     pub fn bounded(&self, bytes: u64, what: &'static str, remedy: &'static str) -> Result<u64> {
         match self.target {
-            Target::Device { max_binding: limit } if bytes > limit => {
+            Target::Device { max_binding: limit, .. } if bytes > limit => {
                 Err(Error::BindingTooSmall { what, bytes, limit, remedy })
             }
             _ => Ok(bytes),

@@ -31,7 +31,15 @@ pub enum Target {
     /// Matrices stay in the mapped file.
     Host,
     /// Matrices are repacked into device memory, in buffers of at most `max_binding` bytes.
-    Device { max_binding: u64 },
+    /// With `shares_memory`, a rank has the buffers of a peer-to-peer all-reduce.
+    Device { max_binding: u64, shares_memory: bool },
+}
+
+impl Target {
+    /// A card that keeps its memory to itself.
+    pub const fn device(max_binding: u64) -> Target {
+        Target::Device { max_binding, shares_memory: false }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -119,8 +119,9 @@ impl Blueprint<'_> {
         let [first, second] = workspaces.map(|bytes| bytes + float_bytes(1, ARRIVAL_COUNTERS));
         let mut add_if = |is_used: bool, bytes| is_used.then(|| table.add_scratch(bytes)).transpose();
         let (first, second) = (add_if(on_card, first)?, add_if(on_card, second)?);
+        let has_peers = model.is_shard() && matches!(self.target, Target::Device { shares_memory: true, .. });
         // A group has at least two ranks.
-        let peer_residual = add_if(on_card && model.is_shard(), float_bytes(rows.min(INBOX_ROWS / 2), model.hidden))?;
+        let peer_residual = add_if(has_peers, float_bytes(rows.min(INBOX_ROWS / 2), model.hidden))?;
         Ok(Scratch {
             layer_input: add_if(self.has_parallel_layers(), residual)?,
             extras: add_if(self.extras_width() > 0, float_bytes(rows, self.extras_width()))?,

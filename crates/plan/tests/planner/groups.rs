@@ -1,6 +1,7 @@
 //! Tensor-parallel groups, and homes for drafts.
 
 use vkinfer_gguf::Format;
+use vkinfer_model::program::Target;
 use vkinfer_plan::saved::SavedPlan;
 use vkinfer_plan::{Device, Grouping, Planner, Request};
 
@@ -96,4 +97,15 @@ fn a_draft_takes_neither_speed_nor_context_from_the_model() {
         let alone = planner.replicas().unwrap();
         assert_eq!(planner.with_drafts(&qwen_7b(), alone.clone()).unwrap()[0].layout, alone[0].layout, "{name}");
     }
+}
+
+#[test]
+fn only_ranks_that_share_memory_pay_for_the_peer_buffers() {
+    let (mut devices, request) = (mi50s(60.0)[..2].to_vec(), Request { grouping: Grouping::Always, ..free() });
+    let bytes = |devices: &[Device]| plan(&qwen_32b(), devices, &request).unwrap().stages[0].bytes;
+    let through_the_host = bytes(&devices);
+    let Target::Device { shares_memory, .. } = &mut devices[0].target else { unreachable!() };
+    *shares_memory = true;
+    // An inbox of 64 rows of 5120 floats. The residual fits in what rounding had left of another allocation.
+    assert_eq!(bytes(&devices) - through_the_host, 64 * 5120 * 4);
 }

@@ -111,7 +111,7 @@ pub fn matrices_larger_than_a_binding(card: &Card) {
         biases: true,
         ..Shape::awkward(Format::F32)
     };
-    let small = (CAPACITY, Target::Device { max_binding: 300_000 });
+    let small = (CAPACITY, Target::device(300_000));
     let program = check(card, &shape, variant(card, Family::Fp32, 0), small, &FEW_PASSES);
     let matmuls = |ops: &[Op]| ops.iter().filter(|op| matches!(op, Op::Matmul(_))).count();
     assert!(matmuls(&program.segments[0].layers) > 4 && matmuls(&program.segments[2].output.as_ref().unwrap().ops) > 4);

@@ -91,7 +91,7 @@ impl Lowering<'_> {
         let held = self.expert_cache.map_or(usize::MAX, |(_, size)| size).min(whole.experts());
         let part_rows = match target {
             Target::Host => rows,
-            Target::Device { max_binding } => {
+            Target::Device { max_binding, .. } => {
                 let tile_bytes = tile_bytes(whole.format(), whole.columns()) * (whole.depth() * held) as u64;
                 let most_tiles = (max_binding.min(MAX_MATRIX_BYTES) / tile_bytes).max(1) as usize;
                 let tiles = rows.div_ceil(TILE_ROWS);
