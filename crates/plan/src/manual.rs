@@ -85,7 +85,7 @@ impl Planner<'_> {
             Placement::Cards { shares: Some(shares), .. } => {
                 if shares.len() > cards.len() {
                     return Err(Error::Request(format!(
-                        "--tensor-split has {} shares for {} cards",
+                        "--tensor-split has {} shares for {} cards; `vkinfer devices` lists the cards, and says why one is missing",
                         shares.len(),
                         cards.len()
                     )));
