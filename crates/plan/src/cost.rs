@@ -8,7 +8,8 @@ use vkinfer_model::program::{Blueprint, STREAMED_PIECE_BYTES, Target};
 use vkinfer_model::{CacheFormat, Capacity, Encoding, Model};
 
 use crate::layout::Route;
-use crate::work::{BlockWork, Weights};
+use crate::prefix_sums::prefix_sums;
+use crate::work::{BlockWork, ModelWork, Weights};
 use crate::{Device, Group, Layout, Speeds, Streaming};
 
 pub(crate) type Nanos = u64;
@@ -39,7 +40,7 @@ fn nanos(time: f64) -> Nanos {
 pub(crate) struct Workload<'a> {
     model: &'a Model,
     cache: CacheFormat,
-    blocks: Vec<BlockWork>,
+    work: ModelWork,
     depth: usize,
     prompt: usize,
 }
@@ -78,20 +79,17 @@ impl Times {
         }
     }
 
-    /// As if each of these blocks were a visit to the host. The block after one pays for the hop back.
-    pub fn with_visits(mut self, host: &Times, blocks: &[usize]) -> Times {
-        let before = self.before.clone();
-        for block in 0..before.len() - 1 {
-            let time = match blocks.binary_search(&block) {
-                Ok(_) => host.visit(&(block..block + 1)),
-                Err(earlier) => {
-                    before[block + 1] - before[block]
-                        + if earlier > 0 && blocks[earlier - 1] + 1 == block { self.hop } else { 0 }
-                }
-            };
-            self.before[block + 1] = self.before[block] + time;
-        }
-        self
+    /// As if each moved block were a visit to the host. The block after one pays for the hop back.
+    pub fn with_visits(&self, host: &Times, is_moved: &[bool]) -> Times {
+        let time = |block: usize| match is_moved[block] {
+            true => host.visit(&(block..block + 1)),
+            false => self.block(block) + if block > 0 && is_moved[block - 1] { self.hop } else { 0 },
+        };
+        Times { before: prefix_sums((0..is_moved.len()).map(time)), ..*self }
+    }
+
+    pub fn block(&self, block: usize) -> Nanos {
+        self.before[block + 1] - self.before[block]
     }
 
     pub fn visit(&self, blocks: &Range<usize>) -> Nanos {
@@ -103,8 +101,7 @@ impl<'a> Workload<'a> {
     pub fn new(model: &'a Model, cache: CacheFormat, depth: usize, prompt: usize) -> Self {
         let blueprint = Blueprint::new(model, Capacity::new(1, 1, 1), Target::device(u64::MAX));
         // Nothing is too large for this target.
-        let blocks = blueprint.block_ops().unwrap_or_default().into_iter().map(|ops| BlockWork::of(&ops));
-        Workload { model, cache, blocks: blocks.collect(), depth, prompt }
+        Workload { model, cache, work: ModelWork::of(&blueprint.block_ops().unwrap_or_default()), depth, prompt }
     }
 
     /// The rows of a prefill pass, and how many more such passes follow the first.
@@ -139,18 +136,13 @@ impl<'a> Workload<'a> {
         nanos(us * 1e3 + bytes / device.speeds.link_gbs)
     }
 
-    fn times(&self, device: &Device, rows: usize, block_time: impl Fn(&BlockWork, bool) -> f64) -> Times {
+    fn times(&self, device: &Device, rows: usize, block_time: impl Fn(&BlockWork) -> f64) -> Times {
         let speeds = &device.speeds;
         let carrying = |floats: usize| if device.is_host() { 0.0 } else { 4.0 * floats as f64 / speeds.link_gbs };
-        let mut before = vec![0];
-        for (index, work) in self.blocks.iter().enumerate() {
-            let is_output_layer = index == self.blocks.len() - 1;
-            let logits = if is_output_layer { carrying(self.model.vocabulary.min(TOP_K_WORDS)) } else { 0.0 };
-            before.push(
-                before[index]
-                    + nanos(block_time(work, is_output_layer) + work.dispatches * speeds.dispatch_us * 1e3 + logits),
-            );
-        }
+        let before = prefix_sums(self.work.map(|work| {
+            let logits = if work.is_output_layer { carrying(self.model.vocabulary.min(TOP_K_WORDS)) } else { 0.0 };
+            nanos(block_time(work) + work.dispatches * speeds.dispatch_us * 1e3 + logits)
+        }));
         let hop = |us: f64| self.hop(device, us, rows);
         Times { before, hop: hop(speeds.hop_us), first_hop: hop(speeds.hop_us.min(MAX_FIRST_HOP_US)) }
     }
@@ -161,13 +153,13 @@ impl<'a> Workload<'a> {
     }
 
     pub fn decode(&self, device: &Device) -> Times {
-        self.times(device, 1, |work, _| self.decoding(work, &device.speeds).iter().sum())
+        self.times(device, 1, |work| self.decoding(work, &device.speeds).iter().sum())
     }
 
     /// A forward pass in which this many sequences each decode a token.
     fn batch(&self, device: &Device, rows: usize) -> Times {
         let speeds = &device.speeds;
-        self.times(device, rows, |work, _| {
+        self.times(device, rows, |work| {
             Workload::reading(work, rows, speeds)
                 + Workload::computing((rows - 1) as f64 * work.multiply_adds, speeds)
                 + rows as f64 * self.decoding(work, speeds)[1]
@@ -189,7 +181,7 @@ impl<'a> Workload<'a> {
     /// computes the hits while the host computes the misses, so the host's time is only what the card waits for it.
     fn apply_expert_caches(&self, devices: &[Device], layout: &Layout, rows: usize, legs: &Route, times: &mut [Nanos]) {
         for (index, around) in legs.windows(3).enumerate().filter(|(_, around)| around[0].0 == around[2].0) {
-            let (card, host, work) = (&devices[around[0].0], &devices[around[1].0], &self.blocks[around[1].1.start]);
+            let (card, host, work) = (&devices[around[0].0], &devices[around[1].0], self.work.block(around[1].1.start));
             let size @ 1.. = layout.cached_experts(around[0].0) else { continue };
             let reading = |speeds: &Speeds, is_routed: bool| {
                 let weights = work.weights.iter().filter(|weights| weights.choices().is_some() == is_routed);
@@ -207,14 +199,13 @@ impl<'a> Workload<'a> {
         }
     }
 
-    /// No layout without groups decodes faster, if the host has these blocks, which are in order.
-    pub fn least_decode(&self, others: &[Times], host: &Times, blocks: &[usize]) -> Nanos {
-        let time = |times: &Times, block: usize| times.before[block + 1] - times.before[block];
-        let least = |block| match blocks.binary_search(&block) {
-            Ok(_) => time(host, block) + host.hop,
-            Err(_) => others.iter().fold(time(host, block), |least, times| least.min(time(times, block))),
+    /// No layout without groups decodes faster, if the host has the moved blocks.
+    pub fn least_decode(&self, others: &[Times], host: &Times, is_moved: &[bool]) -> Nanos {
+        let least = |block: usize| match is_moved[block] {
+            true => host.block(block) + host.hop,
+            false => others.iter().fold(host.block(block), |least, times| least.min(times.block(block))),
         };
-        (0..self.blocks.len()).map(least).sum()
+        (0..is_moved.len()).map(least).sum()
     }
 
     /// The all-reduces in one block. Gathering the ranks' logits counts as one.
@@ -235,16 +226,14 @@ impl<'a> Workload<'a> {
         let (division, ranks) =
             (group.division(self.model), Vec::from_iter(group.ranks.iter().map(|&index| &devices[index])));
         let (times, mut before) = (Vec::from_iter(ranks.iter().map(|device| alone(device))), vec![0]);
-        for (block, work) in self.blocks.iter().enumerate() {
+        for (block, dispatches) in self.work.map(|work| work.dispatches).enumerate() {
             let (mut slowest, mut all_reduce) = (0.0f64, 0.0f64);
             for (rank, (device, times)) in ranks.iter().zip(&times).enumerate() {
-                let (share, whole) =
-                    (division.share(block, rank), (times.before[block + 1] - times.before[block]) as f64);
+                let (share, whole) = (division.share(block, rank), times.block(block) as f64);
                 if share > 0.0 {
                     // A rank starts every kernel however small its share, and one more for the norm.
                     let starting = |dispatches: f64| dispatches * device.speeds.dispatch_us * 1e3;
-                    slowest =
-                        slowest.max(share * (whole - starting(work.dispatches)) + starting(work.dispatches + 1.0));
+                    slowest = slowest.max(share * (whole - starting(dispatches)) + starting(dispatches + 1.0));
                     all_reduce = all_reduce.max(self.all_reduce(device, rows));
                 }
             }
@@ -255,7 +244,7 @@ impl<'a> Workload<'a> {
 
     /// How many tokens a second it could read the weights and the KV cache for.
     pub fn reading_rate(&self, device: &Device) -> f64 {
-        1e9 / self.blocks.iter().flat_map(|work| self.decoding(work, &device.speeds)).sum::<f64>()
+        1e9 / self.work.map(|work| self.decoding(work, &device.speeds)).flatten().sum::<f64>()
     }
 
     /// The sequences are split into batches. More batches keep more stages busy, and each reads the weights.
@@ -283,7 +272,7 @@ impl<'a> Workload<'a> {
     /// What most of a token's time in these blocks goes to.
     pub fn main_cost(&self, speeds: &Speeds, ranges: &[Range<usize>]) -> &'static str {
         let sum = |time: &dyn Fn(&BlockWork) -> f64| {
-            ranges.iter().flat_map(|blocks| &self.blocks[blocks.clone()]).map(time).sum::<f64>()
+            ranges.iter().cloned().flatten().map(|block| time(self.work.block(block))).sum::<f64>()
         };
         let causes = [
             (sum(&|work| self.decoding(work, speeds)[0]), "reading weights"),
@@ -299,7 +288,7 @@ impl<'a> Workload<'a> {
         let (speeds, (rows, more_passes)) = (&device.speeds, self.chunking(chunk));
         let card = helper.filter(|&(_, from_rows)| device.is_host() && rows >= from_rows).map(|(card, _)| &card.speeds);
         let depth = self.depth as f64 + self.prompt as f64 / 2.0;
-        self.times(device, rows, |work, is_output_layer| match is_output_layer {
+        self.times(device, rows, |work| match work.is_output_layer {
             // The output layer runs once, for the prompt's last token.
             true => Workload::reading(work, 1, speeds) / (1.0 + more_passes),
             false => {
@@ -311,8 +300,9 @@ impl<'a> Workload<'a> {
 
     /// The time of all the layers' matmuls in one pass on the host, perhaps through a card.
     pub fn host_matmuls(&self, rows: usize, host: &Device, card: Option<&Device>) -> f64 {
-        let layers = &self.blocks[..self.blocks.len() - 1];
-        layers.iter().map(|work| Workload::multiplying(work, rows, &host.speeds, card.map(|card| &card.speeds))).sum()
+        let times =
+            self.work.map(|work| Workload::multiplying(work, rows, &host.speeds, card.map(|card| &card.speeds)));
+        times.take(self.model.block_count() - 1).sum()
     }
 
     /// The smallest batch for which streaming through `card` pays, if one up to `chunk` does.

@@ -4,7 +4,9 @@ use std::rc::Rc;
 
 use vkinfer_model::Capacity;
 use vkinfer_model::program::{Blueprint, Sizes, Target};
+use vkinfer_model::tensor_parallel::Division;
 
+use crate::prefix_sums::prefix_sums;
 use crate::{Group, Planner};
 
 /// The bytes of a model on one kind of device at one capacity.
@@ -29,16 +31,10 @@ impl Footprint {
         self.scratch_bytes(blocks.end, streams) + self.block_bytes(blocks)
     }
 
-    /// As if these blocks, which are in order, took no room.
-    pub fn without(&self, blocks: &[usize]) -> Footprint {
-        let mut before = vec![0];
-        for block in 0..self.before.len() - 1 {
-            before.push(
-                before[block]
-                    + if blocks.binary_search(&block).is_ok() { 0 } else { self.block_bytes(&(block..block + 1)) },
-            );
-        }
-        Footprint { before, ..*self }
+    /// As if the moved blocks took no room.
+    pub fn without(&self, is_moved: &[bool]) -> Footprint {
+        let bytes = |block: usize| if is_moved[block] { 0 } else { self.block_bytes(&(block..block + 1)) };
+        Footprint { before: prefix_sums((0..is_moved.len()).map(bytes)), ..*self }
     }
 }
 
@@ -50,13 +46,17 @@ pub(crate) enum Holding {
     CachedExperts(usize),
 }
 
-pub(crate) type Footprints = HashMap<(Capacity, Target, Holding), Result<Rc<Footprint>, String>>;
+/// What has been worked out so far.
+#[derive(Default)]
+pub(crate) struct Footprints {
+    measured: HashMap<(Capacity, Target, Holding), Result<Rc<Footprint>, String>>,
+    /// By a group's weights.
+    divisions: HashMap<Vec<u32>, Division>,
+}
 
 fn measure(blueprint: Blueprint) -> Result<Rc<Footprint>, String> {
     let Sizes { blocks, scratch } = blueprint.sizes().map_err(|error| error.to_string())?;
-    let mut before = vec![0];
-    blocks.iter().for_each(|bytes| before.push(before[before.len() - 1] + bytes));
-    Ok(Rc::new(Footprint { before, scratch }))
+    Ok(Rc::new(Footprint { before: prefix_sums(blocks.into_iter()), scratch }))
 }
 
 impl Planner<'_> {
@@ -73,7 +73,7 @@ impl Planner<'_> {
     ) -> Result<Rc<Footprint>, String> {
         let measured = || measure(Blueprint { cached_experts, ..Blueprint::new(self.model, capacity, target) });
         let key = (capacity, target, Holding::CachedExperts(cached_experts));
-        self.footprints.borrow_mut().entry(key).or_insert_with(measured).clone()
+        self.footprints.borrow_mut().measured.entry(key).or_insert_with(measured).clone()
     }
 
     /// Of the whole model, or of a rank's shard.
@@ -83,8 +83,12 @@ impl Planner<'_> {
         target: Target,
         rank: Option<(&Group, usize)>,
     ) -> Result<Rc<Footprint>, String> {
-        let measured = || {
-            let share = rank.map(|(group, rank)| group.division(self.model).shard(self.model, rank));
+        let Footprints { measured, divisions } = &mut *self.footprints.borrow_mut();
+        let measure_share = || {
+            let share = rank.map(|(group, rank)| {
+                let division = divisions.entry(group.weights.clone()).or_insert_with(|| group.division(self.model));
+                division.shard(self.model, rank)
+            });
             measure(Blueprint::new(share.as_ref().unwrap_or(self.model), capacity, target))
         };
         let key = (
@@ -92,6 +96,6 @@ impl Planner<'_> {
             target,
             rank.map_or(Holding::Whole, |(group, rank)| Holding::Shard(rank, group.weights.clone())),
         );
-        self.footprints.borrow_mut().entry(key).or_insert_with(measured).clone()
+        measured.entry(key).or_insert_with(measure_share).clone()
     }
 }

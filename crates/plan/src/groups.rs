@@ -7,6 +7,7 @@ use crate::error::{Error, Result};
 use crate::layout::{Route, route_of_layers};
 use crate::manual::check_shares;
 use crate::planner::longest_context;
+use crate::prefix_sums::earliest_starts;
 use crate::search::Class;
 use crate::{DeviceKind, Group, Grouping, Layout, Objective, Placement, Plan, Planner, Prediction};
 
@@ -199,9 +200,7 @@ impl Planner<'_> {
         let too_large = |start: usize, end| {
             shards.iter().any(|(footprint, budget)| footprint.bytes(&(start..end), false) > *budget)
         };
-        let starts = Vec::from_iter(0..=self.model.block_count());
-        let earliest =
-            starts.iter().map(|&end| starts[..end].partition_point(|&start| too_large(start, end))).collect();
+        let earliest = earliest_starts(self.model.block_count(), too_large);
         let (workload, first, rows) = (&self.workload, group.ranks[0], self.workload.chunking(capacity.rows).0);
         let load = || {
             workload.of_place(self.devices, first, Some(group), rows, |device| {

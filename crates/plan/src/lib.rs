@@ -15,6 +15,7 @@ mod manual;
 mod parts;
 mod plan;
 mod planner;
+mod prefix_sums;
 mod replicas;
 mod request;
 mod rig;

@@ -75,10 +75,14 @@ impl Planner<'_> {
         Ok((scratch + caches + ranges.iter().map(|blocks| footprint.block_bytes(blocks)).sum::<u64>(), scratch))
     }
 
-    /// Refuses a range that ends at this block if that parts a layer from a KV cache which it reads.
+    /// Whether a range that ends at this block parts a layer from a KV cache which it reads.
+    pub(crate) fn parts_a_shared_cache(&self, end: usize) -> bool {
+        (self.inseparable.start + 1..self.inseparable.end).contains(&end)
+    }
+
     pub(crate) fn check_cut(&self, end: usize) -> Result<()> {
-        let Range { start, end: last } = self.model.inseparable();
-        if (start + 1..last).contains(&end) {
+        if self.parts_a_shared_cache(end) {
+            let Range { start, end: last } = self.inseparable;
             let layers = format!("layers {} to {}", start / 2, (last / 2).min(self.model.layers.len() - 1));
             return Err(Error::Request(format!(
                 "{layers} share their KV caches, so they must be on one device; split at layer {} or earlier",

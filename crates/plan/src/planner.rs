@@ -34,6 +34,8 @@ pub struct Planner<'a> {
     pub(crate) request: &'a Request,
     pub(crate) workload: Rc<Workload<'a>>,
     pub(crate) footprints: Rc<RefCell<Footprints>>,
+    /// As [`Model::inseparable`], which takes too long to ask for every block of every search.
+    pub(crate) inseparable: Range<usize>,
     /// Cards that are taken not to be there.
     pub(crate) left_out: Vec<usize>,
     /// The search moves the experts of this many more layers at a time.
@@ -108,6 +110,7 @@ impl<'a> Planner<'a> {
             request,
             workload: workload.into(),
             footprints: Rc::default(),
+            inseparable: model.inseparable(),
             left_out: Vec::new(),
             expert_step: 1,
         };
@@ -250,7 +253,7 @@ impl<'a> Planner<'a> {
         self.expert_counts().flat_map(|layers| self.scenarios(capacity, layers)).any(|scenario| {
             match scenario.host_experts {
                 Some(_) => self.solve(scenario, None, f64::INFINITY).is_some(),
-                None => self.search(scenario, None).0.cheapest(Nanos::MAX).is_some(),
+                None => self.search(scenario, None).0.cheapest().is_some(),
             }
         })
     }
@@ -309,11 +312,11 @@ impl<'a> Planner<'a> {
             (|index: usize| self.workload.decode(&self.devices[index]), self.request.objective != Objective::Prefill);
         let on_cards = Vec::from_iter(self.cards().into_iter().filter(|_| *expert_counts.end() > 0).map(decode));
         let least_score = |experts: HostExperts| {
-            let blocks = Vec::from_iter(experts.blocks(self.model).filter(|_| is_by_decoding));
-            if blocks.is_empty() {
-                0.0
+            let is_moved = self.moved_blocks(Some(experts));
+            if is_by_decoding && is_moved.contains(&true) {
+                self.workload.least_decode(&on_cards, &decode(experts.device), &is_moved) as f64
             } else {
-                self.workload.least_decode(&on_cards, &decode(experts.device), &blocks) as f64
+                0.0
             }
         };
         // Beside host layers, a small chunk or no streaming would win a card half a layer and cost most of the

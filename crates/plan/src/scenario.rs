@@ -2,7 +2,7 @@
 
 use vkinfer_model::Capacity;
 
-use crate::cost::Nanos;
+use crate::prefix_sums::earliest_starts;
 use crate::search::{Class, Cut, Search};
 use crate::{Device, DeviceKind, Group, HostExperts, Layout, Objective, Planner, Streaming};
 
@@ -95,6 +95,13 @@ impl Planner<'_> {
         device
     }
 
+    /// For each block, whether it is among the host's experts.
+    pub(crate) fn moved_blocks(&self, host_experts: Option<HostExperts>) -> Vec<bool> {
+        let mut is_moved = vec![false; self.model.block_count()];
+        host_experts.iter().flat_map(|experts| experts.blocks(self.model)).for_each(|block| is_moved[block] = true);
+        is_moved
+    }
+
     /// Returns the search, and the devices of each of its classes.
     pub(crate) fn search(&self, scenario: Scenario, streaming: Option<Streaming>) -> (Search, Vec<Vec<usize>>) {
         let streams = |device: usize| streaming.is_some_and(|streaming| streaming.device == device);
@@ -121,27 +128,25 @@ impl Planner<'_> {
 
         let (capacity, block_count) = (scenario.capacity, self.model.block_count());
         let helper = streaming.map(|streaming| (&self.devices[streaming.device], streaming.from_rows));
-        let moved = Vec::from_iter(scenario.host_experts.into_iter().flat_map(|experts| experts.blocks(self.model)));
+        let is_moved = self.moved_blocks(scenario.host_experts);
+        let decode = |device: &Device| self.workload.decode(device);
+        let prefill = |device: &Device| self.workload.prefill(device, capacity.rows, helper);
+        let on_host = scenario.host_experts.map(|experts| match self.request.objective {
+            Objective::Prefill => prefill(&self.devices[experts.device]),
+            _ => decode(&self.devices[experts.device]),
+        });
         let class = |(device, members): (Device, Vec<usize>)| {
             let whole = self.footprint(capacity, device.target).ok()?;
-            let footprint = whole.without(&moved);
+            let footprint = whole.without(&is_moved);
             let experts = if device.is_host() { whole.before[block_count] - footprint.before[block_count] } else { 0 };
             let too_large =
                 |start: usize, end| experts + footprint.bytes(&(start..end), streams(members[0])) > device.budget();
-            let starts: Vec<_> = (0..=block_count).collect();
-            let earliest =
-                starts.iter().map(|&end| starts[..end].partition_point(|&start| too_large(start, end))).collect();
-            let decode = |device: &Device| self.workload.decode(device);
-            let prefill = |device: &Device| self.workload.prefill(device, capacity.rows, helper);
-            let (cost, load) = match (self.request.objective, scenario.host_experts.filter(|_| !device.is_host())) {
-                (Objective::Prefill, Some(host)) => {
-                    (prefill(&device).with_visits(&prefill(&self.devices[host.device]), &moved), decode(&device))
-                }
-                (Objective::Prefill, None) if !moved.is_empty() => (prefill(&device), decode(&device)),
+            let earliest = earliest_starts(block_count, too_large);
+            let (cost, load) = match (self.request.objective, on_host.as_ref().filter(|_| !device.is_host())) {
+                (Objective::Prefill, Some(host)) => (prefill(&device).with_visits(host, &is_moved), decode(&device)),
+                (Objective::Prefill, None) if is_moved.contains(&true) => (prefill(&device), decode(&device)),
                 (Objective::Prefill, None) => self.workload.prompt_terms(&device, capacity.rows, helper),
-                (_, Some(host)) => {
-                    (decode(&device).with_visits(&decode(&self.devices[host.device]), &moved), decode(&device))
-                }
+                (_, Some(host)) => (decode(&device).with_visits(host, &is_moved), decode(&device)),
                 (Objective::Latency | Objective::Context, None) => (decode(&device), prefill(&device)),
                 (Objective::Throughput, None) => (decode(&device), decode(&device)),
             };
@@ -154,8 +159,8 @@ impl Planner<'_> {
         let blocks = 2 * self.host_layers().unwrap_or(0)..block_count;
         let cut = |block: usize| match block.checked_sub(1) {
             // A cut before a visit to the host is the same as one after it.
-            _ if moved.contains(&block) || self.check_cut(block).is_err() => Cut::Forbidden,
-            Some(last) if moved.contains(&last) => Cut::Paid,
+            _ if is_moved.get(block) == Some(&true) || self.parts_a_shared_cache(block) => Cut::Forbidden,
+            Some(last) if is_moved[last] => Cut::Paid,
             _ => Cut::Usual,
         };
         (
@@ -184,7 +189,7 @@ impl Planner<'_> {
     ) -> Option<Layout> {
         let found = match (scenario.host_experts, self.request.objective) {
             // Nothing overlaps, so only the sum counts.
-            (Some(_), _) => search.cheapest(Nanos::MAX)?,
+            (Some(_), _) => search.cheapest()?,
             (None, Objective::Latency | Objective::Context) => search.balance(search.cheapest_pipelined(0.0, to_beat)?),
             (None, _) => search.cheapest_pipelined(self.more_passes(scenario.capacity), to_beat)?,
         };

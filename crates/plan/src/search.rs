@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::cost::{Nanos, Times, pipelined};
+use crate::prefix_sums::{earliest_starts, prefix_sums};
 
 const UNREACHED: i64 = i64::MAX;
 
@@ -48,8 +49,19 @@ pub(crate) struct Found {
 }
 
 impl Search {
-    /// The route of least cost in which no stage's load exceeds `limit`.
-    pub fn cheapest(&self, limit: Nanos) -> Option<Found> {
+    pub fn cheapest(&self) -> Option<Found> {
+        self.cheapest_up_to(Nanos::MAX, Nanos::MAX)
+    }
+
+    /// For each start, a bound on the cost of the blocks from there on: that of each on the device where it costs least.
+    fn least_remaining(&self) -> Vec<i64> {
+        let least = |block| self.classes.iter().map(|class| class.cost.block(block)).min().unwrap_or(0);
+        let before = prefix_sums((0..self.blocks.end).map(least));
+        before.iter().map(|sum| (before[self.blocks.end] - sum) as i64).collect()
+    }
+
+    /// The route of least cost in which no stage's load exceeds `limit`, if it costs no more than `most`.
+    fn cheapest_up_to(&self, most: Nanos, limit: Nanos) -> Option<Found> {
         let width = self.blocks.end + 1;
         let mut strides = vec![1];
         for (index, class) in self.classes.iter().enumerate() {
@@ -61,12 +73,14 @@ impl Search {
         let (mut costs, mut last) = (vec![UNREACHED; states * width], vec![(0u16, 0u16); states * width]);
         costs[self.blocks.start] = 0;
         let (mut queue, mut best) = (VecDeque::<(usize, i64)>::new(), (UNREACHED, 0));
+        let (remaining, too_dear) = (self.least_remaining(), most.min(UNREACHED as Nanos - 1) as i64 + 1);
 
         for state in 0..states {
             let (from, later) = costs[state * width..].split_at_mut(width);
             best = best.min((from[self.blocks.end], state));
-            let Some(first) = from[..self.blocks.end].iter().position(|&cost| cost < best.0) else { continue };
-            let furthest = from.iter().rposition(|&cost| cost < best.0).unwrap_or(first);
+            let may_win = |&start: &usize| from[start] < best.0.min(too_dear) - remaining[start];
+            let Some(first) = (0..self.blocks.end).find(may_win) else { continue };
+            let furthest = (0..self.blocks.end).rfind(may_win).unwrap_or(first);
             let used = |index: usize| state / strides[index] % (self.classes[index].count + 1);
             let cards: usize = (0..self.classes.len()).filter(|&index| self.classes[index].is_card).map(used).sum();
             for (index, class) in self.classes.iter().enumerate() {
@@ -78,7 +92,7 @@ impl Search {
                 queue.clear();
                 for end in first + 1..width {
                     let start = end - 1;
-                    if from[start] != UNREACHED {
+                    if may_win(&start) {
                         let hop = match start {
                             0 => class.cost.first_hop,
                             _ if self.cuts[start] == Cut::Paid => 0,
@@ -91,7 +105,7 @@ impl Search {
                         queue.push_back((start, key));
                     }
                     // Only the empty state starts at block 0, and it starts nowhere else.
-                    let earliest = windows[index][end][usize::from(first == 0)];
+                    let earliest = windows[index][usize::from(first == 0)][end];
                     while queue.front().is_some_and(|&(start, _)| start < earliest) {
                         queue.pop_front();
                     }
@@ -107,7 +121,7 @@ impl Search {
             }
         }
 
-        let (cost, mut state) = Some(best).filter(|best| best.0 != UNREACHED)?;
+        let (cost, mut state) = Some(best).filter(|best| best.0 < too_dear)?;
         let (mut route, mut end) = (Vec::new(), self.blocks.end);
         while state != 0 {
             let (class, start) = last[state * width + end];
@@ -136,7 +150,7 @@ impl Search {
             let limit = if halve { limits.start.midpoint(limits.end - 1) } else { limits.end - 1 };
             // The top is tried now and then, because only that can close an interval without halving it to nothing.
             open.push((limit + 1..limits.end, least_cost, false));
-            let Some(found) = self.cheapest(limit) else { continue };
+            let Some(found) = self.cheapest_up_to(to_beat as Nanos, limit) else { continue };
             if more_passes > 0.0 {
                 open.push((limits.start..found.heaviest, found.cost, true));
             }
@@ -151,7 +165,7 @@ impl Search {
     pub fn balance(&self, mut found: Found) -> Found {
         let (mut too_low, mut limit) = (0, found.heaviest.saturating_sub(1));
         while found.heaviest - too_low > found.heaviest / 100 + 1 {
-            match self.cheapest(limit).filter(|other| other.cost == found.cost) {
+            match self.cheapest_up_to(found.cost, limit) {
                 Some(other) => found = other,
                 None => too_low = limit,
             }
@@ -163,11 +177,11 @@ impl Search {
 
 impl Class {
     /// For each end of a range, the first start that fits both memory and `limit`: after a hop, and as the first stage.
-    fn windows(&self, limit: Nanos) -> Vec<[usize; 2]> {
+    fn windows(&self, limit: Nanos) -> [Vec<usize>; 2] {
         let before = &self.load.before;
-        let window = |end: usize, hop| {
-            before[..end].partition_point(|&sum| before[end] - sum + hop > limit).max(self.earliest[end])
-        };
-        (0..before.len()).map(|end| [window(end, self.load.hop), window(end, self.load.first_hop)]).collect()
+        [self.load.hop, self.load.first_hop].map(|hop| {
+            let too_large = |start, end: usize| start < self.earliest[end] || before[end] - before[start] + hop > limit;
+            earliest_starts(before.len() - 1, too_large)
+        })
     }
 }

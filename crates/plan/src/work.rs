@@ -1,9 +1,10 @@
-//! The work in one block, whatever the device.
+//! The work in a model's blocks, whatever the device.
 
 use vkinfer_gguf::Format;
 use vkinfer_model::program::{Op, Target, dispatch_count};
 use vkinfer_model::{CacheFormat, Heads};
 
+#[derive(PartialEq)]
 pub(crate) struct Weights {
     pub format: Format,
     /// Of one expert.
@@ -28,7 +29,7 @@ impl Weights {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(crate) struct BlockWork {
     pub weights: Vec<Weights>,
     /// Multiply-adds for each token.
@@ -36,13 +37,45 @@ pub(crate) struct BlockWork {
     /// Bytes in and out of its matmuls for each token.
     pub matmul_traffic: f64,
     pub dispatches: f64,
+    pub is_output_layer: bool,
     /// With the size of its keys, and its window.
     attention: Option<(Heads, usize, Option<usize>)>,
     state_floats: f64,
 }
 
+/// The work of each of a model's blocks. Most are alike, so a time is worked out once for each kind.
+#[derive(Default)]
+pub(crate) struct ModelWork {
+    kinds: Vec<BlockWork>,
+    /// For each block, its index in `kinds`.
+    blocks: Vec<usize>,
+}
+
+impl ModelWork {
+    pub fn of(blocks: &[Vec<Op>]) -> ModelWork {
+        let mut model = ModelWork::default();
+        for (index, ops) in blocks.iter().enumerate() {
+            let work = BlockWork { is_output_layer: index + 1 == blocks.len(), ..BlockWork::of(ops) };
+            let known = model.kinds.iter().position(|kind| *kind == work);
+            model.blocks.push(known.unwrap_or(model.kinds.len()));
+            model.kinds.extend(known.is_none().then_some(work));
+        }
+        model
+    }
+
+    pub fn block(&self, index: usize) -> &BlockWork {
+        &self.kinds[self.blocks[index]]
+    }
+
+    /// A figure for each block, in order.
+    pub fn map<T: Copy>(&self, figure: impl Fn(&BlockWork) -> T) -> impl ExactSizeIterator<Item = T> {
+        let figures = Vec::from_iter(self.kinds.iter().map(figure));
+        self.blocks.iter().map(move |&kind| figures[kind])
+    }
+}
+
 impl BlockWork {
-    pub fn of(ops: &[Op]) -> BlockWork {
+    fn of(ops: &[Op]) -> BlockWork {
         let (mut work, mut used) = (BlockWork { dispatches: dispatch_count(ops) as f64, ..BlockWork::default() }, 1.0);
         for op in ops {
             if op.leaves_slots() {

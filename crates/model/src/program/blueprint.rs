@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::lower::Lowering;
 use super::memory::Table;
+use super::scratch::Duties;
 use super::{BufferId, Op, OutputOps, Program, Segment, Streaming, Target, Transfer};
 use crate::error::{Error, Result};
 use crate::{Block, Capacity, Model};
@@ -42,7 +43,8 @@ impl<'a> Blueprint<'a> {
         let holds = |block: usize| ranges.iter().any(|range| range.contains(&block));
         let mut lowering = Lowering::new(self)?;
         let arena_bytes = self.measure()?.1[usize::from(holds(last))];
-        let streaming_bytes = self.streams.then(|| self.streaming_bytes());
+        let streaming = self.streams.then(|| self.streaming_bytes());
+        let duties = Duties { has_output: holds(last), streaming, staging: self.staging_bytes() };
         let mut segments = Vec::new();
         let shared = lowering.table.open.clone();
         for blocks in ranges {
@@ -67,7 +69,7 @@ impl<'a> Blueprint<'a> {
         segments.extend(head.transpose()?.into_iter().chain(joined.transpose()?));
         let Lowering { mut table, scratch, states, .. } = lowering;
         table.open = shared;
-        let ending = self.end(&mut table, holds(last), arena_bytes, streaming_bytes)?;
+        let ending = self.end(&mut table, duties, arena_bytes)?;
         segments.iter_mut().flat_map(|segment| &mut segment.output).for_each(|output| output.top_k = ending.top_k);
         let (buffers, allocations) = table.finish();
         Ok(Program {
@@ -101,11 +103,11 @@ impl<'a> Blueprint<'a> {
 
     pub fn sizes(self) -> Result<Sizes> {
         let ((blocks, arena_bytes), streaming_bytes) = (self.measure()?, self.streaming_bytes());
-        let mut shared = Table::new(self.target);
+        let (mut shared, staging) = (Table::new(self.target), self.staging_bytes());
         self.scratch(&mut shared)?;
         let scratch = |streams: bool, has_output: bool| -> Result<u64> {
-            let (mut table, streaming_bytes) = (shared.clone(), streams.then_some(streaming_bytes));
-            self.end(&mut table, has_output, arena_bytes[usize::from(has_output)], streaming_bytes)?;
+            let (mut table, streaming) = (shared.clone(), streams.then_some(streaming_bytes));
+            self.end(&mut table, Duties { has_output, streaming, staging }, arena_bytes[usize::from(has_output)])?;
             Ok(table.open_bytes())
         };
         let scratch = [[scratch(false, false)?, scratch(false, true)?], [scratch(true, false)?, scratch(true, true)?]];
@@ -148,10 +150,11 @@ impl<'a> Blueprint<'a> {
     }
 
     /// Adds the shared buffers that depend on what else the device does.
-    fn end(self, table: &mut Table, has_output: bool, arena_bytes: u64, streaming: Option<[u64; 3]>) -> Result<Ending> {
-        let transfer = self.transfer(table, has_output, streaming);
-        let top_k = self.top_k_bytes().filter(|_| has_output).map(|bytes| table.add_scratch(bytes)).transpose()?;
-        let streaming = streaming.map(|[piece, floats, quantized]| -> Result<Streaming> {
+    fn end(self, table: &mut Table, duties: Duties, arena_bytes: u64) -> Result<Ending> {
+        let transfer = self.transfer(table, duties);
+        let top_k =
+            self.top_k_bytes().filter(|_| duties.has_output).map(|bytes| table.add_scratch(bytes)).transpose()?;
+        let streaming = duties.streaming.map(|[piece, floats, quantized]| -> Result<Streaming> {
             let pieces = [table.add_scratch(piece)?, table.add_scratch(piece)?];
             let [floats, quantized] = table.add_values_together([floats, quantized])?;
             Ok(Streaming { pieces, floats, quantized })

@@ -79,6 +79,16 @@ pub struct Streaming {
     pub quantized: BufferId,
 }
 
+/// What a device does beside running its layers.
+#[derive(Clone, Copy)]
+pub(super) struct Duties {
+    pub has_output: bool,
+    /// As in [`Blueprint::streaming_bytes`].
+    pub streaming: Option<[u64; 3]>,
+    /// As in [`Blueprint::staging_bytes`].
+    pub staging: u64,
+}
+
 impl Blueprint<'_> {
     fn is_on_card(self) -> bool {
         self.target != Target::Host
@@ -162,8 +172,15 @@ impl Blueprint<'_> {
         self.model.layers.iter().flat_map(Layer::linears).fold([0; 3], widen)
     }
 
-    /// `streaming` is as in [`Blueprint::streaming_bytes`].
-    pub(super) fn transfer(self, table: &mut Table, has_output: bool, streaming: Option<[u64; 3]>) -> Option<Transfer> {
+    pub(super) fn staging_bytes(self) -> u64 {
+        (self.model.weight_bytes() / 64).clamp(STAGING_BYTES.0, STAGING_BYTES.1)
+    }
+
+    pub(super) fn transfer(
+        self,
+        table: &mut Table,
+        Duties { has_output, streaming, staging }: Duties,
+    ) -> Option<Transfer> {
         let (model, capacity, mut end) = (self.model, self.capacity, 0);
         let mut take = |bytes: u64| {
             end += bytes;
@@ -182,8 +199,7 @@ impl Blueprint<'_> {
         let logits = take(if has_output { float_bytes(capacity.output_rows(), model.logit_count()) } else { 0 });
         self.is_on_card().then(|| {
             let for_streaming = streaming.map_or(0, |[piece, floats, _]| frames[0].output_rows + floats + 2 * piece);
-            let for_loading = (model.weight_bytes() / 64).clamp(STAGING_BYTES.0, STAGING_BYTES.1);
-            let buffer = table.add(Home::Transfer, Content::Scratch, end.max(for_streaming).max(for_loading));
+            let buffer = table.add(Home::Transfer, Content::Scratch, end.max(for_streaming).max(staging));
             Transfer { buffer, frames, logits }
         })
     }
