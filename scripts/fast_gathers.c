@@ -1,6 +1,6 @@
 // Makes Mesa's software driver compile for a processor with fast gathers. For AMD's, LLVM otherwise turns each gather
-// into a branch for every lane, and the tests' kernels take much longer to compile. The instruction sets stay those
-// that the driver detects.
+// into a branch for every lane, and the tests' kernels take much longer to compile. The driver still detects the
+// vector instruction sets. The name brings BMI2 with it.
 #include <stddef.h>
 
 struct string_ref {

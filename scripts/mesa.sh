@@ -34,7 +34,7 @@ install_recent_mesa() {
 
     local driver=$mesa/lib/libvulkan_lvp.so
     # With AVX-512, LLVM always uses gathers.
-    if grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo; then
+    if grep -w avx2 /proc/cpuinfo | grep -w bmi2 >/dev/null && ! grep -qw avx512f /proc/cpuinfo; then
         # A library that loads the driver comes before LLVM when the driver looks up a symbol.
         cc -shared -fPIC -Wall -Werror -o "$mesa/fast_gathers.so" scripts/fast_gathers.c \
             -L"$mesa/lib" -Wl,-rpath,"$mesa/lib",--no-as-needed -lvulkan_lvp

@@ -139,7 +139,7 @@ impl<'a> Workload<'a> {
     fn times(&self, device: &Device, rows: usize, block_time: impl Fn(&BlockWork) -> f64) -> Times {
         let speeds = &device.speeds;
         let carrying = |floats: usize| if device.is_host() { 0.0 } else { 4.0 * floats as f64 / speeds.link_gbs };
-        let before = prefix_sums(self.work.map(|work| {
+        let before = prefix_sums(self.work.per_block(|work| {
             let logits = if work.is_output_layer { carrying(self.model.vocabulary.min(TOP_K_WORDS)) } else { 0.0 };
             nanos(block_time(work) + work.dispatches * speeds.dispatch_us * 1e3 + logits)
         }));
@@ -226,7 +226,7 @@ impl<'a> Workload<'a> {
         let (division, ranks) =
             (group.division(self.model), Vec::from_iter(group.ranks.iter().map(|&index| &devices[index])));
         let (times, mut before) = (Vec::from_iter(ranks.iter().map(|device| alone(device))), vec![0]);
-        for (block, dispatches) in self.work.map(|work| work.dispatches).enumerate() {
+        for (block, dispatches) in self.work.per_block(|work| work.dispatches).enumerate() {
             let (mut slowest, mut all_reduce) = (0.0f64, 0.0f64);
             for (rank, (device, times)) in ranks.iter().zip(&times).enumerate() {
                 let (share, whole) = (division.share(block, rank), times.block(block) as f64);
@@ -244,7 +244,7 @@ impl<'a> Workload<'a> {
 
     /// How many tokens a second it could read the weights and the KV cache for.
     pub fn reading_rate(&self, device: &Device) -> f64 {
-        1e9 / self.work.map(|work| self.decoding(work, &device.speeds)).flatten().sum::<f64>()
+        1e9 / self.work.per_block(|work| self.decoding(work, &device.speeds)).flatten().sum::<f64>()
     }
 
     /// The sequences are split into batches. More batches keep more stages busy, and each reads the weights.
@@ -301,7 +301,7 @@ impl<'a> Workload<'a> {
     /// The time of all the layers' matmuls in one pass on the host, perhaps through a card.
     pub fn host_matmuls(&self, rows: usize, host: &Device, card: Option<&Device>) -> f64 {
         let times =
-            self.work.map(|work| Workload::multiplying(work, rows, &host.speeds, card.map(|card| &card.speeds)));
+            self.work.per_block(|work| Workload::multiplying(work, rows, &host.speeds, card.map(|card| &card.speeds)));
         times.take(self.model.block_count() - 1).sum()
     }
 

@@ -82,10 +82,16 @@ impl Planner<'_> {
                 self.check_sum(counts)?;
                 counts.iter().copied().enumerate().collect()
             }
+            Placement::Cards { shares: Some(_), .. } if cards.is_empty() => {
+                return Err(Error::Request(
+                    "--tensor-split needs cards, and none is in use; `vkinfer devices` shows what this machine has"
+                        .into(),
+                ));
+            }
             Placement::Cards { shares: Some(shares), .. } => {
                 if shares.len() > cards.len() {
                     return Err(Error::Request(format!(
-                        "--tensor-split has {} shares for {} cards; `vkinfer devices` lists the cards, and says why one is missing",
+                        "--tensor-split has {} shares for {} cards",
                         shares.len(),
                         cards.len()
                     )));

@@ -67,8 +67,7 @@ impl ModelWork {
         &self.kinds[self.blocks[index]]
     }
 
-    /// A figure for each block, in order.
-    pub fn map<T: Copy>(&self, figure: impl Fn(&BlockWork) -> T) -> impl ExactSizeIterator<Item = T> {
+    pub fn per_block<T: Copy>(&self, figure: impl Fn(&BlockWork) -> T) -> impl ExactSizeIterator<Item = T> {
         let figures = Vec::from_iter(self.kinds.iter().map(figure));
         self.blocks.iter().map(move |&kind| figures[kind])
     }
