@@ -145,11 +145,10 @@ impl Planner<'_> {
             if bound >= least {
                 break;
             }
-            let may_hold_all = room(&group.ranks) >= needed;
-            let alone = capacities
-                .iter()
-                .filter(|_| may_hold_all)
-                .find_map(|&capacity| self.fitted(self.alone(group.clone(), capacity)));
+            let at = |&capacity: &Capacity| self.fitted(self.alone(group.clone(), capacity));
+            // Finding that a group does not fit takes longest, so it is found once, with the smallest chunk.
+            let holds_all = room(&group.ranks) >= needed && capacities.last().and_then(at).is_some();
+            let alone = capacities.iter().filter(|_| holds_all).find_map(at);
             let has_others = group.ranks.len() < self.cards().len();
             let found = alone.or_else(|| {
                 capacities.iter().rev().filter(|_| has_others).find_map(|&capacity| self.pipeline(&group, capacity))
