@@ -48,7 +48,7 @@ fn failures_name_their_cause() {
         ("run llama.gguf one,two,three -c 8", 1, "and the context holds 8"),
         ("run llama.gguf hi --device vk0", 1, "there is no device \"vk0\""),
         ("run llama.gguf hi --vram 99KiB", 1, "does not fit"),
-        ("run llama.gguf hi -ts 1,1", 1, "needs cards, and none is in use; `vkinfer devices`"),
+        ("run llama.gguf hi -ts 1,1", 2, "needs cards, and none is in use; `vkinfer devices`"),
         (
             "plan llama.gguf -c 64 -sm none -dev 0,1,2 --vram 300KiB,300KiB,300KiB --rig ../rigs/mi50x8.toml",
             1,
