@@ -225,8 +225,9 @@ impl<'a> Workload<'a> {
         let Some(group) = group else { return alone(&devices[first]) };
         let (division, ranks) =
             (group.division(self.model), Vec::from_iter(group.ranks.iter().map(|&index| &devices[index])));
-        let (times, mut before) = (Vec::from_iter(ranks.iter().map(|device| alone(device))), vec![0]);
-        for (block, dispatches) in self.work.per_block(|work| work.dispatches).enumerate() {
+        let times = Vec::from_iter(ranks.iter().map(|device| alone(device)));
+        let time = |block: usize| {
+            let dispatches = self.work.block(block).dispatches;
             let (mut slowest, mut all_reduce) = (0.0f64, 0.0f64);
             for (rank, (device, times)) in ranks.iter().zip(&times).enumerate() {
                 let (share, whole) = (division.share(block, rank), times.block(block) as f64);
@@ -237,9 +238,9 @@ impl<'a> Workload<'a> {
                     all_reduce = all_reduce.max(self.all_reduce(device, rows));
                 }
             }
-            before.push(before[block] + nanos(slowest + self.all_reduces(block) as f64 * all_reduce));
-        }
-        Times { before, hop: 0, first_hop: 0 }
+            nanos(slowest + self.all_reduces(block) as f64 * all_reduce)
+        };
+        Times { before: prefix_sums((0..self.model.block_count()).map(time)), hop: 0, first_hop: 0 }
     }
 
     /// How many tokens a second it could read the weights and the KV cache for.

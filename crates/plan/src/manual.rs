@@ -50,7 +50,7 @@ impl Planner<'_> {
     /// For a route made from proportions: moves each cut among layers that share their KV caches to the nearer edge of
     /// those.
     pub(crate) fn uncut(&self, route: Route) -> Route {
-        let (shared, blocks) = (self.model.inseparable(), self.model.block_count());
+        let (shared, blocks) = (&self.inseparable, self.model.block_count());
         // The output layer follows the last layer.
         let after = if shared.end + 2 >= blocks { blocks } else { shared.end + 1 };
         let moved = |cut: usize| match self.check_cut(cut) {

@@ -146,7 +146,10 @@ impl Planner<'_> {
                 (Objective::Prefill, Some(host)) => (prefill(&device).with_visits(host, &is_moved), decode(&device)),
                 (Objective::Prefill, None) if is_moved.contains(&true) => (prefill(&device), decode(&device)),
                 (Objective::Prefill, None) => self.workload.prompt_terms(&device, capacity.rows, helper),
-                (_, Some(host)) => (decode(&device).with_visits(host, &is_moved), decode(&device)),
+                (_, Some(host)) => {
+                    let alone = decode(&device);
+                    (alone.with_visits(host, &is_moved), alone)
+                }
                 (Objective::Latency | Objective::Context, None) => (decode(&device), prefill(&device)),
                 (Objective::Throughput, None) => (decode(&device), decode(&device)),
             };

@@ -72,13 +72,13 @@ impl Search {
         // By state and end: the least cost, and the class and start of the last range.
         let (mut costs, mut last) = (vec![UNREACHED; states * width], vec![(0u16, 0u16); states * width]);
         costs[self.blocks.start] = 0;
-        let (mut queue, mut best) = (VecDeque::<(usize, i64)>::new(), (UNREACHED, 0));
         let (remaining, too_dear) = (self.least_remaining(), most.min(UNREACHED as Nanos - 1) as i64 + 1);
+        let (mut queue, mut best) = (VecDeque::<(usize, i64)>::new(), (too_dear, 0));
 
         for state in 0..states {
             let (from, later) = costs[state * width..].split_at_mut(width);
             best = best.min((from[self.blocks.end], state));
-            let may_win = |&start: &usize| from[start] < best.0.min(too_dear) - remaining[start];
+            let may_win = |&start: &usize| from[start] < best.0 - remaining[start];
             let Some(first) = (0..self.blocks.end).find(may_win) else { continue };
             let furthest = (0..self.blocks.end).rfind(may_win).unwrap_or(first);
             let used = |index: usize| state / strides[index] % (self.classes[index].count + 1);
